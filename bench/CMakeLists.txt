@@ -1,0 +1,10 @@
+# Each NAME.cpp here is the executable bench_NAME, which a script beside it runs.
+add_custom_target(benchmarks)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  add_executable(bench_${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(bench_${name} PRIVATE rankwise)
+  rankwise_internal(bench_${name} PCH rankwise)
+  add_dependencies(benchmarks bench_${name})
+endforeach()

@@ -1,0 +1,1 @@
+"""Checks that a parallel PyTorch run computes what one process would."""

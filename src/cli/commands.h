@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rankwise::cli {
+
+enum ExitCode { kDone = 0, kFault = 1, kBadInput = 2, kInconclusive = 3 };
+
+struct DiffArguments {
+  std::string reference;
+  std::string candidate;
+  std::string calibrate;
+  std::optional<double> rtol;
+  std::optional<double> atol;
+  bool exact = false;
+  std::vector<std::string> ignore;
+  std::vector<std::string> rename;
+  std::vector<std::string> place;
+  bool json = false;
+  std::string html;
+};
+
+struct ExplainArguments {
+  std::string trace;
+  bool json = false;
+};
+
+int run_diff(const DiffArguments& arguments);
+int run_explain(const ExplainArguments& arguments);
+
+}  // namespace rankwise::cli

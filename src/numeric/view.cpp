@@ -1,0 +1,57 @@
+#include "numeric/view.h"
+
+#include <array>
+
+namespace rankwise {
+namespace {
+
+struct Traits {
+  std::string_view name;
+  size_t size;
+  double unit_roundoff;
+};
+
+const Traits& traits(DType dtype) {
+  static constexpr std::array<Traits, 15> kTraits = {{
+      {"fp64", 8, 0x1p-53},
+      {"fp32", 4, 0x1p-24},
+      {"bf16", 2, 0x1p-8},
+      {"fp16", 2, 0x1p-11},
+      {"fp8_e4m3", 1, 0x1p-4},
+      {"fp8_e5m2", 1, 0x1p-3},
+      {"int64", 8, 0},
+      {"int32", 4, 0},
+      {"int16", 2, 0},
+      {"int8", 1, 0},
+      {"uint64", 8, 0},
+      {"uint32", 4, 0},
+      {"uint16", 2, 0},
+      {"uint8", 1, 0},
+      {"bool", 1, 0},
+  }};
+  return kTraits[static_cast<size_t>(dtype)];
+}
+
+}  // namespace
+
+size_t size_of(DType dtype) { return traits(dtype).size; }
+bool is_floating(DType dtype) { return traits(dtype).unit_roundoff > 0; }
+std::string_view name_of(DType dtype) { return traits(dtype).name; }
+double unit_roundoff(DType dtype) { return traits(dtype).unit_roundoff; }
+
+TensorView TensorView::contiguous(const void* data, DType dtype, Shape shape,
+                                  std::shared_ptr<const void> owner) {
+  Shape strides(shape.size(), 1);
+  for (size_t d = shape.size(); d > 1; --d) strides[d - 2] = strides[d - 1] * shape[d - 1];
+  return {static_cast<const std::byte*>(data), dtype, std::move(shape), std::move(strides),
+          std::move(owner)};
+}
+
+TensorView TensorView::box(const Shape& origin, const Shape& extent) const {
+  TensorView part = *this;
+  for (size_t d = 0; d < origin.size(); ++d) part.data += origin[d] * strides[d] * size_of(dtype);
+  part.shape = extent;
+  return part;
+}
+
+}  // namespace rankwise

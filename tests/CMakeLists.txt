@@ -1,0 +1,33 @@
+# Each folder of C++ tests is one executable, FOLDER_tests. Suites named Slow* run with --slow.
+find_package(GTest REQUIRED)
+
+# Tests are not optimized, which halves their build time; the code that they test is.
+add_library(test_settings INTERFACE)
+target_compile_options(test_settings INTERFACE -O0)
+target_compile_definitions(test_settings INTERFACE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_include_directories(test_settings INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_settings INTERFACE rankwise_torch GTest::gtest)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support_sources})
+target_link_libraries(test_support PUBLIC test_settings)
+target_precompile_headers(test_support PRIVATE ${torch_headers} <gtest/gtest.h>)
+rankwise_internal(test_support)
+
+add_custom_target(cpp_tests)
+add_custom_target(precompiled_headers DEPENDS rankwise test_support)
+set_target_properties(test_support PROPERTIES EXCLUDE_FROM_ALL ON)
+
+foreach(room IN LISTS core_rooms torch_rooms)
+  file(GLOB sources CONFIGURE_DEPENDS ${room}/*_test.cpp)
+  if(NOT sources)
+    continue()
+  endif()
+  add_executable(${room}_tests EXCLUDE_FROM_ALL ${sources})
+  set_target_properties(${room}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_libraries(${room}_tests PRIVATE
+    test_support GTest::gtest_main $<IF:$<IN_LIST:${room},${core_rooms}>,rankwise_core,rankwise>)
+  rankwise_internal(${room}_tests PCH test_support)
+  add_test(NAME ${room} COMMAND ${room}_tests --gtest_brief=1)
+  add_dependencies(cpp_tests ${room}_tests)
+endforeach()

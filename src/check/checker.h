@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "check/diagnose.h"
 #include "formats/sharded_tensor.h"
 #include "rankwise/report.h"
 
@@ -15,12 +16,6 @@ struct Subject {
   int step = 0;
   Kind kind = Kind::Tensor;
   std::string name;
-};
-
-/// A count that a wrong scale may turn out to be, such as {"the data-parallel degree", 4}.
-struct Degree {
-  std::string meaning;
-  int count = 1;
 };
 
 struct CheckerOptions {

@@ -11,13 +11,16 @@
 namespace rankwise {
 namespace {
 
-constexpr std::array<std::pair<DType, at::ScalarType>, 15> kTypes = {{
+constexpr std::array<std::pair<DType, at::ScalarType>, 18> kTypes = {{
     {DType::Float64, at::kDouble},
     {DType::Float32, at::kFloat},
     {DType::BFloat16, at::kBFloat16},
     {DType::Float16, at::kHalf},
     {DType::Float8E4M3, at::kFloat8_e4m3fn},
     {DType::Float8E5M2, at::kFloat8_e5m2},
+    {DType::Float8E4M3Fnuz, at::kFloat8_e4m3fnuz},
+    {DType::Float8E5M2Fnuz, at::kFloat8_e5m2fnuz},
+    {DType::Float8E8M0, at::kFloat8_e8m0fnu},
     {DType::Int64, at::kLong},
     {DType::Int32, at::kInt},
     {DType::Int16, at::kShort},

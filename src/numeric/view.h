@@ -16,6 +16,9 @@ enum class DType {
   Float16,
   Float8E4M3,
   Float8E5M2,
+  Float8E4M3Fnuz,
+  Float8E5M2Fnuz,
+  Float8E8M0,
   Int64,
   Int32,
   Int16,
@@ -33,6 +36,8 @@ bool is_floating(DType dtype);
 std::string_view name_of(DType dtype);
 /// Half the gap between 1 and the next value; 0 for integers.
 double unit_roundoff(DType dtype);
+/// The least value above 0; 1 for integers.
+double least_positive(DType dtype);
 
 /// A strided, read-only look at a tensor's values, which need not be aligned.
 struct TensorView {
@@ -48,6 +53,7 @@ struct TensorView {
                                std::shared_ptr<const void> owner = nullptr);
 
   int64_t numel() const { return element_count(shape); }
+  bool is_contiguous() const;
   /// The part of shape `extent` that starts at `origin`.
   TensorView box(const Shape& origin, const Shape& extent) const;
 };

@@ -10,6 +10,8 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+file(STRINGS ${TORCH_ROOT}/version.py TORCH_VERSION REGEX "^__version__")
+string(REGEX MATCH "[0-9][^+'\"]*" TORCH_VERSION "${TORCH_VERSION}")
 find_library(TORCH_CPU_LIBRARY torch_cpu HINTS ${TORCH_ROOT}/lib REQUIRED)
 find_library(C10_LIBRARY c10 HINTS ${TORCH_ROOT}/lib REQUIRED)
 

@@ -32,3 +32,9 @@ endfunction()
 rankwise_library(rankwise_core "${core_rooms}" "${core_headers}")
 rankwise_library(rankwise "${torch_rooms}" "${torch_headers}")
 target_link_libraries(rankwise PUBLIC rankwise_core rankwise_torch)
+
+# The library carries its Python step as text, so that it works wherever it is installed.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/formats/hub.py)
+file(READ ${PROJECT_SOURCE_DIR}/src/formats/hub.py hub_script)
+configure_file(cmake/hub_script.h.in include/generated/hub_script.h @ONLY)
+set_property(SOURCE src/formats/hub.cpp PROPERTY INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/include)

@@ -14,7 +14,9 @@ set_target_properties(rankwise_cli PROPERTIES OUTPUT_NAME rankwise)
 target_link_libraries(rankwise_cli PRIVATE rankwise CLI11::CLI11)
 rankwise_internal(rankwise_cli PCH rankwise)
 
-if(RANKWISE_PYTHON AND EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
+include(cmake/Install.cmake)
+
+if(RANKWISE_PYTHON)
   add_subdirectory(python)
 endif()
 if(RANKWISE_TESTS)

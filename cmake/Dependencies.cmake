@@ -1,31 +1,62 @@
 find_package(Threads REQUIRED)
-find_package(OpenMP REQUIRED)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
-find_package(CLI11 REQUIRED)
-find_package(hwy REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_path(FMT_INCLUDE_DIR fmt/format.h REQUIRED)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT TORCH_ROOT)
+  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch: pip install torch==2.14.1, "
+                      "or choose another interpreter with -DPython_EXECUTABLE=PATH")
+endif()
 file(STRINGS ${TORCH_ROOT}/version.py TORCH_VERSION REGEX "^__version__")
 string(REGEX MATCH "[0-9][^+'\"]*" TORCH_VERSION "${TORCH_VERSION}")
-find_library(TORCH_CPU_LIBRARY torch_cpu HINTS ${TORCH_ROOT}/lib REQUIRED)
-find_library(C10_LIBRARY c10 HINTS ${TORCH_ROOT}/lib REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/Torch.cmake)
 
-add_library(rankwise_torch INTERFACE)
-target_include_directories(rankwise_torch SYSTEM INTERFACE
-  ${TORCH_ROOT}/include ${TORCH_ROOT}/include/torch/csrc/api/include)
-target_compile_definitions(rankwise_torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
-target_link_libraries(rankwise_torch INTERFACE ${TORCH_CPU_LIBRARY} ${C10_LIBRARY})
+# All that is missing is named at once, with its Debian and its conda-forge package.
+macro(need found debian conda)
+  if(NOT ${found})
+    string(APPEND missing_debian " ${debian}")
+    string(APPEND missing_conda " ${conda}")
+  endif()
+endmacro()
+
+find_package(OpenMP QUIET)
+need(OpenMP_CXX_FOUND libomp-dev llvm-openmp)
+find_package(CLI11 QUIET)
+need(CLI11_FOUND libcli11-dev cli11)
+find_package(hwy QUIET)
+need(hwy_FOUND libhwy-dev libhwy)
+find_package(nlohmann_json QUIET)
+need(nlohmann_json_FOUND nlohmann-json3-dev nlohmann_json)
+find_path(TOML_INCLUDE_DIR toml++/toml.h)
+need(TOML_INCLUDE_DIR libtomlplusplus-dev tomlplusplus)
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+need(XXHASH_INCLUDE_DIR libxxhash-dev xxhash)
+# torch's headers include fmt, so its own copy comes first.
+find_path(FMT_INCLUDE_DIR fmt/format.h HINTS ${TORCH_INCLUDE_DIR})
+need(FMT_INCLUDE_DIR libfmt-dev fmt)
+if(RANKWISE_PYTHON)
+  need(Python_Development.Module_FOUND python3-dev python)
+  find_path(PYBIND11_INCLUDE_DIR pybind11/pybind11.h PATHS ${TORCH_INCLUDE_DIR} NO_DEFAULT_PATH)
+  need(PYBIND11_INCLUDE_DIR pybind11-dev pybind11)
+endif()
+if(RANKWISE_TESTS)
+  find_package(GTest QUIET)
+  need(GTest_FOUND libgtest-dev gtest)
+endif()
+if(missing_debian)
+  message(FATAL_ERROR "Libraries are missing. Install them with one of:\n"
+                      "  sudo apt-get install${missing_debian}\n"
+                      "  conda install -c conda-forge${missing_conda}\n")
+endif()
 
 # What our own sources see and users do not.
 add_library(rankwise_private INTERFACE)
 target_include_directories(rankwise_private INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_include_directories(rankwise_private SYSTEM INTERFACE ${FMT_INCLUDE_DIR})
+target_include_directories(rankwise_private SYSTEM INTERFACE
+  ${FMT_INCLUDE_DIR} ${TOML_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(rankwise_private INTERFACE
   FMT_HEADER_ONLY XXH_INLINE_ALL RANKWISE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rankwise_private INTERFACE

@@ -7,6 +7,7 @@ option(RANKWISE_TESTS "Build the tests and benchmarks" OFF)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Library.cmake)
+include(cmake/Gloo.cmake)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(rankwise_cli ${cli_sources})

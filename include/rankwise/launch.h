@@ -46,12 +46,19 @@ struct LaunchOptions {
   Seconds timeout{300};
   /// If set, every rank logs its collectives there, for `rankwise explain`.
   std::filesystem::path trace;
+  /// Turns SIGTERM, to the launcher or to a rank, into `stop_requested`.
+  bool catch_sigterm = false;
 };
 
 /// Runs `body` on `ranks` ranks, as threads or as local processes, and returns what rank 0
 /// returned. Under torchrun, mpirun or srun this process joins that job as one of its ranks
-/// instead, and gets its own result. When a rank throws, all stop and its error is thrown here.
+/// instead, and gets its own result; but a single rank, or a launch inside a rank, stays local.
+/// When a rank throws, all stop and its error is thrown here.
 std::string launch(int ranks, const LaunchOptions& options,
                    const std::function<std::string(World&)>& body);
+
+/// Whether a launch with `catch_sigterm` was sent that signal. Ranks learn of it at different
+/// moments, and on another host not at all: reduce the answer before acting on it.
+bool stop_requested();
 
 }  // namespace rankwise

@@ -53,8 +53,8 @@ class Checkpoint {
 
  private:
   friend Checkpoint open_checkpoint(const std::filesystem::path& path);
-  struct Contents;
-  std::shared_ptr<Contents> contents_;
+  struct Files;
+  std::shared_ptr<Files> files_;
 };
 
 /// Opens what `find_checkpoint` finds, and throws if that is nothing.

@@ -23,6 +23,7 @@ struct Safetensors {
 
 Safetensors read_safetensors(const std::filesystem::path& path);
 Safetensors parse_safetensors(const Bytes& file);
+bool looks_like_safetensors(std::string_view bytes);
 
 /// "F32", "BF16"
 std::string_view safetensors_name(DType dtype);

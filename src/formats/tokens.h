@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "formats/mapped_file.h"
 #include "numeric/view.h"
@@ -25,6 +26,7 @@ class TokenFile {
   void read(int64_t offset, std::span<int64_t> out) const;
 
  private:
+  std::string name_;
   TensorView tokens_;
   bool big_endian_ = false;
 };

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "formats/sharded_tensor.h"
+
+namespace rankwise {
+
+/// A tensor that is located and checked only when it is asked for.
+using LazyTensor = std::function<ShardedTensor()>;
+
+/// A value that is not a tensor, such as a learning rate or a name.
+struct Plain {
+  /// As Python would print it.
+  std::string text;
+  /// For a number or a bool: the value, as a tensor of no dimensions.
+  std::optional<TensorView> number;
+};
+
+/// Something that cannot be read without running code, or has no `DType`.
+struct Opaque {
+  /// "an object of type argparse.Namespace"
+  std::string what;
+};
+
+using Entry = std::variant<LazyTensor, Plain, Opaque>;
+
+inline Entry tensor_entry(TensorView whole) {
+  return LazyTensor([whole = std::move(whole)] { return ShardedTensor::of(whole); });
+}
+
+/// What a checkpoint of any format holds. Nested keys are joined with dots.
+struct Contents {
+  std::map<std::string, Entry> entries;
+  /// What was passed over or assumed in reading it.
+  std::vector<std::string> notes;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,51 @@
+#include "formats/weight_file.h"
+
+#include <array>
+#include <utility>
+
+#include "base/fail.h"
+#include "formats/safetensors.h"
+#include "formats/torch_save.h"
+
+namespace rankwise {
+namespace {
+
+constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kForeignMagic = {{
+    {"GGUF", "a GGUF model"},
+    {"\x89HDF", "an HDF5 file"},
+    {"\x93NUMPY", "a NumPy array"},
+    {"\x1f\x8b\x08", "compressed with gzip"},
+    {"\x28\xb5\x2f\xfd", "compressed with zstd"},
+    {"\xfd\x37zXZ", "compressed with xz"},
+    {"{", "JSON"},
+}};
+
+Contents contents_of(Safetensors file) {
+  Contents contents;
+  for (auto& [name, view] : file.tensors) contents.entries[name] = tensor_entry(std::move(view));
+  for (const auto& [name, dtype] : file.unsupported) {
+    contents.entries[name] = Opaque{"a tensor of the packed dtype " + dtype};
+  }
+  return contents;
+}
+
+}  // namespace
+
+Contents parse_weight_file(const Bytes& file) {
+  // A safetensors file starts with a length, which can spell any magic, but ends in zeros.
+  const bool has_length = file.size() >= 8 && file.number<uint32_t>(4, "the header") == 0;
+  if (!(has_length && looks_like_safetensors(file.data))) {
+    if (looks_like_torch_save(file.data)) return parse_torch_save(file);
+    refuse_failed_download(file);
+    for (const auto& [magic, kind] : kForeignMagic) {
+      if (has_length || !file.data.starts_with(magic)) continue;
+      fail("{} is {}, where a safetensors or torch.save file is needed", file.name, kind);
+    }
+    if (!file.name.ends_with(".safetensors") && !looks_like_safetensors(file.data)) {
+      fail("{} is neither a safetensors file nor one that torch.save wrote", file.name);
+    }
+  }
+  return contents_of(parse_safetensors(file));
+}
+
+}  // namespace rankwise

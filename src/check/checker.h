@@ -6,17 +6,11 @@
 #include <vector>
 
 #include "check/diagnose.h"
+#include "check/judge.h"
 #include "formats/sharded_tensor.h"
 #include "rankwise/report.h"
 
 namespace rankwise {
-
-/// Which tensor is being judged.
-struct Subject {
-  int step = 0;
-  Kind kind = Kind::Tensor;
-  std::string name;
-};
 
 struct CheckerOptions {
   /// What the run computes in; its tensors may be stored wider.
@@ -43,6 +37,9 @@ class Checker {
   /// `before` is the value that the replay started from, if it is an update.
   void replayed(const Subject& subject, const ShardedTensor& candidate, const TensorView& replay,
                 const std::optional<TensorView>& before = std::nullopt);
+
+  /// Takes a judgement that the caller reached under a rule of its own.
+  void add(Judgement judgement);
 
   /// The reference has this tensor and the run does not.
   void missing(const Subject& subject);

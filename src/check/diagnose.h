@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "formats/sharded_tensor.h"
+#include "numeric/compare.h"
 #include "rankwise/report.h"
 
 namespace rankwise {
@@ -22,6 +23,8 @@ struct DiagnosisOptions {
   std::vector<Degree> degrees;
   /// The value before the optimizer's step, if the tensors are the values after it.
   std::optional<TensorView> before;
+  /// Of the two tensors, if the caller has it. Most causes are then ruled out without a pass.
+  std::optional<Comparison> comparison;
 };
 
 struct Diagnosis {
@@ -35,6 +38,11 @@ struct Diagnosis {
 /// block at a time; of replicas it reads the first.
 Diagnosis diagnose(const ShardedTensor& candidate, const ShardedTensor& reference,
                    const DiagnosisOptions& options = {});
+
+/// For a candidate whose replicas differ: `Unreduced` if they add up to the reference. The detail,
+/// if there is one, reads on from "differs between ranks 0 and 1, ".
+Diagnosis diagnose_replicas(const ShardedTensor& candidate, const ShardedTensor& reference,
+                            const DiagnosisOptions& options = {});
 
 /// The two tensors must have one shape.
 ErrorMap map_error(const ShardedTensor& candidate, const ShardedTensor& reference);

@@ -24,3 +24,10 @@ if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
     add_link_options(-fuse-ld=lld)
   endif()
 endif()
+
+# The system's g++ is not pinned, so a new warning of its must not stop a user's build. Version 12
+# raises these falsely inside std::string.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
+  add_compile_options(-Wno-array-bounds -Wno-restrict -Wno-stringop-overflow)
+endif()

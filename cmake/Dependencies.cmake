@@ -21,6 +21,8 @@ macro(need found debian conda)
   endif()
 endmacro()
 
+# One process should have one OpenMP, and PyPI's torch brings its own.
+find_file(OpenMP_gomp_LIBRARY libgomp.so.1 PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH)
 find_package(OpenMP QUIET)
 need(OpenMP_CXX_FOUND libomp-dev llvm-openmp)
 find_package(CLI11 QUIET)

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 _COUNT = "_rankwise_ranks"
-_VERDICTS = {"Skipped": pytest.skip, "XFailed": pytest.xfail}
+_VERDICTS: dict[str, Any] = {"Skipped": pytest.skip, "XFailed": pytest.xfail}
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -43,7 +43,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     test = item.obj
     if inspect.iscoroutinefunction(test):
         pytest.fail("the mark `ranks` cannot run an async test", pytrace=False)
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    parameters: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
     if len(marker.args) != 1 and _COUNT not in parameters:
         pytest.fail("on a unittest method, the mark `ranks` takes one count", pytrace=False)
     count = parameters.get(_COUNT, marker.args[0])

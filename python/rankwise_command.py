@@ -27,10 +27,13 @@ def main() -> int:
         print(f"rankwise: {error}", file=sys.stderr)
         return 2
     # Under conda torch/lib holds only links, through which its libraries would not find their own.
-    libraries = [str((torch / "lib/libtorch_cpu.so").resolve().parent), os.environ.get("LD_LIBRARY_PATH")]
+    libraries = [
+        str((torch / "lib/libtorch_cpu.so").resolve().parent),
+        os.environ.get("LD_LIBRARY_PATH"),
+    ]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
     os.environ.setdefault("RANKWISE_PYTHON", sys.executable)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    executable = package / "bin" / "rankwise"
+    executable = str(package / "bin" / "rankwise")
     os.execv(executable, [executable, *sys.argv[1:]])

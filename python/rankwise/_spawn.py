@@ -232,7 +232,7 @@ def _exit_with_fork_damage() -> None:
     damaged = True
     try:
         with torch.inference_mode(False):
-            torch.ones((), requires_grad=True, device="cpu").backward()
+            torch.autograd.backward(torch.ones((), requires_grad=True, device="cpu"))
         damaged = torch.get_device_module(torch.accelerator.current_accelerator())._is_in_bad_fork()
     finally:
         os._exit(int(damaged))

@@ -49,7 +49,8 @@ def split_param_single_dim_tp1d(
     dim: int, param: torch.Tensor, pg: dist.ProcessGroup | None
 ) -> None:
     """Turns `param`, in place, into a DTensor of which each rank keeps its chunk along `dim`."""
-    from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tensor
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
     from rankwise.testing._in_place_dtensor import become
 

@@ -81,7 +81,7 @@ class Rules:
         if dataclasses.is_dataclass(value):
             return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
         # Such as a key-value cache, whose == would only ask whether it is the same object.
-        if self.exact_leaves and type(value).__eq__ is object.__eq__:
+        if self.exact_leaves and not any("__eq__" in vars(c) for c in type(value).__mro__[:-1]):
             return getattr(value, "__dict__", None) or None
         return None
 
@@ -138,9 +138,8 @@ class Rules:
             actual, expected = local(actual), local(expected)
         actual, expected = plain(actual), plain(expected)
         if self.cast is not None and actual.is_floating_point() and expected.is_floating_point():
-            dtype = self.cast
-            if isinstance(dtype, str):
-                dtype = max(actual.dtype, expected.dtype, key=lambda d: torch.finfo(d).eps)
+            narrower = max(actual.dtype, expected.dtype, key=lambda d: torch.finfo(d).eps)
+            dtype = self.cast if isinstance(self.cast, torch.dtype) else narrower
             actual, expected = actual.to(dtype), expected.to(dtype)
         elif isinstance(self.cast, torch.dtype):  # a count would lose its last digits
             return _core.mismatch(actual, expected, 0, 0, False)

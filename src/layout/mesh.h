@@ -1,0 +1,60 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "rankwise/layout.h"
+#include "rankwise/placement.h"
+
+namespace rankwise {
+
+/// How one kind of activation, a matrix of tokens by features, lies on the tensor group.
+struct Side {
+  /// Each splits what the one before left.
+  std::vector<Axis> tokens;
+  Axis features;
+  /// Along this a matmul gathers the activation before, or sums it after.
+  Axis exchange;
+  /// Whether a rank may hold part of a sequence.
+  bool cuts_sequences = false;
+
+  bool splits_tokens_along(Axis axis) const;
+};
+
+/// The axes of a layout. Rank = (data * pp + stage) * tp + tensor.
+struct Mesh {
+  /// Throws if the layout cannot work.
+  explicit Mesh(const Layout& wanted);
+
+  Layout layout;
+  Axis world, data, pipeline, tensor, model;
+  /// `data` again: the ranks that share out the experts, and those that hold the same ones.
+  Axis expert, expert_data;
+  /// The ranks that share out the optimizer state of a dense weight, and of an expert's.
+  Axis zero, expert_zero;
+
+  /// `tensor` again, as its grid. Unused axes have size 1.
+  std::vector<Axis> grid;
+  /// The activations between blocks, and those within attention, an MLP or the head.
+  Side stream, inner;
+  /// In 2D and 2.5D, the grid's rows and columns, over which matrices multiply by SUMMA.
+  Axis summa_row, summa_column;
+  /// In 3D, the axis along which a matmul gathers its weight.
+  Axis weight;
+
+  bool uses_summa() const { return summa_row.size > 1; }
+  /// Whether all ranks of a tensor group hold the same stream.
+  bool stream_is_replicated() const;
+
+  /// Every kind of group that the layout has, with the axes that span it, innermost first.
+  std::vector<std::pair<std::string, std::vector<Axis>>> group_kinds() const;
+  /// The groups that `axes` span, by first rank, each in local-rank order.
+  std::vector<std::vector<int>> groups(const std::vector<Axis>& axes) const;
+  std::string name_of(const std::vector<Axis>& axes) const;
+};
+
+/// The group that `axes` span around `rank`, in local-rank order.
+std::vector<int> members_along(const std::vector<Axis>& axes, int rank);
+
+}  // namespace rankwise

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace rankwise {
+
+/// The matrix product. On a CPU, that of 16-bit floats is computed and returned in fp32.
+at::Tensor product(const at::Tensor& a, const at::Tensor& b);
+
+/// `sum += a * b`, or `sum = a * b` if it is undefined.
+void add_product(at::Tensor& sum, const at::Tensor& a, const at::Tensor& b);
+
+}  // namespace rankwise

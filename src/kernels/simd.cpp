@@ -1,0 +1,188 @@
+#include "kernels/simd.h"
+
+#include <algorithm>
+#include <cstring>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/simd.cpp"
+#include <hwy/foreach_target.h>
+// foreach_target.h must come first.
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace rankwise::simd::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+/// A run of up to one vector's lanes. A short one goes through a padded copy.
+template <typename T, bool kFull>
+struct Run {
+  using Tag = hn::ScalableTag<T>;
+  int64_t start;
+  int64_t length;
+
+  HWY_INLINE hn::Vec<Tag> load(const T* values) const {
+    if constexpr (kFull) return hn::LoadU(Tag(), values + start);
+    T padded[hn::MaxLanes(Tag())] = {};
+    std::copy_n(values + start, length, padded);
+    return hn::LoadU(Tag(), padded);
+  }
+
+  HWY_INLINE void store(hn::Vec<Tag> vector, T* values) const {
+    if constexpr (kFull) return hn::StoreU(vector, Tag(), values + start);
+    T padded[hn::MaxLanes(Tag())];
+    hn::StoreU(vector, Tag(), padded);
+    std::copy_n(padded, length, values + start);
+  }
+};
+
+template <typename T, typename Body>
+HWY_INLINE void for_each_run(int64_t count, const Body& body) {
+  const auto lanes = static_cast<int64_t>(hn::Lanes(hn::ScalableTag<T>()));
+  int64_t start = 0;
+  for (; start + lanes <= count; start += lanes) body(Run<T, true>{start, lanes});
+  if (start < count) body(Run<T, false>{start, count - start});
+}
+
+template <typename T>
+void adamw_of(const AdamWStep& step, const T* gradient, T* weight, T* exp_avg, T* exp_avg_sq,
+              int64_t count) {
+  const hn::ScalableTag<T> d;
+  const auto all = [&](double value) HWY_ATTR { return hn::Set(d, static_cast<T>(value)); };
+  const AdamWStep s = step;
+  for_each_run<T>(count, [&](const auto& run) HWY_ATTR {
+    const auto g = hn::Mul(run.load(gradient), all(s.gradient_scale));
+    const auto m = hn::MulAdd(g, all(1 - s.beta1), hn::Mul(run.load(exp_avg), all(s.beta1)));
+    const auto v =
+        hn::MulAdd(hn::Mul(g, g), all(1 - s.beta2), hn::Mul(run.load(exp_avg_sq), all(s.beta2)));
+    const auto scale = hn::MulAdd(hn::Sqrt(v), all(1 / s.root_correction), all(s.eps));
+    const auto decayed = hn::Mul(run.load(weight), all(s.decay));
+    run.store(hn::NegMulAdd(hn::Div(m, scale), all(s.step_size), decayed), weight);
+    run.store(m, exp_avg);
+    run.store(v, exp_avg_sq);
+  });
+}
+
+void adamw_f32(const AdamWStep& step, const float* g, float* w, float* m, float* v, int64_t count) {
+  adamw_of(step, g, w, m, v, count);
+}
+
+void adamw_f64(const AdamWStep& step, const double* g, double* w, double* m, double* v,
+               int64_t count) {
+  adamw_of(step, g, w, m, v, count);
+}
+
+double sum_of_squares(const float* values, int64_t count) {
+  const hn::ScalableTag<double> wide;
+  const hn::Rebind<float, decltype(wide)> narrow;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
+  auto even = hn::Zero(wide);
+  auto odd = hn::Zero(wide);
+  int64_t i = 0;
+  for (; i + 2 * lanes <= count; i += 2 * lanes) {
+    const auto a = hn::PromoteTo(wide, hn::LoadU(narrow, values + i));
+    const auto b = hn::PromoteTo(wide, hn::LoadU(narrow, values + i + lanes));
+    even = hn::MulAdd(a, a, even);
+    odd = hn::MulAdd(b, b, odd);
+  }
+  double sum = hn::GetLane(hn::SumOfLanes(wide, hn::Add(even, odd)));
+  for (; i < count; ++i) sum += static_cast<double>(values[i]) * values[i];
+  return sum;
+}
+
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+
+HWY_INLINE Vector all(float value) { return hn::Set(Floats(), value); }
+
+/// exp(x) for x <= 0. Highway's own takes NaN to 0, and here it must spread.
+HWY_INLINE Vector exp_of_negative(Vector x) {
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(Floats(), x));
+}
+
+// GELU is x * sigmoid(u), where u = kLinear * x + kCubic * x^3 is twice the argument of its tanh.
+constexpr float kLinear = 1.5957691216057308F;
+constexpr float kCubic = kLinear * 0.044715F;
+
+/// Returns sigmoid(u), and sets `slope` to its derivative by u.
+HWY_INLINE Vector gelu_gate(Vector x, Vector& slope) {
+  const auto u = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), all(kCubic), all(kLinear)));
+  const auto small = exp_of_negative(hn::Neg(hn::Abs(u)));
+  const auto upper = hn::Div(all(1), hn::Add(all(1), small));
+  const auto lower = hn::Mul(small, upper);
+  slope = hn::Mul(lower, upper);
+  return hn::IfThenElse(hn::Lt(u, all(0)), lower, upper);
+}
+
+void gelu(const float* x, float* y, int64_t count) {
+  for_each_run<float>(count, [&](const auto& run) HWY_ATTR {
+    Vector slope;
+    const auto input = run.load(x);
+    run.store(hn::Mul(input, gelu_gate(input, slope)), y);
+  });
+}
+
+void gelu_backward(const float* x, const float* dy, float* dx, int64_t count) {
+  for_each_run<float>(count, [&](const auto& run) HWY_ATTR {
+    Vector slope;
+    const auto input = run.load(x);
+    const auto gate = gelu_gate(input, slope);
+    const auto du = hn::MulAdd(hn::Mul(input, input), all(3 * kCubic), all(kLinear));
+    run.store(hn::Mul(run.load(dy), hn::MulAdd(hn::Mul(input, slope), du, gate)), dx);
+  });
+}
+
+float shifted_exponentials(const float* x, float shift, float* y, int64_t count) {
+  constexpr int64_t kBlock = 256;  // short fp32 sums, added in fp64
+  double total = 0;
+  for (int64_t start = 0; start < count; start += kBlock) {
+    auto sum = all(0);
+    for_each_run<float>(std::min(kBlock, count - start), [&](const auto& run) HWY_ATTR {
+      const auto value = exp_of_negative(hn::Sub(run.load(x + start), all(shift)));
+      run.store(value, y + start);
+      sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(Floats(), run.length), value));
+    });
+    total += hn::GetLane(hn::SumOfLanes(Floats(), sum));
+  }
+  return static_cast<float>(total);
+}
+
+}  // namespace rankwise::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace rankwise::simd {
+
+HWY_EXPORT(adamw_f32);
+HWY_EXPORT(adamw_f64);
+HWY_EXPORT(sum_of_squares);
+HWY_EXPORT(gelu);
+HWY_EXPORT(gelu_backward);
+HWY_EXPORT(shifted_exponentials);
+
+void adamw(const AdamWStep& step, const float* gradient, float* weight, float* exp_avg,
+           float* exp_avg_sq, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(adamw_f32)(step, gradient, weight, exp_avg, exp_avg_sq, count);
+}
+
+void adamw(const AdamWStep& step, const double* gradient, double* weight, double* exp_avg,
+           double* exp_avg_sq, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(adamw_f64)(step, gradient, weight, exp_avg, exp_avg_sq, count);
+}
+
+double sum_of_squares(const float* values, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values, count);
+}
+
+void gelu(const float* x, float* y, int64_t count) { HWY_DYNAMIC_DISPATCH(gelu)(x, y, count); }
+
+void gelu_backward(const float* x, const float* dy, float* dx, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(gelu_backward)(x, dy, dx, count);
+}
+
+float shifted_exponentials(const float* x, float shift, float* y, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(shifted_exponentials)(x, shift, y, count);
+}
+
+}  // namespace rankwise::simd
+#endif

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "parallel/builder.h"
+#include "parallel/matmul.h"
+
+namespace rankwise {
+
+/// Linear layers that read the same input, and so share its communication. The tensor-parallel
+/// mode supplies the matmul.
+class Linear {
+ public:
+  enum class Direction { Expand, Contract };
+  struct Output {
+    std::string name;
+    Features features;
+  };
+
+  Linear(Builder& builder, Direction direction, Features in, const std::vector<Output>& outputs,
+         const LinearOptions& options);
+
+  Tensors operator()(const at::Tensor& x, Rank& rank, const RowCounts& rows) const;
+  Tensors operator()(const at::Tensor& x, const Microbatch& microbatch) const;
+
+  const Matrix& matrix() const { return weights_->matrices.front(); }
+
+ private:
+  struct Weights {
+    std::vector<Matrix> matrices;
+    std::vector<ParameterPtr> biases;
+  };
+
+  Direction direction_;
+  std::shared_ptr<Weights> weights_ = std::make_shared<Weights>();
+};
+
+}  // namespace rankwise

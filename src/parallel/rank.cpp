@@ -1,0 +1,67 @@
+#include "parallel/rank.h"
+
+#include <ATen/ATen.h>
+
+#include "base/fail.h"
+#include "base/text.h"
+
+namespace rankwise {
+namespace {
+
+at::Tensor bytes_of(const std::string& text, c10::Device device) {
+  const auto bytes = at::empty({std::ssize(text)}, at::kChar);
+  std::ranges::copy(text, static_cast<char*>(bytes.data_ptr()));
+  return bytes.to(device);
+}
+
+std::string text_of(const at::Tensor& bytes) {
+  return {static_cast<const char*>(bytes.cpu().const_data_ptr()), bytes.nbytes()};
+}
+
+}  // namespace
+
+Rank::Rank(World& world, const Layout& layout) : world_(&world), mesh_(layout) {
+  if (world.size() != layout.ranks()) {
+    fail("the layout {} needs dp * pp * tp = {}, and the job has {}. Change one to fit the other.",
+         layout.text(), counted(layout.ranks(), "rank"), world.size());
+  }
+}
+
+const Group& Rank::group(const std::vector<Axis>& axes) {
+  auto found = groups_.find(axes);
+  if (found == groups_.end()) {
+    found = groups_.emplace(axes, world_->group(mesh_.name_of(axes), members_along(axes, index())))
+                .first;
+  }
+  return found->second;
+}
+
+std::vector<std::string> all_gather_text(const Group& group, const std::string& text,
+                                         c10::Device device) {
+  const auto sizes = group.all_gather(at::full({1}, std::ssize(text), at::kLong).to(device)).cpu();
+  const Shape lengths(sizes.const_data_ptr<int64_t>(),
+                      sizes.const_data_ptr<int64_t>() + group.size());
+  std::vector<std::string> texts;
+  for (const auto& part : group.all_gather(bytes_of(text, device), lengths).split(lengths)) {
+    texts.push_back(text_of(part));
+  }
+  return texts;
+}
+
+std::string broadcast_text(const Group& group, const std::string& text, c10::Device device) {
+  const auto length = at::full({1}, std::ssize(text), at::kLong).to(device);
+  group.broadcast(length, 0);
+  const auto bytes = group.rank() == 0
+                         ? bytes_of(text, device)
+                         : at::empty({length.item<int64_t>()}, length.options().dtype(at::kChar));
+  group.broadcast(bytes, 0);
+  return text_of(bytes);
+}
+
+double sum_over(const Group& group, double value, c10::Device device) {
+  const auto sum = at::full({1}, value, at::dtype(at::kDouble).device(device));
+  group.all_reduce(sum);
+  return sum.item<double>();
+}
+
+}  // namespace rankwise

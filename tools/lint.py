@@ -21,8 +21,8 @@ FLOORS = [
     ["comm"],
     ["kernels", "testing", "record"],
     ["parallel"],
-    ["train"],
     ["models"],
+    ["train"],
     ["verify"],
     ["cli"],
 ]

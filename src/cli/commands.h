@@ -27,6 +27,15 @@ struct ExplainArguments {
   bool json = false;
 };
 
+struct PlanArguments {
+  std::string layout;
+  std::optional<int> layers;
+  std::string model;
+  std::string dtype = "fp32";
+  bool json = false;
+};
+
+int run_plan(const PlanArguments& arguments);
 int run_diff(const DiffArguments& arguments);
 int run_explain(const ExplainArguments& arguments);
 

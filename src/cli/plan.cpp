@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <map>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "layout/mesh.h"
+#include "layout/rules.h"
+#include "layout/schedule.h"
+#include "parallel/builder.h"
+#include "train/memory.h"
+#include "train/workload.h"
+
+namespace rankwise::cli {
+namespace {
+
+constexpr size_t kMostLines = 16;
+constexpr int kMostColumns = 120;
+
+struct Plan {
+  Mesh mesh;
+  Orders orders = training_orders(mesh.layout);
+  Timeline timeline = simulate(orders, mesh.layout.chunks);
+  std::vector<std::vector<Range>> parts;
+  std::vector<RankMemory> memory;
+};
+
+template <typename Items>
+std::string joined(const Items& items, std::string_view between, const auto& write) {
+  std::string text;
+  for (const auto& item : items) {
+    if (&item != &*items.begin()) text += between;
+    text += write(item);
+  }
+  return text;
+}
+
+std::string json_list(const auto& items, const auto& write) {
+  return "[" + joined(items, ",", write) + "]";
+}
+
+std::string json_table(const auto& rows, const auto& write) {
+  return json_list(rows, [&](const auto& row) { return json_list(row, write); });
+}
+
+// Written directly: a tree of a large plan's million values would take longer than the plan.
+void print_json(const Plan& plan) {
+  const auto number = [](int value) { return std::to_string(value); };
+  const auto groups = joined(plan.mesh.group_kinds(), ",", [&](const auto& kind) {
+    return fmt::format(R"("{}":{})", kind.first, json_table(plan.mesh.groups(kind.second), number));
+  });
+  const auto parts =
+      json_table(plan.parts, [](const Range& r) { return fmt::format("[{},{}]", r.begin, r.end); });
+  const auto orders = json_table(plan.orders, [](const Action& a) {
+    return fmt::format(R"(["{}",{},{}])", a.pass == Pass::Forward ? 'F' : 'B', a.chunk,
+                       a.microbatch);
+  });
+  const auto memory = json_list(plan.memory, [](const RankMemory& m) {
+    return fmt::format(R"({{"parameter_bytes":{},"gradient_bytes":{},"optimizer_bytes":{}}})",
+                       m.parameters, m.gradients, m.optimizer);
+  });
+  fmt::print(R"({{"world":{},"groups":{{{}}},"parts":{},"orders":{},"bubble":{},"memory":{}}})"
+             "\n",
+             plan.mesh.world.size, groups, parts, orders, plan.timeline.bubble, memory);
+}
+
+/// The first few of `items`, and a mark for the rest.
+std::string abridged(const auto& items, size_t most, const auto& write) {
+  const std::span shown(items.data(), std::min(items.size(), most));
+  return joined(shown, " ", write) + (items.size() > most ? " ..." : "");
+}
+
+void print_groups(const Mesh& mesh) {
+  for (const auto& [name, axes] : mesh.group_kinds()) {
+    const auto groups = mesh.groups(axes);
+    const size_t size = groups.front().size();
+    if (size == 1 || name == "1d") continue;
+    const auto write = [](const std::vector<int>& ranks) {
+      return "{" + abridged(ranks, 8, [](int rank) { return std::to_string(rank); }) + "}";
+    };
+    fmt::print("  {:<18} {:>5} of {:<5} {}\n", name, groups.size(), size,
+               abridged(groups, std::max<size_t>(1, 16 / size), write));
+  }
+}
+
+void print_rest(size_t count, std::string_view what) {
+  if (count > kMostLines)
+    fmt::print("  ... and {} more {}; --json lists all\n", count - kMostLines, what);
+}
+
+void print_stages(const Plan& plan) {
+  for (size_t stage = 0; stage < std::min(plan.orders.size(), kMostLines); ++stage) {
+    const auto write = [](const Range& r) {
+      return r.size() == 1 ? std::to_string(r.begin) : fmt::format("{}-{}", r.begin, r.end - 1);
+    };
+    const std::string layers =
+        plan.parts.empty() ? "" : "layers " + abridged(plan.parts[stage], 8, write) + ", ";
+    fmt::print("  {:<3} {}at most {} awaiting backward\n", stage, layers,
+               plan.timeline.peak_activations[stage]);
+  }
+  print_rest(plan.orders.size(), "stages");
+}
+
+void print_timeline(const Plan& plan) {
+  const Layout& layout = plan.mesh.layout;
+  const auto label = [&](const Action& a) {
+    const std::string chunk =
+        layout.chunks > 1 ? std::string(1, static_cast<char>('a' + a.chunk % 26)) : "";
+    return fmt::format("{}{}{}", a.pass == Pass::Forward ? 'F' : 'B', a.microbatch, chunk);
+  };
+  // Where the labels do not fit, a pass is one letter for each unit of time.
+  const int labelled =
+      static_cast<int>(label({.microbatch = layout.microbatch_count() - 1}).size()) + 1;
+  const int cell = plan.timeline.length * labelled <= kMostColumns ? labelled : 1;
+  const size_t columns = std::min(plan.timeline.length * cell, kMostColumns);
+  for (size_t stage = 0; stage < std::min(plan.orders.size(), kMostLines); ++stage) {
+    std::string line(static_cast<size_t>(plan.timeline.length) * cell, ' ');
+    for (size_t at = 0; at < line.size(); at += cell) line[at] = '.';
+    for (size_t i = 0; i < plan.orders[stage].size(); ++i) {
+      const Action& action = plan.orders[stage][i];
+      const size_t width = duration_of(action.pass) * cell;
+      std::string text = cell == 1 ? std::string(width, label(action)[0]) : label(action);
+      text.resize(cell == 1 ? width : width - 1, '-');
+      line.replace(static_cast<size_t>(plan.timeline.starts[stage][i]) * cell, text.size(), text);
+    }
+    fmt::print("  {:<3} {}{}\n", stage, line.substr(0, columns),
+               line.size() > columns ? " ..." : "");
+  }
+  print_rest(plan.orders.size(), "stages");
+}
+
+void print_memory(const std::vector<RankMemory>& memory) {
+  std::map<std::array<int64_t, 3>, std::vector<int>, std::greater<>> ranks_by_bytes;
+  for (int rank = 0; rank < std::ssize(memory); ++rank) {
+    ranks_by_bytes[{memory[rank].parameters, memory[rank].gradients, memory[rank].optimizer}]
+        .push_back(rank);
+  }
+  fmt::print("  {:>10} {:>10} {:>10}  ranks\n", "parameters", "gradients", "optimizer");
+  size_t lines = 0;
+  for (const auto& [bytes, ranks] : ranks_by_bytes) {
+    if (lines++ == kMostLines) break;
+    fmt::print("  {:>10} {:>10} {:>10}  {}\n", human_bytes(bytes[0]), human_bytes(bytes[1]),
+               human_bytes(bytes[2]),
+               abridged(ranks, 8, [](int rank) { return std::to_string(rank); }));
+  }
+  print_rest(ranks_by_bytes.size(), "sizes");
+}
+
+void print_text(const Plan& plan) {
+  const Palette palette(stdout);
+  fmt::print("{} on {}\n", palette.bold(plan.mesh.layout.text()),
+             counted(plan.mesh.world.size, "rank"));
+  if (plan.mesh.world.size > 1) fmt::print("\n{}\n", palette.bold("groups"));
+  print_groups(plan.mesh);
+  fmt::print("\n{}\n", palette.bold("stages"));
+  print_stages(plan);
+  fmt::print("\n{}  bubble {:.1f}%, if backward takes twice as long as forward\n",
+             palette.bold("schedule"), 100 * plan.timeline.bubble);
+  print_timeline(plan);
+  if (plan.memory.empty()) return;
+  fmt::print("\n{}  for each rank, without activations\n", palette.bold("memory"));
+  print_memory(plan.memory);
+}
+
+}  // namespace
+
+int run_plan(const PlanArguments& arguments) {
+  const Layout layout = Layout::parse(arguments.layout);
+  std::optional<Model> model;
+  if (!arguments.model.empty()) model = open_architecture(arguments.model).model;
+  const Capacity capacity = model ? capacity_of(*model) : Capacity{.layers = arguments.layers};
+  check_layout(layout, capacity);
+
+  Plan plan{.mesh = Mesh(layout)};
+  if (capacity.layers) plan.parts = partition_layers(*capacity.layers, layout);
+  const at::ScalarType dtype = Settings{.dtype = arguments.dtype}.engine_options(layout).dtype;
+  if (model) plan.memory = memory_by_rank(*model, layout, dtype);
+  arguments.json ? print_json(plan) : print_text(plan);
+  return kDone;
+}
+
+}  // namespace rankwise::cli

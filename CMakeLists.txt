@@ -8,6 +8,7 @@ include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Library.cmake)
 include(cmake/Gloo.cmake)
+include(cmake/Cuda.cmake)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(rankwise_cli ${cli_sources})

@@ -31,3 +31,10 @@ foreach(room IN LISTS core_rooms torch_rooms)
   add_test(NAME ${room} COMMAND ${room}_tests --gtest_brief=1)
   add_dependencies(cpp_tests ${room}_tests)
 endforeach()
+
+# A rank of a job, for the tests that start one under a launcher.
+add_executable(rank_program EXCLUDE_FROM_ALL comm/rank_program.cpp)
+set_target_properties(rank_program PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_link_libraries(rank_program PRIVATE test_support rankwise)
+rankwise_internal(rank_program PCH test_support)
+add_dependencies(cpp_tests rank_program)

@@ -1,5 +1,8 @@
 # What python/bindings/ defines, one section for each file there.
 
+import os
+from collections.abc import Callable
+
 import torch
 
 # module.cpp
@@ -11,6 +14,16 @@ class Error(RuntimeError): ...
 # record.cpp
 
 # trace.cpp
+
+def trace_python_frames(hidden: list[str], standard: list[str], /) -> None: ...
+
+class TraceSession:
+    def __init__(self, folder: str | os.PathLike[str], rank: int | None, world: int, /) -> None: ...
+    def close(self, raised: bool, /) -> None: ...
+
+class CallWatcher:
+    def __init__(self, show: Callable[[str, str, list[str]], None], /) -> None: ...
+    def close(self) -> None: ...
 
 # testing.cpp
 

@@ -9,9 +9,6 @@ namespace rankwise::cli {
 [[gnu::weak]] int run_diff(const DiffArguments& /*arguments*/) {
   throw std::logic_error("diff is not built");
 }
-[[gnu::weak]] int run_explain(const ExplainArguments& /*arguments*/) {
-  throw std::logic_error("explain is not built");
-}
 }  // namespace rankwise::cli
 
 namespace rankwise::cli {

@@ -10,10 +10,13 @@
 #include "comm/gloo_backend.h"
 #include "comm/peer_error.h"
 #include "comm/reduce_op.h"
+#include "comm/traced_work.h"
 
 namespace rankwise {
 namespace {
 
+using collective_log::Direction;
+using collective_log::GroupInfo;
 using Tensors = std::vector<at::Tensor>;
 using Rows = std::vector<int64_t>;
 
@@ -35,6 +38,11 @@ int64_t rows_of(const at::Tensor& tensor, std::string_view op) {
   return tensor.size(0);
 }
 
+collective_log::Arguments reducing(collective_log::Arguments arguments, Reduction op) {
+  arguments.reduce_op = name_of(reduce_op_of(op));
+  return arguments;
+}
+
 void check_reducible(const at::Tensor& tensor) {
   constexpr std::array kReducible = {at::kDouble, at::kFloat, at::kBFloat16, at::kHalf, at::kLong,
                                      at::kInt,    at::kChar,  at::kByte,     at::kBool};
@@ -47,8 +55,8 @@ void check_reducible(const at::Tensor& tensor) {
 }  // namespace
 
 struct Pending::State {
-  std::shared_ptr<const std::string> group;
-  std::string_view op;
+  std::shared_ptr<const GroupInfo> group;
+  std::string op;
   Site site;
   c10::intrusive_ptr<c10d::Backend> backend;
   c10::intrusive_ptr<c10d::Work> work;
@@ -63,7 +71,7 @@ struct Pending::State {
       step();
     } catch (const std::exception& error) {
       const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-      throw PeerError(fmt::format("{} on group {} at {}:{} failed: {}", op, *group,
+      throw PeerError(fmt::format("{} on group {} at {}:{} failed: {}", op, group->name,
                                   site.file_name(), site.line(),
                                   from_torch ? from_torch->msg() : error.what()));
     }
@@ -80,25 +88,49 @@ void Pending::wait() {
 
 struct Group::State {
   c10::intrusive_ptr<c10d::Backend> backend;
-  std::shared_ptr<const std::string> name;
-  std::vector<int> members;
+  std::shared_ptr<const GroupInfo> info;
+  bool on_device;
 
-  int size() const { return static_cast<int>(members.size()); }
+  int size() const { return static_cast<int>(info->members.size()); }
+
+  Call rooted(collective_log::Arguments arguments, int root) const {
+    arguments.root = info->members[root];
+    return {.arguments = std::move(arguments)};
+  }
+
+  Call message(Direction direction, const at::Tensor& tensor, int peer, int tag, bool async) const {
+    check_peer(peer, tag);
+    return {.arguments = arguments_of(direction == Direction::Send ? "send" : "recv", tensor),
+            .direction = direction,
+            .peer = info->members[peer],
+            .tag = tag,
+            .async = async};
+  }
 
   template <typename Post>
-  Pending start(std::string_view op, Site site, Post post) const {
+  Pending start(Call call, Site site, Post post) const {
+    call.rank = info->members[backend->getRank()];
+    call.group = info.get();
+    call.frames = fmt::format("{}:{}\n", site.file_name(), site.line());
+    const Ticket ticket = announce(call);
     Pending pending;
-    pending.state_ = std::make_shared<Pending::State>(Pending::State{name, op, site, backend});
-    pending.state_->attempt([&] { pending.state_->work = post(); });
+    pending.state_ =
+        std::make_shared<Pending::State>(Pending::State{info, call.arguments.op, site, backend});
+    try {
+      pending.state_->attempt(
+          [&] { pending.state_->work = traced_work(post(), ticket, on_device); });
+    } catch (...) {
+      ticket.mark(Status::Failed);
+      throw;
+    }
     return pending;
   }
 
   /// For calls that overwrite `tensor`, which `post` gets as a list of one.
   template <typename Post>
-  Pending start_in_place(std::string_view op, Site site, const at::Tensor& tensor,
-                         Post post) const {
+  Pending start_in_place(Call call, Site site, const at::Tensor& tensor, Post post) const {
     Tensors staged = {packed(tensor)};
-    Pending pending = start(op, site, [&] { return post(staged); });
+    Pending pending = start(std::move(call), site, [&] { return post(staged); });
     if (!tensor.is_contiguous()) {
       pending.state_->destination = tensor;
       pending.state_->staged = staged[0];
@@ -106,9 +138,29 @@ struct Group::State {
     return pending;
   }
 
+  Pending all_reduce(const at::Tensor& tensor, Reduction op, bool async, Site site) const {
+    check_reducible(tensor);
+    if (size() == 1) return {};
+    Call call{.arguments = reducing(arguments_of("all_reduce", tensor), op), .async = async};
+    return start_in_place(std::move(call), site, tensor, [&](Tensors& staged) {
+      return backend->allreduce(staged, {.reduceOp = reduce_op_of(op)});
+    });
+  }
+
+  Pending send(const at::Tensor& tensor, int peer, int tag, bool async, Site site) const {
+    Tensors staged = {packed(tensor)};
+    return start(message(Direction::Send, tensor, peer, tag, async), site,
+                 [&] { return backend->send(staged, peer, tag); });
+  }
+
+  Pending recv(const at::Tensor& tensor, int peer, int tag, bool async, Site site) const {
+    return start_in_place(message(Direction::Receive, tensor, peer, tag, async), site, tensor,
+                          [&](Tensors& staged) { return backend->recv(staged, peer, tag); });
+  }
+
   void check_rank(int rank, std::string_view role) const {
     if (rank < 0 || rank >= size()) {
-      fail("{} {} is not in group {}: give a local rank from 0 to {}", role, rank, *name,
+      fail("{} {} is not in group {}: give a local rank from 0 to {}", role, rank, info->name,
            size() - 1);
     }
   }
@@ -116,7 +168,7 @@ struct Group::State {
   void check_peer(int peer, int tag) const {
     check_rank(peer, "peer");
     if (!backend || peer == backend->getRank()) {
-      fail("local rank {} of group {} cannot exchange a message with itself", peer, *name);
+      fail("local rank {} of group {} cannot exchange a message with itself", peer, info->name);
     }
     if (tag < 0 || tag > kLastTag) fail("tag {} is not between 0 and {}", tag, kLastTag);
   }
@@ -124,7 +176,7 @@ struct Group::State {
   void check_rows(const Rows& rows, std::string_view op) const {
     if (std::ssize(rows) != size() || std::ranges::min(rows) < 0) {
       fail("{} on group {} needs a row count of 0 or more for each of {} ranks, not [{}]", op,
-           *name, size(), fmt::join(rows, ", "));
+           info->name, size(), fmt::join(rows, ", "));
     }
   }
 
@@ -134,8 +186,8 @@ struct Group::State {
     const Rows rows = given.empty() ? Rows(size(), length / size()) : given;
     check_rows(rows, op);
     if (total(rows) != length) {
-      fail("{} on group {} cannot deal {} rows as [{}]: list shares that add up", op, *name, length,
-           fmt::join(rows, ", "));
+      fail("{} on group {} cannot deal {} rows as [{}]: list shares that add up", op, info->name,
+           length, fmt::join(rows, ", "));
     }
     return rows;
   }
@@ -149,30 +201,30 @@ Group::Group(c10::intrusive_ptr<c10d::Backend> backend, std::string name,
   if (std::ssize(members) != ranks) {
     fail("group {} lists {} members, but its backend has {}", name, members.size(), ranks);
   }
-  state_ = std::make_shared<State>(State{
-      std::move(backend), std::make_shared<std::string>(std::move(name)), std::move(members)});
+  const bool on_device = backend && backend->getBoundDeviceId().has_value();
+  auto info = std::make_shared<GroupInfo>(GroupInfo{std::move(name), std::move(members)});
+  state_ = std::make_shared<State>(State{std::move(backend), std::move(info), on_device});
 }
 
 int Group::rank() const { return state_->backend ? state_->backend->getRank() : 0; }
 int Group::size() const { return state_->size(); }
-const std::string& Group::name() const { return *state_->name; }
-const std::vector<int>& Group::members() const { return state_->members; }
+const std::string& Group::name() const { return state_->info->name; }
+const std::vector<int>& Group::members() const { return state_->info->members; }
 
 void Group::barrier(Site site) const {
   if (size() == 1) return;
-  state_->start("barrier", site, [&] { return state_->backend->barrier(); }).wait();
+  state_
+      ->start({.arguments = arguments_of("barrier")}, site,
+              [&] { return state_->backend->barrier(); })
+      .wait();
 }
 
 void Group::all_reduce(const at::Tensor& tensor, Reduction op, Site site) const {
-  start_all_reduce(tensor, op, site).wait();
+  state_->all_reduce(tensor, op, false, site).wait();
 }
 
 Pending Group::start_all_reduce(const at::Tensor& tensor, Reduction op, Site site) const {
-  check_reducible(tensor);
-  if (size() == 1) return {};
-  return state_->start_in_place("all_reduce", site, tensor, [&](Tensors& staged) {
-    return state_->backend->allreduce(staged, {.reduceOp = reduce_op_of(op)});
-  });
+  return state_->all_reduce(tensor, op, true, site);
 }
 
 void Group::reduce(const at::Tensor& tensor, int root, Reduction op, Site site) const {
@@ -182,7 +234,8 @@ void Group::reduce(const at::Tensor& tensor, int root, Reduction op, Site site) 
   const auto post = [&](Tensors& staged) {
     return state_->backend->reduce(staged, {.reduceOp = reduce_op_of(op), .rootRank = root});
   };
-  state_->start_in_place("reduce", site, tensor, post).wait();
+  const Call call = state_->rooted(reducing(arguments_of("reduce", tensor), op), root);
+  state_->start_in_place(call, site, tensor, post).wait();
 }
 
 void Group::broadcast(const at::Tensor& tensor, int root, Site site) const {
@@ -191,7 +244,8 @@ void Group::broadcast(const at::Tensor& tensor, int root, Site site) const {
   const auto post = [&](Tensors& staged) {
     return state_->backend->broadcast(staged, {.rootRank = root});
   };
-  state_->start_in_place("broadcast", site, rank() == root ? packed(tensor) : tensor, post).wait();
+  const Call call = state_->rooted(arguments_of("broadcast", tensor), root);
+  state_->start_in_place(call, site, rank() == root ? packed(tensor) : tensor, post).wait();
 }
 
 at::Tensor Group::all_gather(const at::Tensor& tensor, const Rows& rows, Site site) const {
@@ -206,8 +260,8 @@ at::Tensor Group::all_gather(const at::Tensor& tensor, const Rows& rows, Site si
   auto whole = with_rows(tensor, total(shares));
   Tensors inputs = {packed(tensor)};
   std::vector<Tensors> outputs = {whole.split_with_sizes(shares)};
-  state_->start("all_gather", site, [&] { return state_->backend->allgather(outputs, inputs); })
-      .wait();
+  const Call call{.arguments = arguments_by_rank("all_gather", outputs[0])};
+  state_->start(call, site, [&] { return state_->backend->allgather(outputs, inputs); }).wait();
   return whole;
 }
 
@@ -218,7 +272,9 @@ at::Tensor Group::reduce_scatter(const at::Tensor& tensor, const Rows& rows, Sit
   std::vector<Tensors> inputs = {packed(tensor).split_with_sizes(shares)};
   Tensors outputs = {with_rows(tensor, shares[rank()])};
   const auto post = [&] { return state_->backend->reduce_scatter(outputs, inputs); };
-  state_->start("reduce_scatter", site, post).wait();
+  const Call call{.arguments =
+                      reducing(arguments_by_rank("reduce_scatter", inputs[0]), Reduction::Sum)};
+  state_->start(call, site, post).wait();
   return outputs[0];
 }
 
@@ -235,8 +291,9 @@ at::Tensor Group::all_to_all(const at::Tensor& tensor, const Rows& send_rows,
   auto joined = with_rows(tensor, total(received));
   Tensors inputs = packed(tensor).split_with_sizes(sent);
   Tensors outputs = joined.split_with_sizes(received);
-  state_->start("all_to_all", site, [&] { return state_->backend->alltoall(outputs, inputs); })
-      .wait();
+  Call call{.arguments = exchange_arguments(inputs, outputs)};
+  if (tensor.dim() > 1) call.arguments.shapes = {tensor.sizes().slice(1).vec()};
+  state_->start(call, site, [&] { return state_->backend->alltoall(outputs, inputs); }).wait();
   return joined;
 }
 
@@ -249,7 +306,8 @@ Tensors Group::gather(const at::Tensor& tensor, int root, Site site) const {
   if (rank() == root) {
     for (auto& output : outputs) output = at::empty(tensor.sizes(), tensor.options());
   }
-  state_->start("gather", site, [&] { return state_->backend->alltoall(outputs, inputs); }).wait();
+  const Call call = state_->rooted(arguments_of("gather", tensor), root);
+  state_->start(call, site, [&] { return state_->backend->alltoall(outputs, inputs); }).wait();
   return rank() == root ? outputs : Tensors();
 }
 
@@ -273,28 +331,24 @@ void Group::scatter(const at::Tensor& tensor, const Tensors& parts, int root, Si
     outputs[root] = staged[0];
     return state_->backend->alltoall(outputs, inputs);
   };
-  state_->start_in_place("scatter", site, tensor, post).wait();
+  state_->start_in_place(state_->rooted(arguments_of("scatter", tensor), root), site, tensor, post)
+      .wait();
 }
 
 void Group::send(const at::Tensor& tensor, int peer, int tag, Site site) const {
-  start_send(tensor, peer, tag, site).wait();
+  state_->send(tensor, peer, tag, false, site).wait();
 }
 
 void Group::recv(const at::Tensor& tensor, int peer, int tag, Site site) const {
-  start_recv(tensor, peer, tag, site).wait();
+  state_->recv(tensor, peer, tag, false, site).wait();
 }
 
 Pending Group::start_send(const at::Tensor& tensor, int peer, int tag, Site site) const {
-  state_->check_peer(peer, tag);
-  Tensors staged = {packed(tensor)};
-  return state_->start("send", site, [&] { return state_->backend->send(staged, peer, tag); });
+  return state_->send(tensor, peer, tag, true, site);
 }
 
 Pending Group::start_recv(const at::Tensor& tensor, int peer, int tag, Site site) const {
-  state_->check_peer(peer, tag);
-  return state_->start_in_place("recv", site, tensor, [&](Tensors& staged) {
-    return state_->backend->recv(staged, peer, tag);
-  });
+  return state_->recv(tensor, peer, tag, true, site);
 }
 
 }  // namespace rankwise

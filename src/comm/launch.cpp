@@ -7,6 +7,8 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/fail.h"
+#include "base/text.h"
+#include "comm/cuda.h"
 #include "comm/rank.h"
 #include "comm/stop_signal.h"
 
@@ -16,17 +18,29 @@ namespace {
 constexpr int kMostLocalRanks = 4096;
 constexpr Seconds kLongestTimeout{1e6};
 
-void check(const LaunchOptions& options) {
+void check(int ranks, const LaunchOptions& options) {
   if (!(options.timeout > Seconds(0) && options.timeout <= kLongestTimeout)) {
     fail("a timeout of {} s is out of range: give more than 0 and at most {:.0f}",
          options.timeout.count(), kLongestTimeout.count());
   }
-  if (options.transport == Transport::Nccl || options.device != c10::kCPU) {
-    fail("this build of Rankwise has no CUDA: use the CPU, with threads or gloo");
+  const bool nccl = options.transport == Transport::Nccl;
+  if (options.device != c10::kCPU && options.device != c10::kCUDA) {
+    fail("device {} is not supported: use cpu or cuda", c10::DeviceTypeName(options.device, true));
+  }
+  if (nccl || options.device == c10::kCUDA) require_cuda_build();
+  if (ranks > 1 && nccl != (options.device == c10::kCUDA)) {
+    fail("ranks on cuda need the nccl backend, and nccl needs cuda: choose both or neither");
   }
 }
 
-Outcome launch_here(int ranks, const LaunchOptions& options, const Body& body) {
+Outcome start(int ranks, const LaunchOptions& options, const Body& body) {
+  if (const auto job = ranks == 1 || is_inside_rank() ? std::nullopt : current_job()) {
+    if (job->size != ranks) {
+      fail("{} started {} processes, but this run has {} ranks: make them equal", job->launcher,
+           job->size, ranks);
+    }
+    return join_job(*job, options, body);
+  }
   if (ranks < 1 || ranks > kMostLocalRanks) {
     fail("cannot start {} ranks on one host: give 1 to {}", ranks, kMostLocalRanks);
   }
@@ -55,15 +69,19 @@ Group World::everyone(const std::string& name) {
 }
 
 std::string launch(int ranks, const LaunchOptions& options, const Body& body) {
-  check(options);
+  check(ranks, options);
   std::optional<StopSignal> stop_signal;
   if (options.catch_sigterm) stop_signal.emplace();
   // Counted before any rank changes torch's setting, which threads started later inherit.
   core_count();
   const int threads_before = at::get_num_threads();
-  Outcome outcome = launch_here(ranks, options, body);
+  Outcome outcome = start(ranks, options, body);
   at::set_num_threads(threads_before);
-  if (outcome.failure) throw Error(outcome.failure->message);
+  if (const auto& failure = outcome.failure) {
+    if (!failure->in_transport || options.trace.empty()) throw Error(failure->message);
+    fail("{}\nFor the calls that led to this, run: rankwise explain {}", failure->message,
+         printable(options.trace.string()));
+  }
   return std::move(outcome.result);
 }
 

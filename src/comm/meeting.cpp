@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "collective_log/call.h"
+
 namespace rankwise {
 namespace {
 
@@ -27,7 +29,9 @@ bool is_uniform(const Transfer& transfer) {
   const auto& model = transfer.sources.front();
   const auto fits = [&](const at::Tensor& tensor) {
     if (tensor.numel() == 0 && model.numel() == 0) return true;
-    return tensor.sizes() == model.sizes() && tensor.dtype() == model.dtype();
+    return tensor.dtype() == model.dtype() &&
+           (tensor.sizes() == model.sizes() ||
+            collective_log::same_shape(tensor.sizes().vec(), model.sizes().vec()));
   };
   return std::ranges::all_of(transfer.sources, fits) && std::ranges::all_of(transfer.targets, fits);
 }

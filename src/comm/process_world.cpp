@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "comm/cuda.h"
 #include "comm/gloo_backend.h"
 #include "comm/peer_error.h"
 
@@ -60,8 +61,12 @@ c10::intrusive_ptr<c10d::Backend> ProcessWorld::connect(const std::string& name,
       c10::make_intrusive<c10d::PrefixStore>(fmt::format("{}/{}", key, count++), store_);
   try {
     call_the_roll(*store, name, members, rank(), timeout);
-    latest = gloo_backend(store, local_rank_in(members), static_cast<int>(members.size()), address_,
-                          in_milliseconds(timeout));
+    const int local_rank = local_rank_in(members);
+    const auto limit = in_milliseconds(timeout);
+    latest =
+        options().transport == Transport::Nccl
+            ? nccl_backend(store, local_rank, members, device(), limit)
+            : gloo_backend(store, local_rank, static_cast<int>(members.size()), address_, limit);
   } catch (const c10::Error& error) {
     throw PeerError(fmt::format("cannot form group {}: {}", name, error.msg()));
   }

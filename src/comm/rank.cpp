@@ -6,7 +6,9 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "comm/cuda.h"
 #include "comm/peer_error.h"
+#include "rankwise/trace.h"
 
 namespace rankwise {
 namespace {
@@ -32,6 +34,9 @@ Outcome SeatedWorld::run(const Body& body) {
     // Or torch would later give this thread the count that any other thread set last.
     at::internal::lazy_init_num_threads();
     at::set_num_threads(std::max(1, core_count() / seat_.local_size));
+    device_ = claim_device(options_.device, seat_.local_rank);
+    std::optional<Trace> trace;
+    if (!options_.trace.empty()) trace.emplace(options_.trace, seat_.rank, seat_.size);
     return {.result = body(*this)};
   } catch (const PeerError& error) {
     return {.failure = failure_of(seat_, error.what(), true)};

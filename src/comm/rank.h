@@ -3,6 +3,7 @@
 #include <functional>
 #include <string>
 
+#include "comm/job.h"
 #include "comm/outcome.h"
 #include "rankwise/launch.h"
 
@@ -51,5 +52,6 @@ int core_count();
 
 Outcome launch_threads(int ranks, const LaunchOptions& options, const Body& body);
 Outcome launch_processes(int ranks, const LaunchOptions& options, const Body& body);
+Outcome join_job(const Job& job, const LaunchOptions& options, const Body& body);
 
 }  // namespace rankwise

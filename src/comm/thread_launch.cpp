@@ -3,11 +3,30 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "collective_log/explain.h"
 #include "comm/rank.h"
 #include "comm/thread_backend.h"
+#include "comm/tracer.h"
 
 namespace rankwise {
 namespace {
+
+using collective_log::Ending;
+using collective_log::Writer;
+
+/// Thread ranks always log to memory, for this much holds their last few thousand calls.
+constexpr uint64_t kVolumeBytes = 1 << 17;
+
+std::string explanation_of(const std::vector<std::shared_ptr<Writer>>& logs) {
+  std::vector<std::string_view> bytes(logs.size());
+  std::ranges::transform(logs, bytes.begin(), &Writer::bytes);
+  const auto explanation = explain(collective_log::read_memory(bytes));
+  if (!explanation.fault) return "";
+  explanation.logs->notes.clear();
+  std::string text = "\n" + render_text(explanation);
+  text.pop_back();
+  return text;
+}
 
 class ThreadWorld : public SeatedWorld {
  public:
@@ -30,9 +49,18 @@ class ThreadWorld : public SeatedWorld {
 
 Outcome launch_threads(int ranks, const LaunchOptions& options, const Body& body) {
   const auto switchboard = std::make_shared<Switchboard>(ranks, ranks <= core_count());
+  std::vector<std::shared_ptr<Writer>> logs(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    logs[rank] = std::make_shared<Writer>(
+        Writer::Options{.rank = rank, .world = ranks, .volume_bytes = kVolumeBytes});
+  }
   std::string result;
   const auto run_rank = [&](int rank) {
+    listen_by_thread();
+    const Subscription logging(
+        [&log = logs[rank]](const Call& call, Ticket& ticket) { ticket.enter(log, call); });
     Outcome outcome = ThreadWorld(rank, ranks, options, switchboard).run(body);
+    logs[rank]->set_ending(outcome.failure ? Ending::Raised : Ending::Finished);
     if (rank == 0) result = std::move(outcome.result);
     switchboard->leave(outcome.failure);
   };
@@ -44,7 +72,9 @@ Outcome launch_threads(int ranks, const LaunchOptions& options, const Body& body
                                            threads.size() + 1, ranks, error.what())});
   }
   threads.clear();
-  return {std::move(result), switchboard->failure()};
+  auto failure = switchboard->failure();
+  if (failure && failure->in_transport) failure->message += explanation_of(logs);
+  return {std::move(result), failure};
 }
 
 }  // namespace rankwise

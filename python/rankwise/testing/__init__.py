@@ -1,5 +1,6 @@
 """Assertions on Rankwise's comparison kernel, under the names of torch, ColossalAI and InternLM."""
 
+from rankwise._trace import distributed_debug_mode
 from rankwise.testing import internlm
 from rankwise.testing._assertions import (
     assert_close,
@@ -48,6 +49,7 @@ __all__ = [
     "check_state_dict_equal",
     "check_state_dict_equal_pytree",
     "debug_print",
+    "distributed_debug_mode",
     "free_port",
     "internlm",
     "loose_close",

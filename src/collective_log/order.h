@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+
+#include "collective_log/lanes.h"
+
+// What the order of two ranks' collectives on one group gives away. Calls are alike if they have
+// the same frames and arguments: roots count, so taking turns to broadcast is not a swap.
+
+namespace rankwise::collective_log {
+
+inline uint64_t identity(CallRef call) { return uint64_t{call->frames} << 32 | call->arguments; }
+
+/// How far `swap_length` looks.
+constexpr size_t kLongestSwap = 1024;
+
+/// The length of the shortest run from call number `sequence` on in which both ranks make the same
+/// calls, though they begin with different ones.
+std::optional<size_t> swap_length(const Lane& a, const Lane& b, uint64_t sequence);
+
+/// Whether `skipper` has jumped over the call that `other` makes as number `sequence`: the last
+/// time round, it made that call next, and its present one only later.
+bool skips_a_habit(const Lane& skipper, const Lane& other, uint64_t sequence);
+
+/// The call of `other` that `skipper` left out, if all its later calls are the other's next ones.
+std::optional<CallRef> skipped_call(const Lane& skipper, const Lane& other);
+
+}  // namespace rankwise::collective_log

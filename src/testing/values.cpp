@@ -4,7 +4,6 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <span>
 #include <utility>
@@ -32,11 +31,23 @@ std::pair<double, double> default_rtol_and_atol(at::ScalarType type) {
   }
 }
 
-/// A view of any dense tensor: complex numbers as pairs, and the rarer fp8 types widened.
+/// A strided tensor whose values are in memory.
+at::Tensor dense(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided) return tensor.detach().to_dense();
+  if (tensor._is_zerotensor()) return at::zeros(tensor.sizes(), tensor.options());
+  const bool stored = tensor.has_storage() && tensor.storage().data() != nullptr;
+  if (tensor.numel() > 0 && !stored) {
+    fail(
+        "a tensor of shape {} holds no values: it is fake, on the meta device or inside vmap, or "
+        "its "
+        "storage was freed, as FSDP does between steps",
+        tensor.sizes().vec());
+  }
+  return tensor.detach();
+}
+
+/// Complex numbers become pairs, and the rarer fp8 types are widened.
 TensorView readable(at::Tensor tensor) {
-  tensor = tensor.detach();
-  if (tensor.layout() != at::kStrided) tensor = tensor.to_dense();
-  if (tensor._is_zerotensor()) tensor = at::zeros(tensor.sizes(), tensor.options());
   if (tensor.is_complex()) tensor = at::view_as_real(tensor.resolve_conj());
   const auto type = tensor.scalar_type();
   const bool known_fp8 = type == at::kFloat8_e4m3fn || type == at::kFloat8_e5m2;
@@ -53,7 +64,7 @@ std::string how_many(int64_t outside, int64_t count, const Tolerance& tolerance)
 }
 
 std::string element(const at::Tensor& tensor, const Shape& index) {
-  at::Tensor one = tensor.layout() == at::kStrided ? tensor : tensor.to_dense();
+  at::Tensor one = tensor;
   for (const int64_t i : index) one = one[i];
   const at::Scalar value = one.item();
   if (value.isComplex()) {
@@ -73,8 +84,8 @@ std::string worst_at(const Shape& index, const at::Tensor& actual, const at::Ten
 /// The rule applies to the modulus, which the kernel does not know.
 std::optional<std::string> complex_mismatch(const at::Tensor& actual, const at::Tensor& expected,
                                             const Tolerance& tolerance) {
-  const auto a = actual.detach().to(at::kCPU, at::kComplexDouble);
-  const auto b = expected.detach().to(at::kCPU, at::kComplexDouble);
+  const auto a = actual.to(at::kCPU, at::kComplexDouble);
+  const auto b = expected.to(at::kCPU, at::kComplexDouble);
   const auto agree = at::isclose(a, b, tolerance.rtol, tolerance.atol, tolerance.equal_nan);
   const auto outside = a.numel() - agree.sum().item<int64_t>();
   if (outside == 0) return std::nullopt;
@@ -93,13 +104,9 @@ Tolerance tolerance_for(at::ScalarType a, at::ScalarType b, std::optional<double
   }
   const auto [a_rtol, a_atol] = default_rtol_and_atol(a);
   const auto [b_rtol, b_atol] = default_rtol_and_atol(b);
-  const Tolerance tolerance{.rtol = rtol.value_or(std::max(a_rtol, b_rtol)),
-                            .atol = atol.value_or(std::max(a_atol, b_atol)),
-                            .equal_nan = equal_nan};
-  if (std::isnan(tolerance.rtol + tolerance.atol) || tolerance.rtol < 0 || tolerance.atol < 0) {
-    fail("rtol is {} and atol is {}: both must be 0 or more", tolerance.rtol, tolerance.atol);
-  }
-  return tolerance;
+  return {.rtol = rtol.value_or(std::max(a_rtol, b_rtol)),
+          .atol = atol.value_or(std::max(a_atol, b_atol)),
+          .equal_nan = equal_nan};
 }
 
 std::optional<std::string> mismatch(const at::Tensor& actual, const at::Tensor& expected,
@@ -107,12 +114,12 @@ std::optional<std::string> mismatch(const at::Tensor& actual, const at::Tensor& 
   if (actual.sizes() != expected.sizes()) {
     return fmt::format("shape {} instead of {}", actual.sizes().vec(), expected.sizes().vec());
   }
-  if (actual.is_complex() || expected.is_complex()) {
-    return complex_mismatch(actual, expected, tolerance);
-  }
-  const Comparison found = compare(readable(actual), readable(expected), tolerance);
+  const auto a = dense(actual);
+  const auto b = dense(expected);
+  if (a.is_complex() || b.is_complex()) return complex_mismatch(a, b, tolerance);
+  const Comparison found = compare(readable(a), readable(b), tolerance);
   if (found.outside == 0) return std::nullopt;
-  const auto worst = worst_at(found.worst->index, actual, expected);
+  const auto worst = worst_at(found.worst->index, a, b);
   if (actual.dim() == 0) {
     const bool exact = tolerance.rtol == 0 && tolerance.atol == 0;
     return exact ? worst
@@ -126,7 +133,7 @@ std::optional<std::string> mismatch(const at::Tensor& actual, const at::Tensor& 
 }
 
 std::string fingerprint(const at::Tensor& tensor) {
-  const TensorView view = readable(tensor);
+  const TensorView view = readable(dense(tensor));
   XXH3_state_t state;
   XXH3_INITSTATE(&state);
   XXH3_64bits_reset(&state);

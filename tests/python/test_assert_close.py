@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import rankwise
 from rankwise.testing import assert_close
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -106,6 +107,8 @@ CASES = [
     (x, x.to_sparse(), {}),
     (x, x.to_sparse(), {"check_layout": False}),
     ((x + 1).to_sparse(), x.to_sparse(), {}),
+    (z.to_sparse(), z, {"check_layout": False}),
+    ({"\udcff": x}, {"\udcff": -x}, {}),
     (torch.nn.Parameter(x), x, {}),
     (torch.nn.Parameter(x), x, {"allow_subclasses": False}),
     (x[0].expand(2, 3), x, {}),
@@ -175,6 +178,13 @@ def test_every_difference_is_listed_with_its_path_and_worst_element():
 def test_the_message_can_be_replaced_or_wrapped(msg, text):
     with pytest.raises(AssertionError, match=f"^{re.escape(text)}$"):
         assert_close(x, x[0], msg=msg)
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(rankwise.Error, match="holds no values"):
+        assert_close(freed, x)
 
 
 def test_large_tensors_are_compared_without_a_copy():

@@ -27,7 +27,7 @@ TEST(Assertions, CloseTakesItsDefaultsFromTheDtype) {
   RANKWISE_EXPECT(are_close(one * 1.1, one, {.rtol = 0.2, .atol = 0}));
   EXPECT_CONTAINS(error_of([&] { (void)are_close(one, one, {.rtol = 1}); }), "both rtol and atol");
   EXPECT_CONTAINS(error_of([&] { (void)are_close(one, one, {.rtol = NAN, .atol = 0}); }),
-                  "0 or more");
+                  "at least 0");
 }
 
 TEST(Assertions, AFailureGivesTheWorstElement) {

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import _core
-from rankwise.testing._trees import Rules, local, plain, require_none
+from rankwise.testing._trees import Rules, listed, local, plain, require_none
 
 __tracebackhide__ = True
 
@@ -51,7 +51,7 @@ def assert_close(
         allow_subclasses=allow_subclasses,
     ).differences(actual, expected)
     if failures and msg is not None:
-        raise AssertionError(msg if isinstance(msg, str) else msg(_core.listed(failures)))
+        raise AssertionError(msg if isinstance(msg, str) else msg(listed(failures)))
     require_none(failures)
 
 

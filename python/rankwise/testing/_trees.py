@@ -52,6 +52,8 @@ class Rules:
         if (pair := (id(actual), id(expected))) in above:
             return
         above |= {pair}
+        if all(isinstance(v, torch.Tensor) and v.is_nested for v in (actual, expected)):
+            actual, expected = actual.unbind(), expected.unbind()
         if _is_sequence(actual) and _is_sequence(expected):
             if len(actual) != len(expected):
                 yield path, f"length {len(actual)} instead of {len(expected)}"
@@ -149,7 +151,11 @@ class Rules:
 def require_none(failures: list[str]) -> None:
     __tracebackhide__ = True
     if failures:
-        raise AssertionError(_core.listed(failures))
+        raise AssertionError(listed(failures))
+
+
+def listed(failures: list[str]) -> str:
+    return _core.listed([failure.encode(errors="backslashreplace") for failure in failures])
 
 
 def _is_dtensor(tensor: torch.Tensor) -> bool:

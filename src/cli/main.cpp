@@ -4,13 +4,6 @@
 #include "cli/commands.h"
 #include "cli/run_arguments.h"
 
-// Until each command has its file, calling it is an error.
-namespace rankwise::cli {
-[[gnu::weak]] int run_diff(const DiffArguments& /*arguments*/) {
-  throw std::logic_error("diff is not built");
-}
-}  // namespace rankwise::cli
-
 namespace rankwise::cli {
 namespace {
 

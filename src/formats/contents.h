@@ -29,17 +29,23 @@ struct Opaque {
   std::string what;
 };
 
-using Entry = std::variant<LazyTensor, Plain, Opaque>;
+using Stored = std::variant<LazyTensor, Plain, Opaque>;
 
-inline Entry tensor_entry(TensorView whole) {
+inline Stored tensor_entry(TensorView whole) {
   return LazyTensor([whole = std::move(whole)] { return ShardedTensor::of(whole); });
+}
+
+inline Stored packed_entry(const std::string& dtype) {
+  return Opaque{"a tensor of the packed dtype " + dtype};
 }
 
 /// What a checkpoint of any format holds. Nested keys are joined with dots.
 struct Contents {
-  std::map<std::string, Entry> entries;
+  std::map<std::string, Stored> entries;
   /// What was passed over or assumed in reading it.
   std::vector<std::string> notes;
+  /// The format cannot store one tensor under two names, so its writers leave one out.
+  bool drops_ties = false;
 };
 
 }  // namespace rankwise

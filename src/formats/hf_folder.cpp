@@ -69,7 +69,9 @@ Contents read_unindexed(const fs::path& folder, const Names& files) {
   Contents all;
   std::map<std::string, std::string_view> file_of;
   for (const std::string& file : files) {
-    for (auto& [name, entry] : parse_weight_file(map_file(folder / file)).entries) {
+    Contents part = parse_weight_file(map_file(folder / file));
+    all.drops_ties = part.drops_ties;
+    for (auto& [name, entry] : part.entries) {
       if (const auto [other, added] = file_of.emplace(name, file); !added) {
         fail("{} has no index, and both {} and {} in it hold \"{}\": name one file, or remove one",
              printable(folder.string()), printable(other->second), printable(file),
@@ -96,6 +98,7 @@ Contents follow_index(const fs::path& index, std::set<std::string>& used) {
   for (const auto& [file, names] : names_by_file) {
     const Bytes bytes = map_file(file_within(index.parent_path(), file, listing));
     Contents shard = parse_weight_file(bytes);
+    all.drops_ties = shard.drops_ties;
     for (const std::string& name : names) {
       auto entry = shard.entries.extract(name);
       if (entry.empty()) {

@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <fstream>
 #include <system_error>
 #include <utility>
 
@@ -56,6 +57,12 @@ void OutputFile::commit(Durability durability) {
 }
 
 void write_file(const std::filesystem::path& path, std::string_view bytes, Durability durability) {
+  std::error_code ignored;
+  // A device or a pipe, such as /dev/stdout, is written to and not replaced.
+  if (std::filesystem::is_other(path, ignored)) {
+    if (!(std::ofstream(path, std::ios::binary) << bytes << std::flush)) fail_to_write(path, errno);
+    return;
+  }
   OutputFile file(path);
   file.write_at(0, bytes);
   file.commit(durability);

@@ -47,10 +47,15 @@ struct Extent {
   auto operator<=>(const Extent&) const = default;
 };
 
+bool has_json_after_length(std::string_view bytes) {
+  const size_t first = bytes.find_first_not_of(" \t\r\n", kLengthBytes);
+  return first != std::string_view::npos && bytes[first] == '{';
+}
+
 Bytes header_of(const Bytes& file) {
   refuse_failed_download(file);
   const auto length = file.number<uint64_t>(0, "the length of the header");
-  if (file.size() > kLengthBytes && !looks_like_safetensors(file.data)) {
+  if (file.size() > kLengthBytes && !has_json_after_length(file.data)) {
     fail("{} is not a safetensors file: it does not start with a JSON header", file.name);
   }
   if (length > kMaxJsonBytes) {
@@ -129,8 +134,8 @@ std::optional<DType> safetensors_dtype(std::string_view name) {
 }
 
 bool looks_like_safetensors(std::string_view bytes) {
-  const size_t first = bytes.find_first_not_of(" \t\r\n", kLengthBytes);
-  return first != std::string_view::npos && bytes[first] == '{';
+  // The length can spell any other format's magic, but it ends in zeros.
+  return has_json_after_length(bytes) && load<uint32_t>(&bytes[4]) == 0;
 }
 
 Safetensors parse_safetensors(const Bytes& file) {

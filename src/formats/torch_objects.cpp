@@ -142,7 +142,7 @@ class Flattener {
     }
   }
 
-  void add(const std::string& name, Entry entry) {
+  void add(const std::string& name, Stored entry) {
     if (const auto* plain = std::get_if<Plain>(&entry)) enter(plain->text.size(), 0);
     std::string unique = name.empty() ? "(root)" : name;
     // Different paths can spell one name: {"a.b": x, "a": {"b": y}}.
@@ -175,7 +175,7 @@ class Flattener {
 
   void add_set(Values items, const std::string& name, int depth) {
     const auto text = literals(items, true, depth);
-    add(name, text ? Entry(Plain{*text}) : Opaque{"a set of objects"});
+    add(name, text ? Stored(Plain{*text}) : Opaque{"a set of objects"});
   }
 
   void visit_pairs(Values pairs, const std::string& name, int depth) {
@@ -235,7 +235,7 @@ class Flattener {
   }
 
   /// The arguments are storage, offset, shape, strides, requires_grad, hooks, [dtype,] [flags].
-  Entry tensor(const std::string& callable, Values arguments, const std::string& name) {
+  Stored tensor(const std::string& callable, Values arguments, const std::string& name) {
     const std::string tensor = fmt::format("tensor \"{}\"", printable(name));
     const std::string what = fmt::format("{}: {}", file_.name, tensor);
     const bool has_dtype = callable.ends_with("_v3");

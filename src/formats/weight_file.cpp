@@ -21,10 +21,10 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kForeignM
 }};
 
 Contents contents_of(Safetensors file) {
-  Contents contents;
+  Contents contents{.drops_ties = true};
   for (auto& [name, view] : file.tensors) contents.entries[name] = tensor_entry(std::move(view));
   for (const auto& [name, dtype] : file.unsupported) {
-    contents.entries[name] = Opaque{"a tensor of the packed dtype " + dtype};
+    contents.entries[name] = packed_entry(dtype);
   }
   return contents;
 }
@@ -32,16 +32,14 @@ Contents contents_of(Safetensors file) {
 }  // namespace
 
 Contents parse_weight_file(const Bytes& file) {
-  // A safetensors file starts with a length, which can spell any magic, but ends in zeros.
-  const bool has_length = file.size() >= 8 && file.number<uint32_t>(4, "the header") == 0;
-  if (!(has_length && looks_like_safetensors(file.data))) {
+  if (!looks_like_safetensors(file.data)) {
     if (looks_like_torch_save(file.data)) return parse_torch_save(file);
     refuse_failed_download(file);
     for (const auto& [magic, kind] : kForeignMagic) {
-      if (has_length || !file.data.starts_with(magic)) continue;
+      if (!file.data.starts_with(magic)) continue;
       fail("{} is {}, where a safetensors or torch.save file is needed", file.name, kind);
     }
-    if (!file.name.ends_with(".safetensors") && !looks_like_safetensors(file.data)) {
+    if (!file.name.ends_with(".safetensors")) {
       fail("{} is neither a safetensors file nor one that torch.save wrote", file.name);
     }
   }

@@ -1,0 +1,54 @@
+#include <fmt/format.h>
+
+#include <filesystem>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "check/html.h"
+#include "check/render.h"
+#include "cli/commands.h"
+#include "diff/checkpoints.h"
+#include "formats/output_file.h"
+
+namespace rankwise::cli {
+namespace {
+
+Report compare_checkpoints(const DiffArguments& arguments) {
+  if (!arguments.calibrate.empty() || !arguments.place.empty()) {
+    fail(
+        "--calibrate and --place apply to recordings, and {} is not one: for checkpoints, give "
+        "--rtol and --atol",
+        printable(arguments.reference));
+  }
+  return diff_checkpoints(arguments.reference, arguments.candidate,
+                          {.rtol = arguments.rtol,
+                           .atol = arguments.atol,
+                           .exact = arguments.exact,
+                           .names = {arguments.ignore, arguments.rename},
+                           .map_error = !arguments.html.empty()});
+}
+
+void refuse_to_overwrite_an_input(const DiffArguments& arguments) {
+  for (const std::string& input : {arguments.reference, arguments.candidate}) {
+    std::error_code ignored;
+    if (!std::filesystem::equivalent(arguments.html, input, ignored)) continue;
+    fail("--html {} would overwrite what is being compared: name a new file", printable(input));
+  }
+}
+
+}  // namespace
+
+int run_diff(const DiffArguments& arguments) {
+  refuse_to_overwrite_an_input(arguments);
+  const Report report = compare_checkpoints(arguments);
+  fmt::print("{}",
+             arguments.json ? to_json(report).dump() + "\n" : to_text(report, Palette(stdout)));
+  if (!arguments.html.empty()) {
+    const std::string title =
+        fmt::format("{} against {}", arguments.candidate, arguments.reference);
+    write_file(arguments.html, to_html({{title, report}}), Durability::Cached);
+  }
+  return exit_code(report.verdict);
+}
+
+}  // namespace rankwise::cli

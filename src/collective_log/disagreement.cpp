@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <array>
 #include <limits>
 #include <map>
 #include <set>
@@ -11,10 +12,14 @@
 namespace rankwise::collective_log {
 namespace {
 
+/// How many frames count as a call's site, in the order tried.
+constexpr std::array<size_t, 5> kDepths = {1, 2, 3, 4, SIZE_MAX};
+
 /// Walks the lanes of one group, or of one sender and its receiver, in step.
 class Walk {
  public:
-  Walk(const Logs& logs, const std::vector<Lane>& lanes) : logs_(logs) {
+  Walk(const Logs& logs, const std::vector<Sites>& sites, const std::vector<Lane>& lanes)
+      : logs_(logs), sites_(sites) {
     for (const Lane& lane : lanes) {
       if (lane.size() > 0) members_.emplace(lane.rank, Member{lane});
     }
@@ -24,11 +29,14 @@ class Walk {
     while (step()) {
       const CallRef first = calls_[0];
       const auto all = [&](auto field) {
-        return std::ranges::all_of(calls_, [&](CallRef c) { return c.entry->*field == first.entry->*field; });
+        return std::ranges::all_of(
+            calls_, [&](CallRef c) { return c.entry->*field == first.entry->*field; });
       };
       const bool is_collective = first->direction == Direction::Collective;
       if (is_collective && !all(&Entry::frames)) {
-        if (auto fault = find_swap()) return fault;
+        for (size_t depth = 0; depth < kDepths.size(); ++depth) {
+          if (auto fault = find_swap(depth)) return fault;
+        }
       }
       if (all(&Entry::arguments) && logs_.arguments[first->arguments].sent.empty()) continue;
       if (!is_news()) continue;
@@ -41,19 +49,23 @@ class Walk {
   }
 
  private:
-  struct Member {
-    Lane lane;
-    size_t next = 0;
+  struct SwapSearch {
     /// After a search for a swap has failed, none is made up to this call, to bound their cost.
     uint64_t searched = 0;
     std::unordered_set<uint64_t> repertoire;
 
-    bool ever_makes(CallRef call) {
+    bool ever_makes(const Lane& lane, const Sites& sites, CallRef call) {
       if (repertoire.empty()) {
-        for (size_t i = 0; i < lane.size(); ++i) repertoire.insert(identity(lane[i]));
+        for (size_t i = 0; i < lane.size(); ++i) repertoire.insert(sites.identity(lane[i]));
       }
-      return repertoire.contains(identity(call));
+      return repertoire.contains(sites.identity(call));
     }
+  };
+
+  struct Member {
+    Lane lane;
+    size_t next = 0;
+    std::array<SwapSearch, kDepths.size()> searches;
   };
 
   /// Gathers the calls with the next sequence number.
@@ -61,7 +73,8 @@ class Walk {
     calls_.clear();
     uint64_t least = std::numeric_limits<uint64_t>::max();
     for (const auto& [rank, member] : members_) {
-      if (member.next < member.lane.size()) least = std::min(least, member.lane[member.next]->sequence);
+      if (member.next < member.lane.size())
+        least = std::min(least, member.lane[member.next]->sequence);
     }
     for (auto& [rank, member] : members_) {
       if (member.next < member.lane.size() && member.lane[member.next]->sequence == least) {
@@ -80,27 +93,31 @@ class Walk {
     return checked_.insert(std::move(key)).second;
   }
 
-  std::vector<Side> sides_by_line() const {
-    return sides_of(calls_, [](CallRef a, CallRef b) { return a->frames == b->frames; });
+  std::vector<Side> sides_by(const Sites& sites) const {
+    return sides_of(calls_, [&](CallRef a, CallRef b) { return sites.site(a) == sites.site(b); });
   }
 
-  std::optional<Fault> find_swap() {
-    const auto sides = sides_by_line();
+  std::optional<Fault> find_swap(size_t depth) {
+    const Sites& sites = sites_[depth];
+    const auto sides = sides_by(sites);
     const CallRef usual = sides[0][0];
     Member& model = members_.at(usual.rank);
     Side swapped;
     size_t length = 0;
     for (const CallRef call : calls_) {
-      if (call->frames == usual->frames) continue;
+      if (sites.site(call) == sites.site(usual)) continue;
       Member& member = members_.at(call.rank);
-      if (call->sequence <= member.searched || !model.ever_makes(call) || !member.ever_makes(usual)) {
+      SwapSearch& search = member.searches[depth];
+      if (call->sequence <= search.searched ||
+          !model.searches[depth].ever_makes(model.lane, sites, call) ||
+          !search.ever_makes(member.lane, sites, usual)) {
         continue;
       }
-      if (const auto run = swap_length(model.lane, member.lane, call->sequence)) {
+      if (const auto run = swap_length(sites, model.lane, member.lane, call->sequence)) {
         swapped.push_back(call);
         length = std::max(length, *run);
       } else {
-        member.searched = call->sequence + kLongestSwap / 64;
+        search.searched = call->sequence + kLongestSwap / 64;
       }
     }
     if (swapped.empty()) return std::nullopt;
@@ -116,9 +133,10 @@ class Walk {
   }
 
   std::optional<Fault> find_skip() const {
-    const auto sides = sides_by_line();
+    const auto sides = sides_by(sites_.back());
     if (sides.size() != 2) return std::nullopt;
-    for (const auto& [skippers, others] : {std::tie(sides[1], sides[0]), std::tie(sides[0], sides[1])}) {
+    for (const auto& [skippers, others] :
+         {std::tie(sides[1], sides[0]), std::tie(sides[0], sides[1])}) {
       const auto& lane = members_.at(skippers[0].rank).lane;
       if (!skips_a_habit(lane, members_.at(others[0].rank).lane, others[0]->sequence)) continue;
       Fault fault{.cause = Cause::Absent, .ranks = ranks_of(skippers), .calls = others};
@@ -132,6 +150,7 @@ class Walk {
   }
 
   const Logs& logs_;
+  const std::vector<Sites>& sites_;
   std::map<int, Member> members_;
   std::vector<CallRef> calls_;
   std::set<std::vector<uint64_t>> checked_;
@@ -146,6 +165,9 @@ int64_t time_of(const Fault& fault) {
 
 std::optional<Fault> find_disagreement(const Lanes& lanes) {
   const Logs& logs = lanes.logs();
+  std::vector<Sites> sites;
+  sites.reserve(kDepths.size());
+  for (const size_t depth : kDepths) sites.emplace_back(logs, depth);
   std::optional<Fault> first;
   std::vector<bool> walked(logs.groups.size());
   for (int rank = 0; rank < std::ssize(logs.ranks); ++rank) {
@@ -158,7 +180,7 @@ std::optional<Fault> find_disagreement(const Lanes& lanes) {
       }
       auto parties = lanes.partners_of(call);
       parties.push_back(lane);
-      auto fault = Walk(logs, parties).first_fault();
+      auto fault = Walk(logs, sites, parties).first_fault();
       if (fault && (!first || time_of(*fault) < time_of(*first))) first = std::move(fault);
     }
   }

@@ -1,6 +1,7 @@
 #include "collective_log/order.h"
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
 namespace rankwise::collective_log {
@@ -8,6 +9,8 @@ namespace {
 
 constexpr size_t kLongestSkip = 32;
 constexpr int kMostCandidates = 256;
+
+uint64_t identity(CallRef call) { return uint64_t{call->frames} << 32 | call->arguments; }
 
 /// Whether `a` from position `i` on and `b` from `j` on are alike for as long as both last.
 bool run_alike(const Lane& a, size_t i, const Lane& b, size_t j) {
@@ -19,12 +22,22 @@ bool run_alike(const Lane& a, size_t i, const Lane& b, size_t j) {
 
 }  // namespace
 
-std::optional<size_t> swap_length(const Lane& a, const Lane& b, uint64_t sequence) {
+Sites::Sites(const Logs& logs, size_t depth) {
+  std::map<std::vector<std::string_view>, uint32_t> ids;
+  for (const auto& frames : logs.frames) {
+    auto lines = split_frames(frames);
+    lines.resize(std::min(depth, lines.size()));
+    sites_.push_back(ids.emplace(std::move(lines), ids.size()).first->second);
+  }
+}
+
+std::optional<size_t> swap_length(const Sites& sites, const Lane& a, const Lane& b,
+                                  uint64_t sequence) {
   const size_t i = a.position_of(sequence);
   const size_t j = b.position_of(sequence);
   std::unordered_map<uint64_t, int> surplus;
   const auto count = [&](CallRef call, int change) {
-    if ((surplus[identity(call)] += change) == 0) surplus.erase(identity(call));
+    if ((surplus[sites.identity(call)] += change) == 0) surplus.erase(sites.identity(call));
   };
   for (size_t n = 0; n < std::min({kLongestSwap, a.size() - i, b.size() - j}); ++n) {
     if (a[i + n]->sequence != sequence + n || b[j + n]->sequence != sequence + n) break;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "collective_log/lanes.h"
 
@@ -9,14 +10,26 @@
 
 namespace rankwise::collective_log {
 
-inline uint64_t identity(CallRef call) { return uint64_t{call->frames} << 32 | call->arguments; }
+/// Tells calls apart by their arguments and their innermost `depth` frames alone. Ranks may reach
+/// the same lines through different branches, or different lines through the same helper.
+class Sites {
+ public:
+  Sites(const Logs& logs, size_t depth);
+
+  uint32_t site(CallRef call) const { return sites_[call->frames]; }
+  uint64_t identity(CallRef call) const { return uint64_t{site(call)} << 32 | call->arguments; }
+
+ private:
+  std::vector<uint32_t> sites_;
+};
 
 /// How far `swap_length` looks.
 constexpr size_t kLongestSwap = 1024;
 
 /// The length of the shortest run from call number `sequence` on in which both ranks make the same
 /// calls, though they begin with different ones.
-std::optional<size_t> swap_length(const Lane& a, const Lane& b, uint64_t sequence);
+std::optional<size_t> swap_length(const Sites& sites, const Lane& a, const Lane& b,
+                                  uint64_t sequence);
 
 /// Whether `skipper` has jumped over the call that `other` makes as number `sequence`: the last
 /// time round, it made that call next, and its present one only later.

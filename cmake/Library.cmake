@@ -1,6 +1,9 @@
 # Two libraries: rankwise_core, whose rooms include no torch header, and rankwise above it.
 set(core_rooms base layout numeric formats check collective_log diff)
 set(torch_rooms comm kernels parallel testing record models train verify)
+set(RANKWISE_ROOMS ".*" CACHE STRING "Build only the rooms that match, to test them alone")
+list(FILTER core_rooms INCLUDE REGEX "^(${RANKWISE_ROOMS})$")
+list(FILTER torch_rooms INCLUDE REGEX "^(${RANKWISE_ROOMS})$")
 
 set(core_headers
   <algorithm> <chrono> <filesystem> <fstream> <functional> <map> <memory> <mutex> <numeric>

@@ -8,7 +8,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -40,10 +40,16 @@ def trace(folder: str | os.PathLike[str]) -> Iterator[None]:
     Enter and leave it at the same point of the program on every rank. Entering it again with the
     same folder continues the log.
     """
+    with _session(folder):
+        yield
+
+
+@contextlib.contextmanager
+def _session(folder: str | os.PathLike[str]) -> Iterator[_core.TraceSession]:
     session = _open(folder, *_place_in_job())
     raised = True
     try:
-        yield
+        yield session
         raised = False
     except SystemExit as exit:
         raised = exit.code not in (None, 0)
@@ -55,8 +61,15 @@ def trace(folder: str | os.PathLike[str]) -> Iterator[None]:
 @contextlib.contextmanager
 def trace_program(folder: str | os.PathLike[str]) -> Iterator[None]:
     """As `trace`, and also in the processes that the program starts through multiprocessing."""
-    _trace_children(os.path.abspath(folder))
-    with trace(folder):
+    _trace_children(path := os.path.abspath(folder))
+    with _session(path) as session:
+        exit_now = os._exit
+
+        def close_and_exit(status: int) -> NoReturn:
+            session.close(status != 0)
+            exit_now(status)
+
+        os._exit = close_and_exit  # scripts leave this way to avoid waiting for their group
         yield
 
 

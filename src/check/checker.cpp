@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <map>
 
-#include "check/allowance.h"
-
 namespace rankwise {
 namespace {
 
@@ -52,7 +50,12 @@ void Checker::identical(const Subject& subject, const ShardedTensor& candidate,
 
 void Checker::within_noise(const Subject& subject, const ShardedTensor& candidate,
                            const TensorView& reference, const TensorView& twin) {
-  const Noise noise = measure_noise(reference, twin, state_->options.precision);
+  within_noise(subject, candidate, reference,
+               measure_noise(reference, twin, state_->options.precision));
+}
+
+void Checker::within_noise(const Subject& subject, const ShardedTensor& candidate,
+                           const TensorView& reference, const Noise& noise) {
   add(judge(subject, candidate, reference,
             {.allowed = noise_multiple(subject.step, reference.numel()) * noise.distance,
              .below_noise = noise.drowns_tensor(),

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "check/allowance.h"
 #include "check/diagnose.h"
 #include "check/judge.h"
 #include "formats/sharded_tensor.h"
@@ -32,6 +33,10 @@ class Checker {
   /// float64 or, for a float64 run, in float32.
   void within_noise(const Subject& subject, const ShardedTensor& candidate,
                     const TensorView& reference, const TensorView& twin);
+
+  /// The same, for noise that has been measured already.
+  void within_noise(const Subject& subject, const ShardedTensor& candidate,
+                    const TensorView& reference, const Noise& noise);
 
   /// Allows a few ulps from `replay`, a serial computation on the run's own inputs to it.
   /// `before` is the value that the replay started from, if it is an update.

@@ -46,7 +46,8 @@ std::optional<Fault> check_field(const Logs& logs, std::vector<CallRef> calls, c
   fault.field = field.name;
   std::vector<std::string> clauses;
   for (size_t i = 0; i < std::min(sides.size(), kMostSidesTold); ++i) {
-    clauses.push_back(describe_ranks(ranks_of(sides[i])) + " " + printable(field.tell(of(sides[i][0]))));
+    clauses.push_back(describe_ranks(ranks_of(sides[i])) + " " +
+                      printable(field.tell(of(sides[i][0]))));
   }
   fault.detail = fmt::format("{}: {}.", occasion(logs, calls[0]), fmt::join(clauses, ", but "));
   if (calls[0]->direction == Direction::Collective && sides[0][0]->frames != sides[1][0]->frames) {
@@ -97,7 +98,8 @@ std::optional<Fault> find_mismatch(const Logs& logs, const std::vector<CallRef>&
   for (const Field& field : kFields) {
     if (auto fault = check_field(logs, calls, field)) return fault;
   }
-  return logs.arguments[calls[0]->arguments].sent.empty() ? std::nullopt : check_splits(logs, calls);
+  return logs.arguments[calls[0]->arguments].sent.empty() ? std::nullopt
+                                                          : check_splits(logs, calls);
 }
 
 std::vector<int> ranks_of(const Side& side) {

@@ -68,14 +68,15 @@ class Collector {
     const bool is_whole = read_volumes(header, bytes, log) && header.stopped == 0;
     if (!is_whole) {
       log.fate = Fate::Unknown;
-      troubles_[header.stopped != 0          ? "stopped early for lack of space"
+      troubles_[header.stopped != 0                ? "stopped early for lack of space"
                 : bytes.size() < header.file_bytes ? "cut off"
                                                    : "damaged"]
           .push_back(header.rank);
     } else if (bytes.size() < header.file_bytes) {
       troubles_["cut off, but only in unused space"].push_back(header.rank);
     }
-    if (log.has_gap) troubles_["full, so only the first and last calls are left"].push_back(header.rank);
+    if (log.has_gap)
+      troubles_["full, so only the first and last calls are left"].push_back(header.rank);
     logs_.ranks[header.rank] = std::move(log);
     present_[header.rank] = true;
   }
@@ -207,13 +208,15 @@ std::map<fs::path, Header> headers_in(const fs::path& folder, Collector& collect
     if (const auto header = header_of(snapshot_of(path, sizeof(Header)).bytes, name_of(path))) {
       headers[path] = *header;
     } else {
-      collector.note(fmt::format("{} is cut off before its first call, or is not a trace.", name_of(path)));
+      collector.note(
+          fmt::format("{} is cut off before its first call, or is not a trace.", name_of(path)));
     }
   }
   if (headers.empty()) {
-    fail("{} holds no readable trace (rank-N{}): make one with `python -m rankwise.run --trace` or "
-         "`rankwise train --trace`",
-         printable(folder.string()), kExtension);
+    fail(
+        "{} holds no readable trace (rank-N{}): make one with `python -m rankwise.run --trace` or "
+        "`rankwise train --trace`",
+        printable(folder.string()), kExtension);
   }
   return headers;
 }
@@ -223,8 +226,9 @@ std::map<fs::path, Header> headers_in(const fs::path& folder, Collector& collect
 Logs read_folder(const fs::path& folder) {
   Collector collector;
   const auto headers = headers_in(folder, collector);
-  const Header newest =
-      std::ranges::max_element(headers, {}, [](const auto& file) { return file.second.born; })->second;
+  const Header newest = std::ranges::max_element(headers, {}, [](const auto& file) {
+                          return file.second.born;
+                        })->second;
   std::vector<int> stale;
   std::map<int, fs::path> paths;
   for (const auto& [path, listed] : headers) {
@@ -232,9 +236,10 @@ Logs read_folder(const fs::path& folder) {
     const auto header = header_of(snapshot.bytes, name_of(path));
     if (!header) continue;
     // A rank that made calls was last active after all the others began.
-    const bool ended_before = !snapshot.is_alive && header->volumes[0].used > 0 &&
-                              header->active < newest.born;
-    if (ended_before || (header->world != newest.world && header->world * int64_t{newest.world} != 0)) {
+    const bool ended_before =
+        !snapshot.is_alive && header->volumes[0].used > 0 && header->active < newest.born;
+    if (ended_before ||
+        (header->world != newest.world && header->world * int64_t{newest.world} != 0)) {
       stale.push_back(header->rank);
     } else if (const auto [other, is_first] = paths.emplace(header->rank, path); !is_first) {
       fail("{} and {} are both logs of rank {}: remove one", name_of(other->second), name_of(path),
@@ -244,7 +249,8 @@ Logs read_folder(const fs::path& folder) {
     }
   }
   if (!stale.empty()) {
-    collector.note(fmt::format("Left out as being from an earlier run: {}.", describe_ranks(stale)));
+    collector.note(
+        fmt::format("Left out as being from an earlier run: {}.", describe_ranks(stale)));
   }
   return std::move(collector).finish();
 }

@@ -21,13 +21,15 @@ constexpr std::array kStatuses = {"started", "under way", "waiting", "done", "fa
 const char* name_of(Cause cause) { return kCauses.at(static_cast<size_t>(cause)); }
 
 std::string line_for(const Logs& logs, CallRef call) {
-  return fmt::format("{} on {} at {}: {}{}",
-                     describe(logs.arguments[call->arguments], call->direction, call->peer, call->tag),
-                     printable(logs.groups[call->group].name), where(logs.frames[call->frames]),
-                     call->async != 0 ? "async, " : "", kStatuses.at(static_cast<size_t>(call->status)));
+  return fmt::format(
+      "{} on {} at {}: {}{}",
+      describe(logs.arguments[call->arguments], call->direction, call->peer, call->tag),
+      printable(logs.groups[call->group].name), where(logs.frames[call->frames]),
+      call->async != 0 ? "async, " : "", kStatuses.at(static_cast<size_t>(call->status)));
 }
 
-/// The last calls before the fault, of a few ranks: first the blamed, then one from each other line.
+/// The last calls before the fault, of a few ranks: first the blamed, then one from each other
+/// line.
 std::vector<Side> histories(const Logs& logs, const Fault& fault) {
   std::vector<int> ranks = {fault.ranks[0]};
   const auto same_call = [](CallRef a, CallRef b) {
@@ -40,7 +42,8 @@ std::vector<Side> histories(const Logs& logs, const Fault& fault) {
   for (const int rank : ranks) {
     const auto& entries = logs.ranks[rank].entries;
     const auto own = std::ranges::find(fault.calls, rank, &CallRef::rank);
-    const ptrdiff_t end = own == fault.calls.end() ? std::ssize(entries) : own->entry - entries.data();
+    const ptrdiff_t end =
+        own == fault.calls.end() ? std::ssize(entries) : own->entry - entries.data();
     if (end == 0 || all.size() == kMostHistories) continue;
     Side& history = all.emplace_back();
     for (ptrdiff_t i = std::max<ptrdiff_t>(0, end - kHistory); i < end; ++i) {
@@ -55,10 +58,12 @@ std::string draw_cycle(const Logs& logs, const Fault& fault) {
   const size_t shown = std::min(fault.cycle_length, kMostRows);
   for (size_t i = 0; i < shown; ++i) {
     const CallRef call = fault.calls[i];
-    text += fmt::format("  {} rank {}  {}\n", i == 0 ? "+->" : "|  ", call.rank, line_for(logs, call));
+    text +=
+        fmt::format("  {} rank {}  {}\n", i == 0 ? "+->" : "|  ", call.rank, line_for(logs, call));
     if (i + 1 < fault.cycle_length) text += "  |     | waits for\n  |     v\n";
   }
-  if (shown < fault.cycle_length) text += fmt::format("  |   {} more\n", fault.cycle_length - shown);
+  if (shown < fault.cycle_length)
+    text += fmt::format("  |   {} more\n", fault.cycle_length - shown);
   return text + "  |     | waits for\n  +-----+\n";
 }
 
@@ -67,13 +72,15 @@ std::string list_calls(const Logs& logs, const Fault& fault, const Palette& pale
   std::vector<Side> rows;
   for (size_t i = fault.cycle_length; i < fault.calls.size(); ++i) {
     const CallRef call = fault.calls[i];
-    const auto [row, is_new] = row_of.try_emplace({call->frames, line_for(logs, call)}, rows.size());
+    const auto [row, is_new] =
+        row_of.try_emplace({call->frames, line_for(logs, call)}, rows.size());
     (is_new ? rows.emplace_back() : rows[row->second]).push_back(call);
   }
   std::string text;
   for (size_t i = 0; i < std::min(rows.size(), kMostRows); ++i) {
     const CallRef call = rows[i][0];
-    text += fmt::format("  {}  {}\n", palette.bold(describe_ranks(ranks_of(rows[i]))), line_for(logs, call));
+    text += fmt::format("  {}  {}\n", palette.bold(describe_ranks(ranks_of(rows[i]))),
+                        line_for(logs, call));
     const auto frames = split_frames(logs.frames[call->frames]);
     for (size_t depth = 0; depth < std::min(frames.size(), kMostFrames); ++depth) {
       text += palette.faint("      " + printable(frames[depth])) + "\n";
@@ -124,7 +131,8 @@ std::string render_text(const Explanation& explanation, const Palette& palette) 
     text = fmt::format("{}: no fault in {} of {}\n", palette.good("ok"),
                        counted(count_calls(logs), "call"), counted(std::ssize(logs.ranks), "rank"));
   }
-  for (const auto& note : notes_of(explanation)) text += palette.unsure("note") + ": " + note + "\n";
+  for (const auto& note : notes_of(explanation))
+    text += palette.unsure("note") + ": " + note + "\n";
   return text;
 }
 

@@ -129,7 +129,8 @@ bool Writer::is_orphaned() const {
 std::string_view Writer::bytes() const { return {memory_, header().file_bytes}; }
 
 Entry* Writer::entry_at(const Position& position) const {
-  if (position.volume == 0 || header().volumes[slot_of(position.volume)].number != position.volume) {
+  if (position.volume == 0 ||
+      header().volumes[slot_of(position.volume)].number != position.volume) {
     return nullptr;
   }
   return reinterpret_cast<Entry*>(memory_ + position.offset);
@@ -151,10 +152,13 @@ bool Writer::try_to_write(const Call& call, uint32_t group, Position& position) 
                  .time = now()};
   uint64_t& count = sequences_[{group, call.direction, call.peer, call.tag}];
   if (call.peer != kAnyRank) entry.sequence = count + 1;
-  if (!define(RecordKind::Group, group_ids_, group, [&] { return encode(*call.group); }, entry.group) ||
-      !define(RecordKind::Arguments, argument_ids_, call.arguments,
-              [&] { return encode(call.arguments); }, entry.arguments) ||
-      !define(RecordKind::Frames, frame_ids_, call.frames, [&] { return call.frames; }, entry.frames) ||
+  if (!define(
+          RecordKind::Group, group_ids_, group, [&] { return encode(*call.group); }, entry.group) ||
+      !define(
+          RecordKind::Arguments, argument_ids_, call.arguments,
+          [&] { return encode(call.arguments); }, entry.arguments) ||
+      !define(
+          RecordKind::Frames, frame_ids_, call.frames, [&] { return call.frames; }, entry.frames) ||
       !append(&entry, sizeof entry, "")) {
     return false;
   }

@@ -27,7 +27,13 @@ void adamw_update(const simd::AdamWStep& step, const at::Tensor& gradient, const
 
 double sum_of_squares(const at::Tensor& values) {
   if (!takes_fused_path(values)) return values.to(at::kDouble).square().sum().item<double>();
-  return simd::sum_of_squares(widened(values).const_data_ptr<float>(), values.numel());
+  const auto wide = widened(values);
+  double sum = 0;
+  for (int64_t start = 0; start < wide.numel(); start += kGrain) {  // short sums round less
+    sum += simd::sum_of_squares(wide.const_data_ptr<float>() + start,
+                                std::min(kGrain, wide.numel() - start));
+  }
+  return sum;
 }
 
 }  // namespace rankwise

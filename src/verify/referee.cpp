@@ -96,15 +96,40 @@ void Referee::demand(Agenda& agenda, const std::string& key, const Subject& subj
              });
 }
 
-void Referee::demand_near(Agenda& agenda, const Subject& subject, const at::Tensor& reference,
-                          const at::Tensor& twin) {
-  demand(agenda, docket(subject.kind, subject.name), subject, reference,
-         [=, this](const ShardedTensor& tensor) {
-           checker_.within_noise(subject, tensor, view_of(reference), view_of(twin));
-           // The norm and the update are replayed on the run's own gradients.
-           if (subject.kind == Kind::Gradient && !decided())
-             take_over(subject.name, tensor, reference);
-         });
+Referee::Expectation Referee::expect(Kind kind, const std::string& name,
+                                     const at::Tensor& reference, const at::Tensor& twin) {
+  return {subject(kind, name), reference,
+          measure_noise(view_of(reference), view_of(twin), dtype_of(options_.dtype))};
+}
+
+// One twin is one sample of the noise, which for a scalar or a small tensor is often far too low by
+// chance. So none is taken to be quieter than the median of its kind. The noisiest gradient, which
+// sets the sensitivity, is not affected.
+void Referee::pool_noise(std::vector<Expectation>& expectations) {
+  std::vector<double> relative;
+  for (const Expectation& expected : expectations) {
+    if (!expected.noise.drowns_tensor())
+      relative.push_back(expected.noise.distance / expected.noise.norm);
+  }
+  if (relative.empty()) return;
+  const auto median = relative.begin() + std::ssize(relative) / 2;
+  std::ranges::nth_element(relative, median);
+  for (Expectation& expected : expectations) {
+    expected.noise.distance = std::max(expected.noise.distance, *median * expected.noise.norm);
+  }
+}
+
+void Referee::demand_near(Agenda& agenda, const std::vector<Expectation>& expectations) {
+  for (const Expectation& expected : expectations) {
+    const auto judge = [this, expected](const ShardedTensor& tensor) {
+      const auto& [what, reference, noise] = expected;
+      checker_.within_noise(what, tensor, view_of(reference), noise);
+      // The norm and the update are replayed on the run's own gradients.
+      if (what.kind == Kind::Gradient && !decided()) take_over(what.name, tensor, reference);
+    };
+    demand(agenda, docket(expected.subject.kind, expected.subject.name), expected.subject,
+           expected.reference, judge);
+  }
 }
 
 Agenda Referee::initial_weights() {
@@ -158,6 +183,7 @@ Agenda Referee::forward_and_backward(const Batch& batch, double grad_norm) {
     return agenda;
   }
 
+  std::vector<Expectation> forward;
   std::set<std::string> names;
   for (size_t i = 0; i < reference.probe.activations.size(); ++i) {
     const Holding& activation = reference.probe.activations[i];
@@ -165,15 +191,31 @@ Agenda Referee::forward_and_backward(const Batch& batch, double grad_norm) {
       fail("two activations are recorded as {}. Give each its own name.",
            printable(activation.name));
     }
-    demand_near(agenda, subject(Kind::Activation, activation.name), activation.values,
-                twin.probe.activations.at(i).values);
+    forward.push_back(expect(Kind::Activation, activation.name, activation.values,
+                             twin.probe.activations.at(i).values));
   }
-  demand_near(agenda, subject(Kind::Loss, "loss"), reference.loss, twin.loss);
+  std::vector<Expectation> backward{expect(Kind::Loss, "loss", reference.loss, twin.loss)};
+  const bool has_gradients = !overflowed(grad_norm, reference.grad_norm);
+  for (size_t i = parameters.size(); has_gradients && i-- > 0;) {
+    const Parameter& own = *parameters[i];
+    if (!own.trainable) continue;
+    backward.push_back(
+        expect(Kind::Gradient, own.name, own.gradient, twin_.core().parameters[i]->gradient));
+  }
+  for (auto* pass : {&forward, &backward}) {
+    pool_noise(*pass);
+    demand_near(agenda, *pass);
+  }
+  if (has_gradients) demand_norm(agenda);
+  saw_gradients_ |= has_gradients;
+  return agenda;
+}
 
-  const int overflows = !std::isfinite(grad_norm) + !std::isfinite(reference.grad_norm);
-  if (options_.dtype != at::kHalf || overflows == 0) {
-    demand_gradients(agenda);
-  } else if (const int64_t step = reference_.steps() + 1; overflows == 2) {
+bool Referee::overflowed(double run_norm, double reference_norm) {
+  if (options_.dtype != at::kHalf || (std::isfinite(run_norm) && std::isfinite(reference_norm)))
+    return false;
+  const int64_t step = reference_.steps() + 1;
+  if (std::isfinite(run_norm) == std::isfinite(reference_norm)) {
     checker_.note(fmt::format(
         "step {}: the run and the reference overflowed at the loss scale, and both skipped it",
         step));
@@ -181,19 +223,12 @@ Agenda Referee::forward_and_backward(const Batch& batch, double grad_norm) {
     unfair_ = true;
     checker_.inconclusive(
         fmt::format("step {}: only the {} overflowed at the loss scale. Verify in bf16 or fp32.",
-                    step, std::isfinite(grad_norm) ? "reference" : "run"));
+                    step, std::isfinite(run_norm) ? "reference" : "run"));
   }
-  return agenda;
+  return true;
 }
 
-void Referee::demand_gradients(Agenda& agenda) {
-  saw_gradients_ = true;
-  const auto& parameters = reference_.core().parameters;
-  for (size_t i = parameters.size(); i-- > 0;) {
-    if (!parameters[i]->trainable) continue;
-    demand_near(agenda, subject(Kind::Gradient, parameters[i]->name), parameters[i]->gradient,
-                twin_.core().parameters[i]->gradient);
-  }
+void Referee::demand_norm(Agenda& agenda) {
   const Subject norm = subject(Kind::GradNorm, "grad_norm");
   agenda.add(docket(norm.kind, norm.name), {}, [=, this](const ShardedTensor& tensor) {
     if (decided()) return;
@@ -210,8 +245,8 @@ Agenda Referee::update(double grad_norm) {
     if (!parameter->trainable) {
       // A buffer may change in the forward pass, so the twin shows its noise.
       const auto index = &slot - reference_.core().optimizer.slots().data();
-      demand_near(agenda, subject(Kind::Weight, parameter->name), parameter->value,
-                  twin_.core().parameters[index]->value);
+      demand_near(agenda, {expect(Kind::Weight, parameter->name, parameter->value,
+                                  twin_.core().parameters[index]->value)});
       continue;
     }
     for (const auto& entry : slot.tensors()) {

@@ -72,6 +72,13 @@ class Referee {
     double grad_norm = 0;
   };
 
+  struct Expectation {
+    Subject subject;
+    at::Tensor reference;
+    Noise noise;
+  };
+
+  static void pool_noise(std::vector<Expectation>& expectations);
   Outcome run_reference(Engine& engine, const Batch& batch);
   Subject subject(Kind kind, std::string name) {
     return {static_cast<int>(reference_.steps()) + 1, kind, std::move(name)};
@@ -79,9 +86,12 @@ class Referee {
   /// Adds an item that reports a tensor which no rank holds, and passes any other to `judge`.
   void demand(Agenda& agenda, const std::string& key, const Subject& subject,
               const at::Tensor& like, Agenda::Handler judge);
-  void demand_near(Agenda& agenda, const Subject& subject, const at::Tensor& reference,
-                   const at::Tensor& twin);
-  void demand_gradients(Agenda& agenda);
+  Expectation expect(Kind kind, const std::string& name, const at::Tensor& reference,
+                     const at::Tensor& twin);
+  void demand_near(Agenda& agenda, const std::vector<Expectation>& expectations);
+  void demand_norm(Agenda& agenda);
+  /// In fp16, whether the step overflowed on either side, so that its gradients say nothing.
+  bool overflowed(double run_norm, double reference_norm);
 
   EngineOptions options_;
   Checker checker_;

@@ -32,9 +32,17 @@ foreach(room IN LISTS core_rooms torch_rooms)
   add_dependencies(cpp_tests ${room}_tests)
 endforeach()
 
-# A rank of a job, for the tests that start one under a launcher.
-add_executable(rank_program EXCLUDE_FROM_ALL comm/rank_program.cpp)
-set_target_properties(rank_program PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-target_link_libraries(rank_program PRIVATE test_support rankwise)
-rankwise_internal(rank_program PCH test_support)
-add_dependencies(cpp_tests rank_program)
+# Programs that the Python tests start.
+foreach(source comm/rank_program.cpp engine/serial_dump.cpp)
+  cmake_path(GET source STEM program)
+  add_executable(${program} EXCLUDE_FROM_ALL ${source})
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_libraries(${program} PRIVATE test_support rankwise)
+  rankwise_internal(${program} PCH test_support)
+  add_dependencies(cpp_tests ${program})
+endforeach()
+
+# Never built here: it gives clang-tidy the example's flags. A slow test builds it as users do.
+add_library(own_model_example OBJECT EXCLUDE_FROM_ALL ../examples/own_model/main.cpp)
+target_link_libraries(own_model_example PRIVATE test_support)
+rankwise_internal(own_model_example PCH test_support)

@@ -1,7 +1,7 @@
 # What python/bindings/ defines, one section for each file there.
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -12,6 +12,29 @@ __version__: str
 class Error(RuntimeError): ...
 
 # record.cpp
+
+class Ending:
+    FAILED: Ending
+    FINISHED: Ending
+    LIMIT: Ending
+
+class RecordingWriter:
+    def __init__(
+        self, folder: str | os.PathLike[str], rank: int, world: int, filtered: bool, /
+    ) -> None: ...
+    def add(self, line: str, tensor: torch.Tensor, /) -> None: ...
+    def flush(self) -> None: ...
+    def finish_step(self, step: int, /) -> None: ...
+    def end(self, ending: Ending, reason: str, /) -> None: ...
+
+def diff_recordings(
+    reference: os.PathLike[str],
+    candidate: os.PathLike[str],
+    calibrate: os.PathLike[str] | None,
+    ignore: Sequence[str],
+    place: Sequence[str],
+    /,
+) -> tuple[str, str]: ...
 
 # trace.cpp
 

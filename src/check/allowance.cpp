@@ -31,7 +31,7 @@ Noise measure_noise(const TensorView& reference, const TensorView& twin, DType p
 
 double noise_multiple(int step, int64_t elements) {
   // The noise of a few elements is a poor estimate of what another order of summing gives.
-  constexpr int64_t kFew = 32;
+  constexpr int64_t kFew = 16;
   return step > 1 || elements <= kFew ? 8 : 4;
 }
 

@@ -174,14 +174,15 @@ std::optional<Diagnosis> test_transposed(const Evidence& evidence) {
 std::optional<Diagnosis> test_permuted(const Evidence& evidence) {
   const Comparison& comparison = evidence.comparison;
   const double allowed = evidence.leeway * comparison.reference_norm();
-  // Reordering keeps the norm, and moves the elements that it moves by more than their last digits.
+  // Reordering keeps the norm, to which noise adds, and moves elements by more than their last
+  // digits.
+  const long double growth = comparison.candidate_squares - comparison.reference_squares;
+  const bool keeps_norm = std::abs(comparison.candidate_norm() - comparison.reference_norm()) <=
+                              allowed + 1e-12 * comparison.reference_norm() &&
+                          std::abs(growth) <= comparison.difference_squares / 2;
   const double moved = comparison.relative_error() *
                        std::sqrt(static_cast<double>(comparison.count) / (comparison.outside + 1));
-  if (std::abs(comparison.candidate_norm() - comparison.reference_norm()) >
-          allowed + 1e-12 * comparison.reference_norm() ||
-      moved < std::max(1e-3, 4 * evidence.leeway)) {
-    return std::nullopt;
-  }
+  if (!keeps_norm || moved < std::max(1e-3, 4 * evidence.leeway)) return std::nullopt;
   if (auto order = find_block_order(evidence.ours, evidence.theirs, allowed)) {
     return Diagnosis{Cause::Permuted, {}, std::move(*order)};
   }
@@ -279,6 +280,10 @@ Diagnosis diagnose(const ShardedTensor& candidate, const ShardedTensor& referenc
     if (auto diagnosis = test(evidence)) return *diagnosis;
   }
   return unexplained(comparison);
+}
+
+ShardedTensor sum_of_replicas(const ShardedTensor& tensor) {
+  return with_replicas_as_terms(tensor).first;
 }
 
 Diagnosis diagnose_replicas(const ShardedTensor& candidate, const ShardedTensor& reference,

@@ -44,6 +44,9 @@ Diagnosis diagnose(const ShardedTensor& candidate, const ShardedTensor& referenc
 Diagnosis diagnose_replicas(const ShardedTensor& candidate, const ShardedTensor& reference,
                             const DiagnosisOptions& options = {});
 
+/// The tensor that the distinct replicas of `tensor` add up to.
+ShardedTensor sum_of_replicas(const ShardedTensor& tensor);
+
 /// The two tensors must have one shape.
 ErrorMap map_error(const ShardedTensor& candidate, const ShardedTensor& reference);
 

@@ -8,7 +8,9 @@
 #include "check/render.h"
 #include "cli/commands.h"
 #include "diff/checkpoints.h"
+#include "diff/recordings.h"
 #include "formats/output_file.h"
+#include "formats/recording.h"
 
 namespace rankwise::cli {
 namespace {
@@ -28,6 +30,16 @@ Report compare_checkpoints(const DiffArguments& arguments) {
                            .map_error = !arguments.html.empty()});
 }
 
+Report compare_recordings(const DiffArguments& arguments) {
+  return diff_recordings(arguments.reference, arguments.candidate,
+                         {.calibrate = arguments.calibrate,
+                          .rtol = arguments.exact ? 0 : arguments.rtol,
+                          .atol = arguments.atol,
+                          .ignore = arguments.ignore,
+                          .rename = arguments.rename,
+                          .place = arguments.place});
+}
+
 void refuse_to_overwrite_an_input(const DiffArguments& arguments) {
   for (const std::string& input : {arguments.reference, arguments.candidate}) {
     std::error_code ignored;
@@ -40,7 +52,10 @@ void refuse_to_overwrite_an_input(const DiffArguments& arguments) {
 
 int run_diff(const DiffArguments& arguments) {
   refuse_to_overwrite_an_input(arguments);
-  const Report report = compare_checkpoints(arguments);
+  const bool are_recordings =
+      is_recording(arguments.reference) || is_recording(arguments.candidate);
+  const Report report =
+      are_recordings ? compare_recordings(arguments) : compare_checkpoints(arguments);
   fmt::print("{}",
              arguments.json ? to_json(report).dump() + "\n" : to_text(report, Palette(stdout)));
   if (!arguments.html.empty()) {

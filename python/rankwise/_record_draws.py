@@ -1,0 +1,35 @@
+"""Tells which modules draw random numbers themselves, rather than in a module that they call."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Call:
+    drew: bool = False
+
+
+class Draws:
+    def __init__(self) -> None:
+        self._calls: list[Call] = []
+        self._states: list[torch.Tensor] = []
+
+    @contextlib.contextmanager
+    def of_module(self) -> Iterator[Call]:
+        self._charge_innermost()
+        self._calls.append(Call())
+        try:
+            yield self._calls[-1]
+        finally:
+            self._charge_innermost()
+            self._calls.pop()
+
+    def _charge_innermost(self) -> None:
+        before, self._states = self._states, [torch.get_rng_state()]
+        if torch.cuda.is_initialized():
+            self._states.append(torch.cuda.get_rng_state())
+        if self._calls and not all(map(torch.equal, before, self._states)):
+            self._calls[-1].drew = True

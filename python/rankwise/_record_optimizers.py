@@ -1,0 +1,46 @@
+"""Reads an optimizer's settings and state, for the replay of its updates."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+_REPLAYED = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def settings_of(optimizer: Optimizer, depth: int) -> dict[int, dict[str, Any]]:
+    """How the step that `optimizer` is about to take treats each parameter, by its id."""
+    algorithm = next((kind for kind in _REPLAYED if isinstance(optimizer, kind)), type(optimizer))
+    settings = {}
+    for group in optimizer.param_groups:
+        shared = dict(_numbers(group))
+        for parameter in group["params"]:
+            taken = float(optimizer.state.get(parameter, {}).get("step", 0))
+            settings[id(parameter)] = {
+                "algorithm": algorithm.__name__,
+                "depth": depth,
+                "numbers": shared | {"step": taken},
+            }
+    return settings
+
+
+def state_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The state that has a value for each element of `parameter`."""
+    return {
+        slot: value
+        for slot, value in optimizer.state.get(parameter, {}).items()
+        if isinstance(value, torch.Tensor) and value.shape == parameter.shape and slot != "step"
+    }
+
+
+def _numbers(group: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for key, value in group.items():
+        if key == "betas":
+            yield from ((f"beta{i}", float(beta)) for i, beta in enumerate(value, 1))
+        elif isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1):
+            yield key, float(value)

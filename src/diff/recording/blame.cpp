@@ -1,0 +1,152 @@
+#include "diff/recording/blame.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+
+namespace rankwise::recording {
+namespace {
+
+using Outputs = std::vector<Output>;
+
+constexpr std::string_view kNoDropout = "record all runs with --no-dropout";
+
+const Output* last_compared(const Outputs& outputs) {
+  const auto found = std::find_if(outputs.rbegin(), outputs.rend(), [](const Output& output) {
+    return output.match != Match::Absent;
+  });
+  return found == outputs.rend() ? nullptr : &*found;
+}
+
+/// Whether a module around this one came out right all the same.
+bool is_made_good(const Outputs& outputs, size_t index) {
+  return std::any_of(outputs.begin() + index + 1, outputs.end(), [&](const Output& later) {
+    return later.match == Match::Full && later.module != outputs[index].module &&
+           is_within(outputs[index].module, later.module);
+  });
+}
+
+/// The first output from which the rest of forward does not recover.
+std::optional<size_t> first_fault(const Outputs& outputs, bool loss_differs) {
+  const Output* last = last_compared(outputs);
+  if (last == nullptr || last->match == Match::Full) return std::nullopt;
+  if (last->match == Match::Partial && !loss_differs) return std::nullopt;
+  size_t index = 0;
+  while (index < outputs.size() &&
+         (outputs[index].match != Match::Differs || is_made_good(outputs, index))) {
+    ++index;
+  }
+  // If the ranks still disagree after a partial sum, then it was never reduced.
+  if (index < outputs.size()) {
+    const Cause cause = outputs[index].judgement->finding->cause;
+    if (cause != Cause::ReplicasDiffer && cause != Cause::Unreduced) return index;
+  }
+  std::optional<size_t> fault = index < outputs.size() ? std::optional(index) : std::nullopt;
+  for (size_t i = index; i-- > 0 && outputs[i].match != Match::Full;) {
+    if (outputs[i].match == Match::Partial) return i;
+  }
+  return fault;
+}
+
+/// The module in whose random numbers a difference at `fault` or, without one, in the loss may
+/// begin.
+const Output* random_source(const Outputs& outputs, std::optional<size_t> fault) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Output& output = outputs[i];
+    if (!output.random || output.match == Match::Full || is_made_good(outputs, i)) continue;
+    if (!fault || i <= *fault || is_within(outputs[*fault].module, output.module)) return &output;
+  }
+  return nullptr;
+}
+
+bool is_unexplained(const Finding& finding) {
+  return finding.cause == Cause::Unknown || finding.cause == Cause::ReplicasDiffer;
+}
+
+/// Whether the model's output is wrong beyond any doubt about its placement.
+bool output_is_wrong(const Outputs& outputs) {
+  if (outputs.empty()) return false;
+  const Output& last = outputs.back();
+  if (last.match != Match::Differs || !last.is_whole) return false;
+  const Cause cause = last.judgement->finding->cause;
+  return cause != Cause::ReplicasDiffer && cause != Cause::Unreduced;
+}
+
+std::string doubt_about(const Forward& forward, const Judgements& judgements,
+                        std::optional<size_t> fault, bool begins_in_forward, bool has_strangers) {
+  const Finding& root = *root_of(judgements);
+  if (root.kind == Kind::Input) return "";
+  const Output* last = last_compared(forward.outputs);
+  const bool forward_is_right =
+      last != nullptr && last == &forward.outputs.back() && last->match == Match::Full;
+  if (begins_in_forward && !forward_is_right) {
+    if (const Output* source = random_source(forward.outputs, fault)) {
+      return fmt::format("the runs differ from {} on, which drew random numbers: {}",
+                         source->module.empty() ? "the model" : source->module, kNoDropout);
+    }
+    if (forward.drew_unseen) {
+      return fmt::format("the runs differ, but they drew random numbers: {}", kNoDropout);
+    }
+  }
+  // A scalar that is off by a little fits any cause.
+  const bool has_no_cause = std::ranges::all_of(judgements, [](const Judgement& judgement) {
+    const auto& finding = judgement.finding;
+    return !finding || finding->cause == Cause::Unknown || finding->kind != Kind::Gradient ||
+           (finding->cause == Cause::Scaled && std::abs(*finding->factor - 1) < kBluntest);
+  });
+  if (!has_no_cause || root.cause != Cause::Unknown) return "";
+  if (has_strangers) return "the runs differ, which the weights that were not checked may explain";
+  const double explained =
+      root.kind == Kind::Gradient ? forward.flips_in_backward : forward.flips_in_forward;
+  if (root.error > explained) return "";
+  return fmt::format(
+      "{} differs by {:.1e}, as it would where rounding has put a value on the other side of a "
+      "ReLU "
+      "or a top-k: record the candidate with --float64 too, and compare it with the float64 run",
+      root.name, root.error);
+}
+
+}  // namespace
+
+StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strangers) {
+  const Finding* first_gradient = root_of(gradients);
+  const bool loss_differs = forward.loss && !forward.loss->passed();
+  std::optional<size_t> fault = first_fault(forward.outputs, loss_differs);
+  // Under a loss such as a plain sum, a wrong output leaves every gradient right.
+  if (first_gradient == nullptr && !loss_differs && !output_is_wrong(forward.outputs))
+    fault.reset();
+  // A gradient that is a multiple or a term of the reference's comes from a right forward.
+  const bool begins_in_forward = fault || (first_gradient && is_unexplained(*first_gradient));
+
+  StepOutcome outcome;
+  const auto take = [&](Judgement& judgement, bool counts) {
+    if (judgement.passed() || counts) {
+      outcome.judgements.push_back(std::move(judgement));
+    } else if (first_gradient == nullptr) {
+      outcome.unaligned.push_back(judgement.finding->name);
+    }
+  };
+  for (Judgement& input : forward.inputs) take(input, begins_in_forward);
+  for (size_t i = 0; i < forward.outputs.size(); ++i) {
+    Output& output = forward.outputs[i];
+    if (output.match == Match::Absent) continue;
+    const bool counts = fault && i >= *fault && !is_made_good(forward.outputs, i);
+    take(output.of_sum && fault != i ? *output.of_sum : *output.judgement, counts);
+  }
+  for (Judgement& named : forward.named) take(named, true);
+  if (forward.loss) take(*forward.loss, begins_in_forward);
+  std::ranges::move(gradients, std::back_inserter(outcome.judgements));
+
+  if (root_of(outcome.judgements) != nullptr) {
+    outcome.doubt =
+        doubt_about(forward, outcome.judgements, fault, begins_in_forward, has_strangers);
+  } else if (forward.twin_drew_others) {
+    outcome.doubt = fmt::format(
+        "the calibrating run drew other random numbers than the reference: {}", kNoDropout);
+  }
+  return outcome;
+}
+
+}  // namespace rankwise::recording

@@ -1,0 +1,1 @@
+"""Plain PyTorch programs, each honest unless its Setup names one of its bugs."""

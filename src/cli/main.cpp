@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <CLI/CLI.hpp>
 #include <exception>
 
@@ -71,6 +73,16 @@ CLI::App* add_explain(CLI::App& app, ExplainArguments& a) {
   return explain;
 }
 
+/// By default glibc returns each step's tensors to the system, and faults them in again in the
+/// next.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  mallopt(M_TOP_PAD, 64 << 20);
+#endif
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Trains across many ranks, and checks that the result is the serial one",
                "rankwise");
@@ -90,6 +102,7 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kDone : kBadInput;
   }
+  if (verify->parsed() || train->parsed()) keep_freed_memory();
   if (verify->parsed()) return run_verify(run_arguments);
   if (train->parsed()) return run_train(run_arguments);
   if (plan->parsed()) return run_plan(plan_arguments);

@@ -1,11 +1,26 @@
 #include "kernels/product.h"
 
 #include "kernels/precision.h"
+#include "kernels/simd.h"
 
 namespace rankwise {
 
 at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
   return at::mm(for_matmul(a), for_matmul(b));
+}
+
+at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {
+  return bias.defined() ? at::addmm(for_matmul(bias), for_matmul(a), for_matmul(b)) : product(a, b);
+}
+
+void add_rows(const at::Tensor& sums, const at::Tensor& matrix) {
+  const auto rows = widened(matrix).contiguous();
+  if (takes_fused_path(rows)) {
+    simd::add_rows(rows.const_data_ptr<float>(), sums.data_ptr<float>(), rows.size(0),
+                   rows.size(1));
+  } else {
+    sums.add_(rows.sum(0));
+  }
 }
 
 void add_product(at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {

@@ -1,48 +1,17 @@
 #include "kernels/simd.h"
 
 #include <algorithm>
-#include <cstring>
+
+#include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd.cpp"
 #include <hwy/foreach_target.h>
 // foreach_target.h must come first.
-#include <hwy/contrib/math/math-inl.h>
-#include <hwy/highway.h>
+#include "kernels/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace rankwise::simd::HWY_NAMESPACE {
-namespace hn = hwy::HWY_NAMESPACE;
-
-/// A run of up to one vector's lanes. A short one goes through a padded copy.
-template <typename T, bool kFull>
-struct Run {
-  using Tag = hn::ScalableTag<T>;
-  int64_t start;
-  int64_t length;
-
-  HWY_INLINE hn::Vec<Tag> load(const T* values) const {
-    if constexpr (kFull) return hn::LoadU(Tag(), values + start);
-    T padded[hn::MaxLanes(Tag())] = {};
-    std::copy_n(values + start, length, padded);
-    return hn::LoadU(Tag(), padded);
-  }
-
-  HWY_INLINE void store(hn::Vec<Tag> vector, T* values) const {
-    if constexpr (kFull) return hn::StoreU(vector, Tag(), values + start);
-    T padded[hn::MaxLanes(Tag())];
-    hn::StoreU(vector, Tag(), padded);
-    std::copy_n(padded, length, values + start);
-  }
-};
-
-template <typename T, typename Body>
-HWY_INLINE void for_each_run(int64_t count, const Body& body) {
-  const auto lanes = static_cast<int64_t>(hn::Lanes(hn::ScalableTag<T>()));
-  int64_t start = 0;
-  for (; start + lanes <= count; start += lanes) body(Run<T, true>{start, lanes});
-  if (start < count) body(Run<T, false>{start, count - start});
-}
 
 template <typename T>
 void adamw_of(const AdamWStep& step, const T* gradient, T* weight, T* exp_avg, T* exp_avg_sq,
@@ -90,16 +59,6 @@ double sum_of_squares(const float* values, int64_t count) {
   return sum;
 }
 
-using Floats = hn::ScalableTag<float>;
-using Vector = hn::Vec<Floats>;
-
-HWY_INLINE Vector all(float value) { return hn::Set(Floats(), value); }
-
-/// exp(x) for x <= 0. Highway's own takes NaN to 0, and here it must spread.
-HWY_INLINE Vector exp_of_negative(Vector x) {
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(Floats(), x));
-}
-
 // GELU is x * sigmoid(u), where u = kLinear * x + kCubic * x^3 is twice the argument of its tanh.
 constexpr float kLinear = 1.5957691216057308F;
 constexpr float kCubic = kLinear * 0.044715F;
@@ -142,9 +101,21 @@ float shifted_exponentials(const float* x, float shift, float* y, int64_t count)
       run.store(value, y + start);
       sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(Floats(), run.length), value));
     });
-    total += hn::GetLane(hn::SumOfLanes(Floats(), sum));
+    total += sum_of(sum);
   }
   return static_cast<float>(total);
+}
+
+void add_rows(const float* x, float* sums, int64_t rows, int64_t width) {
+  constexpr int64_t kBlock = 16;  // rows that are summed in a register before they meet the total
+  for (int64_t first = 0; first < rows; first += kBlock) {
+    const int64_t last = std::min(first + kBlock, rows);
+    for_each_run<float>(width, [&](const auto& run) HWY_ATTR {
+      auto sum = all(0);
+      for (int64_t row = first; row < last; ++row) sum = hn::Add(sum, run.load(x + row * width));
+      run.store(hn::Add(sum, run.load(sums)), sums);
+    });
+  }
 }
 
 }  // namespace rankwise::simd::HWY_NAMESPACE
@@ -156,6 +127,7 @@ namespace rankwise::simd {
 HWY_EXPORT(adamw_f32);
 HWY_EXPORT(adamw_f64);
 HWY_EXPORT(sum_of_squares);
+HWY_EXPORT(add_rows);
 HWY_EXPORT(gelu);
 HWY_EXPORT(gelu_backward);
 HWY_EXPORT(shifted_exponentials);
@@ -182,6 +154,10 @@ void gelu_backward(const float* x, const float* dy, float* dx, int64_t count) {
 
 float shifted_exponentials(const float* x, float shift, float* y, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(shifted_exponentials)(x, shift, y, count);
+}
+
+void add_rows(const float* x, float* sums, int64_t rows, int64_t width) {
+  HWY_DYNAMIC_DISPATCH(add_rows)(x, sums, rows, width);
 }
 
 }  // namespace rankwise::simd

@@ -26,6 +26,9 @@ void adamw(const AdamWStep& step, const double* gradient, double* weight, double
 /// Summed in fp64.
 double sum_of_squares(const float* values, int64_t count);
 
+/// Adds every row of `x` to `sums`.
+void add_rows(const float* x, float* sums, int64_t rows, int64_t width);
+
 /// The tanh approximation.
 void gelu(const float* x, float* y, int64_t count);
 void gelu_backward(const float* x, const float* dy, float* dx, int64_t count);

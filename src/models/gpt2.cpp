@@ -70,9 +70,7 @@ struct Gpt2 {
                                     static_cast<double>(scale_by_layer ? layer + 1 : 1),
                            .dropout = attention_dropout};
     return {name, [=](const at::Tensor& x, const Microbatch& microbatch) {
-              const auto parts = qkv(x, microbatch).chunk(3, 1);
-              return drop(out(attend(parts[0], parts[1], parts[2], microbatch), microbatch),
-                          microbatch);
+              return drop(out(attend({qkv(x, microbatch)}, microbatch), microbatch), microbatch);
             }};
   }
 

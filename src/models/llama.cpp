@@ -67,9 +67,8 @@ struct Llama {
     return {name, [=, turn = rotary](const at::Tensor& x, const Microbatch& microbatch) {
               const int64_t length = microbatch.state().batch.rows_per_example;
               const Tensors parts = qkv(x, microbatch);
-              const auto query = turn(parts[0], length);
-              const auto key = turn(parts[1], length);
-              return out(attend(query, key, parts[2], microbatch), microbatch);
+              const Tensors turned{turn(parts[0], length), turn(parts[1], length), parts[2]};
+              return out(attend(turned, microbatch), microbatch);
             }};
   }
 

@@ -20,9 +20,8 @@ struct Attention {
   /// How many tokens each sees, itself included, if not all.
   std::optional<int64_t> window;
 
-  /// From inner features, as [tokens, local heads * head_dim], to the same.
-  at::Tensor operator()(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                        const Microbatch& microbatch) const;
+  /// `inputs` are inner activations: query, key and value, or the three side by side in one.
+  at::Tensor operator()(const Tensors& inputs, const Microbatch& microbatch) const;
 };
 
 }  // namespace rankwise

@@ -16,8 +16,13 @@ Tensors forward(const Route& route, const at::Tensor& x, const std::vector<Matri
   Tensors outputs;
   for (const Matrix& m : matrices) {
     const auto weight = GatheredWeight(*route.rank, *m.weight).value();
-    const auto term = product(input, m.input_major ? weight : weight.t());
-    outputs.push_back(sum_terms(*route.rank, *route.to, route.to_rows, term));
+    const auto right = m.input_major ? weight : weight.t();
+    if (route.to->exchange.size == 1) {
+      outputs.push_back(product(input, right, m.bias ? m.bias->value : at::Tensor()));
+    } else {
+      outputs.push_back(
+          m.with_bias(sum_terms(*route.rank, *route.to, route.to_rows, product(input, right))));
+    }
   }
   return outputs;
 }

@@ -3,7 +3,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "kernels/differentiable.h"
-#include "kernels/precision.h"
+#include "kernels/product.h"
 
 namespace rankwise {
 namespace {
@@ -27,10 +27,9 @@ Linear::Linear(Builder& builder, Direction direction, Features in,
     matrix.weight = builder.declare(
         name + ".weight", options.input_major ? Shape{in.size, out.size} : Shape{out.size, in.size},
         matmul_of(mesh).splits(mesh, from, to, matrix), to, {.std = options.init_std});
-    weights_->matrices.push_back(matrix);
-    if (!options.bias) continue;
     const Split features{to.features, 0, out.unit, out.blocks};
-    weights_->biases.push_back(builder.declare(name + ".bias", {out.size}, {features}, to, {}));
+    if (options.bias) matrix.bias = builder.declare(name + ".bias", {out.size}, {features}, to, {});
+    matrices_->push_back(matrix);
   }
 }
 
@@ -48,21 +47,17 @@ Tensors Linear::operator()(const at::Tensor& x, Rank& rank, const RowCounts& row
                           ? Route{&rank, &mesh.stream, &mesh.inner, rows.stream, rows.inner}
                           : Route{&rank, &mesh.inner, &mesh.stream, rows.inner, rows.stream};
   const Matmul* matmul = &matmul_of(mesh);
+  Backward backward = [=, matrices = matrices_](const Tensors& gradients) {
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (const ParameterPtr& bias = (*matrices)[i].bias) add_rows(bias->gradient, gradients[i]);
+    }
+    return Tensors{matmul->backward(route, x, *matrices, gradients).to(x.scalar_type())};
+  };
   // Gradients go straight to their buckets; the weight is an input only so that backward runs.
   return differentiable({x, matrix().weight->value}, [&] {
-    Tensors outputs = matmul->forward(route, x, weights_->matrices);
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      if (!weights_->biases.empty()) outputs[i].add_(weights_->biases[i]->value);
-      outputs[i] = outputs[i].to(x.scalar_type());
-    }
-    return Differentiated{
-        outputs, [=, weights = weights_](const Tensors& gradients) {
-          for (size_t i = 0; i < weights->biases.size(); ++i) {
-            weights->biases[i]->gradient.add_(widened(gradients[i]).sum(0));
-          }
-          return Tensors{
-              matmul->backward(route, x, weights->matrices, gradients).to(x.scalar_type())};
-        }};
+    Tensors outputs = matmul->forward(route, x, *matrices_);
+    for (at::Tensor& output : outputs) output = output.to(x.scalar_type());
+    return Differentiated{outputs, std::move(backward)};
   });
 }
 

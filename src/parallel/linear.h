@@ -24,16 +24,11 @@ class Linear {
   Tensors operator()(const at::Tensor& x, Rank& rank, const RowCounts& rows) const;
   Tensors operator()(const at::Tensor& x, const Microbatch& microbatch) const;
 
-  const Matrix& matrix() const { return weights_->matrices.front(); }
+  const Matrix& matrix() const { return matrices_->front(); }
 
  private:
-  struct Weights {
-    std::vector<Matrix> matrices;
-    std::vector<ParameterPtr> biases;
-  };
-
   Direction direction_;
-  std::shared_ptr<Weights> weights_ = std::make_shared<Weights>();
+  std::shared_ptr<std::vector<Matrix>> matrices_ = std::make_shared<std::vector<Matrix>>();
 };
 
 }  // namespace rankwise

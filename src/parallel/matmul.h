@@ -8,11 +8,15 @@
 
 namespace rankwise {
 
-/// The matrix of a linear layer.
+/// The weights of a linear layer.
 struct Matrix {
   ParameterPtr weight;
+  /// Null if there is none.
+  ParameterPtr bias;
   Features in, out;
   bool input_major = false;
+
+  at::Tensor with_bias(const at::Tensor& y) const { return bias ? y.add_(bias->value) : y; }
 };
 
 /// From which side a matmul reads and to which it writes, with the rows on each.

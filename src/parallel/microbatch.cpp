@@ -57,10 +57,10 @@ Shape MicrobatchState::stream_shape(int64_t width) const {
   return placement(mesh().stream).shard({whole_rows(), width}, position()).local_shape();
 }
 
-at::Tensor MicrobatchState::dropout(const at::Tensor& x, const Shard& shard,
-                                    const std::string& name, double probability) const {
-  const auto kept = random_mask(shard, random.with(name), probability).to(x.device());
-  return at::where(kept.view(x.sizes()), x * (probability < 1 ? 1 / (1 - probability) : 0), 0);
+at::Tensor MicrobatchState::dropout_mask(const std::string& name, const Shape& whole,
+                                         const Placement& placed, double probability) const {
+  return random_mask(placed.shard(whole, position()), random.with(name), probability)
+      .to(rank.device());
 }
 
 void MicrobatchState::observe(const std::string& name, const Side& side,

@@ -55,9 +55,9 @@ struct MicrobatchState : BatchState {
   RowCounts row_counts() const;
   Shape stream_shape(int64_t width) const;
 
-  /// Drops elements of `x`, which is `shard` of a whole, by their place in that whole.
-  at::Tensor dropout(const at::Tensor& x, const Shard& shard, const std::string& name,
-                     double probability) const;
+  /// Which elements of its part of a tensor this rank keeps, by their place in the whole.
+  at::Tensor dropout_mask(const std::string& name, const Shape& whole, const Placement& placed,
+                          double probability) const;
   void observe(const std::string& name, const Side& side, const at::Tensor& activation) const;
   /// `own`, unless this is a reference that is told the run's choice.
   at::Tensor choose(const std::string& name, const Side& side, const at::Tensor& own) const;

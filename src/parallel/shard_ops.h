@@ -20,4 +20,9 @@ at::Tensor random_normal(const Shard& shard, RandomKey key, double std);
 /// Booleans that are false with `probability`, on the CPU.
 at::Tensor random_mask(const Shard& shard, RandomKey key, double probability);
 
+/// What dropout multiplies the elements by that it keeps.
+inline double survivor_scale(double probability) {
+  return probability < 1 ? 1 / (1 - probability) : 0;
+}
+
 }  // namespace rankwise

@@ -5,6 +5,7 @@
 #include "kernels/differentiable.h"
 #include "kernels/precision.h"
 #include "parallel/builder.h"
+#include "parallel/shard_ops.h"
 #include "rankwise/layers.h"
 
 namespace rankwise {
@@ -68,8 +69,8 @@ Operation dropout(const std::string& name, int64_t width, double probability) {
     if (probability == 0 || !microbatch.training()) return x;
     const MicrobatchState& state = microbatch.state();
     const Placement placement = state.placement(state.mesh().stream);
-    return state.dropout(x, placement.shard({state.whole_rows(), width}, state.position()), name,
-                         probability);
+    const auto kept = state.dropout_mask(name, {state.whole_rows(), width}, placement, probability);
+    return at::where(kept, x * survivor_scale(probability), 0);
   };
 }
 

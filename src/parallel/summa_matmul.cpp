@@ -82,7 +82,8 @@ Tensors forward(const Route& route, const at::Tensor& x, const std::vector<Matri
   Tensors outputs;
   for (const Matrix& matrix : matrices) {
     const Summa summa(*route.rank, matrix);
-    outputs.push_back(matrix.input_major ? summa.times(x) : summa.times_transpose(x));
+    outputs.push_back(
+        matrix.with_bias(matrix.input_major ? summa.times(x) : summa.times_transpose(x)));
   }
   return outputs;
 }

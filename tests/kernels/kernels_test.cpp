@@ -4,8 +4,10 @@
 #include <hwy/targets.h>
 
 #include "kernels/activations.h"
+#include "kernels/attention.h"
 #include "kernels/differentiable.h"
 #include "kernels/optimizer.h"
+#include "kernels/product.h"
 #include "kernels/softmax.h"
 #include "support/scratch.h"
 
@@ -26,7 +28,7 @@ INSTANTIATE_TEST_SUITE_P(Targets, Kernels, testing::ValuesIn(hwy::SupportedAndGe
 
 bool near(const at::Tensor& value, const at::Tensor& exact, double tolerance = 4e-7) {
   return value.sizes() == exact.sizes() &&
-         ((value - exact).norm() <= tolerance * exact.norm()).item<bool>();
+         ((value - exact).norm() <= tolerance * exact.norm() + 1e-15).item<bool>();
 }
 
 using Function = std::function<at::Tensor(const Tensors&)>;
@@ -67,6 +69,43 @@ TEST_P(Kernels, ShiftedExponentials) {
   EXPECT_TRUE(shifted_exponentials(at::tensor({0.0F, NAN}).view({1, 2}), at::zeros({1}))
                   .second.isnan()
                   .item<bool>());
+}
+
+TEST_P(Kernels, Attention) {
+  for (const auto& [length, head_dim, keys] :
+       {std::array<int64_t, 3>{1, 2, 1}, {7, 6, 4}, {64, 32, 2}, {37, 50, 1}}) {
+    const AttentionPattern plain{.length = length, .head_dim = head_dim, .scale = 0.2};
+    const auto by_torch = [&](const Tensors& in) {
+      const auto heads = [&](const at::Tensor& x) {
+        return x.view({2, plain.length, -1, plain.head_dim}).transpose(1, 2);
+      };
+      return at::scaled_dot_product_attention(heads(in[0]), heads(in[1]), heads(in[2]), {}, 0, true,
+                                              0.2, true)
+          .transpose(1, 2)
+          .reshape(in[0].sizes());
+    };
+    const auto features = [&](int64_t heads) {
+      return random({2 * plain.length, heads * plain.head_dim});
+    };
+    const Tensors inputs{features(4), features(keys), features(keys)};
+    expect_same_function([&](const Tensors& in) { return causal_attention(in, plain); }, by_torch,
+                         inputs);
+
+    // In fp64 the same call takes ATen's path.
+    AttentionPattern dropping = plain;
+    dropping.kept = random({2, 4, length, length}) > -1;
+    dropping.kept_scale = 1.25;
+    const auto drop = [&](const Tensors& in) { return causal_attention(in, dropping); };
+    expect_same_function(drop, drop, inputs);
+    expect_same_function(drop, drop, {features(12)});
+  }
+}
+
+TEST_P(Kernels, AddRows) {
+  const auto matrix = random({1000, 37});
+  const auto sums = at::ones({37});
+  add_rows(sums, matrix);
+  EXPECT_TRUE(near(sums, matrix.to(at::kDouble).sum(0) + 1));
 }
 
 TEST_P(Kernels, SumOfSquares) {

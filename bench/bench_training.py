@@ -1,0 +1,161 @@
+"""Training beside PyTorch on two cores: median ratios of runs in alternation, with their range."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from baselines.torch_train import MODELS, WARMUP
+
+BASELINE = Path(__file__).parent / "baselines" / "torch_train.py"
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
+PIPELINE = "pp=2,microbatches=4"
+
+# model, our flags, PyTorch's modes (of which the best counts), target
+RACES = [
+    ("small", "--layout dp=2", ["ddp"], 1.5),
+    ("small", "--layout tp=2", ["tp"], 2.5),
+    ("small", f"--layout {PIPELINE}", ["pp"], 1.3),
+    ("medium", "--layout dp=2", ["single", "ddp", "tp"], 0.95),
+    ("medium", "--layout tp=2", ["single", "ddp", "tp"], 0.9),
+    ("small", "--layout dp=2 --backend gloo", ["ddp"], 1.0),
+    ("small", "--layout tp=2 --backend gloo", ["tp"], 1.0),
+    ("small", f"--layout {PIPELINE} --backend gloo", ["pp"], 1.0),
+    ("medium", "--layout dp=2 --backend gloo", ["ddp"], 1.0),
+    ("medium", "--layout tp=2 --backend gloo", ["tp"], 1.0),
+]
+
+
+@dataclass
+class Speed:
+    tokens_per_s: float
+    peak_mb: float
+
+
+def prepare(folder: Path, model: str) -> list[str]:
+    """Writes the baseline's model and kind of data, and returns the flags that name them."""
+    c = MODELS[model]
+    config = {"model_type": "gpt2", "tie_word_embeddings": False, "vocab_size": c["vocab"]}
+    config |= {"n_layer": c["layers"], "n_embd": c["width"], "n_head": c["heads"]}
+    config |= {"n_positions": c["seq"], "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    (folder / model).mkdir()
+    (folder / model / "config.json").write_text(json.dumps(config))
+    np.save(folder / f"{model}.npy", np.random.default_rng(0).integers(c["vocab"], size=100_000))
+    files = ["--model", str(folder / model), "--data", str(folder / f"{model}.npy")]
+    return [*files, "--seq-len", str(c["seq"]), "--batch", str(c["batch"]), "--clip", "0", "--json"]
+
+
+def ours(job: list[str], steps: int, flags: str) -> Speed:
+    with tempfile.TemporaryDirectory() as out:
+        command = [
+            "rankwise",
+            "train",
+            *job,
+            *flags.split(),
+            f"--steps={WARMUP + steps}",
+            f"--out={out}",
+        ]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+            assert child.stdout is not None
+            speeds, peak_kb = [], 0
+            for line in child.stdout:
+                speeds.append(json.loads(line)["tokens_per_s"])
+                # Not from rusage, where a child starts with the high-water mark of this process.
+                status = Path(f"/proc/{child.pid}/status").read_text().partition("VmHWM:")[2]
+                peak_kb = max(peak_kb, int(status.split()[0]) if status else 0)
+    return Speed(statistics.median(speeds[WARMUP:]), peak_kb / 1024)
+
+
+def theirs(model: str, mode: str) -> Speed:
+    output = subprocess.check_output([sys.executable, BASELINE, "--model", model, "--mode", mode])
+    result = json.loads(output.splitlines()[-1])
+    return Speed(result["tokens_per_s"], result["peak_rss_mb"])
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def seconds_per_verified_step(job: list[str]) -> float:
+    def run(steps: int) -> float:
+        command = ["rankwise", "verify", *job, "--layout=dp=2,tp=2", f"--steps={steps}"]
+        return seconds(lambda: subprocess.run(command, check=True, capture_output=True))
+
+    return (run(11) - run(1)) / 10
+
+
+def peak_flops() -> float:
+    a = torch.randn(2048, 2048)
+    return 2 * 2048**3 / min(seconds(lambda: a @ a) for _ in range(6))
+
+
+def flops_per_token(model: str) -> float:
+    c = MODELS[model]
+    weights = 12 * c["layers"] * c["width"] ** 2 + c["vocab"] * c["width"]
+    return float(6 * weights + 6 * c["layers"] * c["seq"] * c["width"])
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):6.2f} ({min(values):.2f}-{max(values):.2f})"
+
+
+def one_round(jobs: dict[str, list[str]]) -> dict[str, float]:
+    torchs: dict[tuple[str, str], Speed] = {}
+    figures = {}
+    for model, flags, modes, _ in RACES:
+        for mode in modes:
+            if (model, mode) not in torchs:
+                torchs[model, mode] = theirs(model, mode)
+        speed = ours(jobs[model], MODELS[model]["steps"], flags).tokens_per_s
+        figures[f"{model} {flags}"] = speed / max(torchs[model, m].tokens_per_s for m in modes)
+        figures[f"{model} {flags} speed"] = speed
+    zero = ours(jobs["medium"], 3, "--layout dp=2,zero=1")
+    figures["memory"] = zero.peak_mb / torchs["medium", "ddp"].peak_mb
+    small = MODELS["small"]
+    step = (
+        small["batch"] * small["seq"] / ours(jobs["small"], 30, "--layout dp=2,tp=2").tokens_per_s
+    )
+    figures["verify"] = seconds_per_verified_step(jobs["small"]) / step
+    bf16 = ours(jobs["small"], 30, "--layout dp=2 --dtype bf16").tokens_per_s
+    figures["bf16"] = bf16 / figures["small --layout dp=2 speed"]
+    figures["peak"] = peak_flops()
+    return figures
+
+
+def main() -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    torch.set_num_threads(2)
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = {model: prepare(Path(folder), model) for model in MODELS}
+        rounds = [one_round(jobs) for _ in range(ROUNDS)]
+
+    def of(name: str) -> list[float]:
+        return [figures[name] for figures in rounds]
+
+    peak = statistics.median(of("peak"))
+    print(f"matmul peak: {peak / 1e9:.0f} GFLOP/s; {ROUNDS} rounds")
+    print(
+        f"{'':52}{'times PyTorch':>18}{'target':>8}{'tokens/s':>10}{'of peak':>9}  PyTorch's mode"
+    )
+    for model, flags, modes, target in RACES:
+        name = f"{model} {flags}"
+        speed = statistics.median(of(f"{name} speed"))
+        share = speed * flops_per_token(model) / peak
+        print(f"{name:52}{spread(of(name))}{target:8}{speed:10.0f}{share:9.0%}  {'|'.join(modes)}")
+    print(f"{'peak memory, medium, dp=2,zero=1, over DDP':52}{spread(of('memory'))}{0.6:8}")
+    print(f"{'a verified step, small, dp=2,tp=2, in steps':52}{spread(of('verify'))}{8:8}")
+    print(f"{'bf16 over fp32, small, dp=2':52}{spread(of('bf16'))}{0.5:8}")
+
+
+if __name__ == "__main__":
+    main()

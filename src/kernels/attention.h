@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+namespace rankwise {
+
+struct AttentionPattern {
+  int64_t length = 0;
+  int64_t head_dim = 0;
+  double scale = 1;
+  /// How many tokens each sees, itself included, if not all before it.
+  std::optional<int64_t> window;
+  /// If defined, booleans for [sequences, heads, length, length]: the weights that dropout keeps.
+  at::Tensor kept;
+  double kept_scale = 1;
+};
+
+/// `inputs` are query, key and value, each [sequences * length, its heads * head_dim], or the
+/// three side by side in one. The result is shaped as the query. Differentiable.
+at::Tensor causal_attention(const std::vector<at::Tensor>& inputs, const AttentionPattern& pattern);
+
+}  // namespace rankwise

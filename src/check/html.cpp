@@ -115,7 +115,8 @@ std::string section(const std::string& title, const Report& report, bool open) {
     page += "</ul>\n";
   }
   if (!report.findings.empty()) page += findings_table(report);
-  if (!report.measurements.empty()) page += measurements_table(report);
+  // A sweep has hundreds of folded reports, whose charts say the same.
+  if (open && !report.measurements.empty()) page += measurements_table(report);
   return page + "</details>\n";
 }
 

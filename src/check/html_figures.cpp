@@ -83,6 +83,11 @@ bool is_root(const Measurement& measurement, const Report& report) {
          measurement.name == root.name;
 }
 
+/// An optimizer's updates and state alternate.
+std::string_view phase_of(const Measurement& measurement) {
+  return name_of(measurement.kind == Kind::State ? Kind::Update : measurement.kind);
+}
+
 /// Names the steps above the chart and the runs of one kind below it, where there is room.
 std::string phases(const std::vector<Measurement>& measurements, double pitch) {
   std::string svg;
@@ -98,14 +103,15 @@ std::string phases(const std::vector<Measurement>& measurements, double pitch) {
              svg += fmt::format(R"(<path class="step" d="M{:.1f} 4V{}"/>)", x, LogScale::kBottom);
              if (width > 50) svg += label(x + 6, 14, "start", fmt::format("step {}", first.step));
            });
-  for_runs([](const auto& a, const auto& b) { return a.step == b.step && a.kind == b.kind; },
-           [&](const Measurement& first, double x, double width) {
-             const auto kind = name_of(first.kind);
-             if (width < 6.5 * kind.size()) return;
-             svg += fmt::format(R"(<path class="step" d="M{:.1f} {}h{:.1f}"/>)", x + 2,
-                                LogScale::kBottom + 11, width - 4);
-             svg += label(x + width / 2, LogScale::kBottom + 25, "middle", kind);
-           });
+  for_runs(
+      [](const auto& a, const auto& b) { return a.step == b.step && phase_of(a) == phase_of(b); },
+      [&](const Measurement& first, double x, double width) {
+        const auto kind = phase_of(first);
+        if (width < 6.5 * kind.size()) return;
+        svg += fmt::format(R"(<path class="step" d="M{:.1f} {}h{:.1f}"/>)", x + 2,
+                           LogScale::kBottom + 11, width - 4);
+        svg += label(x + width / 2, LogScale::kBottom + 25, "middle", kind);
+      });
   return svg;
 }
 

@@ -37,6 +37,8 @@ def download(name: str, tokenizer_files: list[str], with_weights: bool) -> list[
         revision = files[0].parent.name if files else None
         try:
             files.append(Path(hf_hub_download(name, file, revision=revision)).absolute())
+        except errors.RepositoryNotFoundError:
+            raise
         except Exception as error:
             # Mirrors answer with a bare 404. Without an answer, the file may well exist.
             answer = getattr(error.__cause__ or error, "response", getattr(error, "response", None))

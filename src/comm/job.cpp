@@ -86,7 +86,9 @@ int tasks_on_node(const std::string& counts, long node) {
 
 Job torchrun_job(const Variables& variables) {
   Job job = variables.place("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK");
-  job.local_size = variables.number("LOCAL_WORLD_SIZE", 1, job.size, 1);
+  const std::string master = variables.text("MASTER_ADDR");
+  const bool on_one_host = master == "localhost" || master == "127.0.0.1";
+  job.local_size = variables.number("LOCAL_WORLD_SIZE", 1, job.size, on_one_host ? job.size : 1);
   job.port = 29500;
   job.launcher_owns_store = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   job.attempt =

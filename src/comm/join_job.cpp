@@ -64,7 +64,16 @@ Venue find_venue(const Job& job, Seconds timeout) {
   return venue;
 }
 
-/// On rank 0: takes a lifeline from every rank, or tells those that came who did not.
+/// The address at which other hosts reached rank 0's, if any did. That host may not know it: its own
+/// name often resolves to loopback there.
+std::string outside_address(const std::vector<Socket>& lifelines) {
+  for (const Socket& lifeline : lifelines) {
+    if (auto address = lifeline.endpoint().first; !is_loopback(address)) return address;
+  }
+  return "";
+}
+
+/// On rank 0: takes a lifeline from every rank, or says who did not come.
 Outcome gather_lifelines(const Socket& listener, std::vector<Socket>& lifelines, Seconds timeout) {
   const auto deadline = Clock::now() + timeout;
   for (size_t count = 0; count < lifelines.size() && Clock::now() < deadline;) {
@@ -86,7 +95,7 @@ Outcome gather_lifelines(const Socket& listener, std::vector<Socket>& lifelines,
   for (int rank = 0; rank < std::ssize(lifelines); ++rank) {
     if (!lifelines[rank].is_open()) missing.push_back(rank);
   }
-  if (missing.empty()) return {};
+  if (missing.empty()) return {.result = outside_address(lifelines)};
   return {.failure =
               Failure{fmt::format("timed out after {:g} s: {} never joined the job",
                                   timeout.count(), collective_log::describe_ranks(missing))}};
@@ -108,11 +117,10 @@ void supervise_job(const Socket& listener, int size, Seconds timeout) {
   if (!start.failure) tell_all({.failure = supervise(lifelines, obituary).failure});
 }
 
-std::optional<Failure> hear_from_supervisor(const Socket& lifeline) {
+Outcome hear_from_supervisor(const Socket& lifeline) {
   while (!lifeline.is_readable(Seconds(3600))) {
   }
-  const auto outcome = receive_outcome(lifeline);
-  return outcome ? outcome->failure : Failure{obituary(0), true};
+  return receive_outcome(lifeline).value_or(Outcome{.failure = Failure{obituary(0), true}});
 }
 
 int supervisor_port(c10d::Store& store, Seconds timeout) {
@@ -149,18 +157,20 @@ Outcome join_job(const Job& job, const LaunchOptions& options, const Body& body)
     return {.failure = Failure{obituary(0)}};
   }
   lifeline.send(std::to_string(job.rank));
-  if (auto failure = hear_from_supervisor(lifeline)) return {.failure = std::move(failure)};
+  Outcome start = hear_from_supervisor(lifeline);
+  if (start.failure) return start;
+  const std::string& address = is_loopback(venue.address) && !start.result.empty() ? start.result : venue.address;
 
   const bool interface_is_named = std::getenv("GLOO_SOCKET_IFNAME") != nullptr;
   auto world =
       std::make_unique<ProcessWorld>(Seat{job.rank, job.size, job.local_rank, job.local_size},
-                                     options, store, interface_is_named ? "" : venue.address);
+                                     options, store, interface_is_named ? "" : address);
   auto running = std::async(std::launch::async, [&] {
     Outcome outcome = world->run(body);
     send_outcome(lifeline, {.failure = outcome.failure});
     return std::move(outcome.result);
   });
-  const auto failure = hear_from_supervisor(lifeline);
+  const auto failure = hear_from_supervisor(lifeline).failure;
   if (!failure) return {.result = running.get()};
   if (running.wait_for(kPatience) != std::future_status::ready) {
     // Nothing can interrupt it, and it uses our caller's variables.

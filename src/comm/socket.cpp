@@ -40,7 +40,10 @@ std::pair<std::string, int> numeric(const sockaddr* address, socklen_t length) {
   std::array<char, NI_MAXSERV> port{};
   getnameinfo(address, length, host.data(), host.size(), port.data(), port.size(),
               NI_NUMERICHOST | NI_NUMERICSERV);
-  return {host.data(), std::stoi(port.data())};
+  std::string_view text = host.data();
+  constexpr std::string_view kIpv4InIpv6 = "::ffff:";
+  if (text.starts_with(kIpv4InIpv6)) text.remove_prefix(kIpv4InIpv6.size());
+  return {std::string(text), std::stoi(port.data())};
 }
 
 template <typename T>
@@ -161,9 +164,7 @@ std::optional<std::string> Socket::receive(size_t most) const {
   return message;
 }
 
-bool is_loopback(const std::string& host) {
-  const auto found = resolve(host, 0);
-  const std::string address = numeric(found->ai_addr, found->ai_addrlen).first;
+bool is_loopback(std::string_view address) {
   return address.starts_with("127.") || address == "::1";
 }
 

@@ -41,7 +41,7 @@ class Socket {
   int descriptor_ = -1;
 };
 
-/// Whether `host` resolves to an address that only this machine can reach.
-bool is_loopback(const std::string& host);
+/// Whether only this machine can reach a numeric address.
+bool is_loopback(std::string_view address);
 
 }  // namespace rankwise

@@ -127,20 +127,22 @@ def two_hosts():
 
 @pytest.mark.slow
 def test_a_job_spans_two_hosts(two_hosts):
-    def run(*arguments):
+    def run(masters, *arguments):
         return run_job(
             [
                 ["ip", "netns", "exec", two_hosts[r // 2], PROGRAM, "job", 4, 120, *arguments]
                 for r in range(4)
             ],
             [
-                {"RANK": r, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "10.77.0.1"}
+                {"RANK": r, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": masters[r // 2]}
                 for r in range(4)
             ],
         )
 
-    assert [line for line in lines_of(run()) if line.startswith("rank ")] == results(4)
-    assert "rank 2 was killed" in run("die", 2)[1][0]
+    # On its own host, the master's name may resolve to loopback.
+    lines = lines_of(run(["127.0.0.1", "10.77.0.1"]))
+    assert [line for line in lines if line.startswith("rank ")] == results(4)
+    assert "rank 2 was killed" in run(["10.77.0.1"] * 2, "die", 2)[1][0]
 
 
 def test_our_gloo_backend_talks_to_pythons(tmp_path):

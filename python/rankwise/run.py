@@ -14,6 +14,7 @@ from rankwise._core import Error
 from rankwise._record import DEFAULT_STEPS, Recorder, record
 from rankwise._record_hooks import intercept
 from rankwise._record_variants import in_float64, without_dropout
+from rankwise._trace import trace_program
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,6 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--record", metavar="DIR", help="record the run there, for `rankwise diff`")
+    add("--trace", metavar="DIR", help="log every collective there, for `rankwise explain`")
     add("--float64", action="store_true", help="widen the model, once built, and its inputs")
     add("--no-dropout", action="store_true", help="turn dropout off")
     add("--record-steps", type=int, default=DEFAULT_STEPS, metavar="N", help="default: %(default)s")
@@ -34,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _enter_tools(stack: contextlib.ExitStack, options: argparse.Namespace) -> None:
+    if options.trace is not None:
+        stack.enter_context(trace_program(options.trace))
     if options.record is not None:
         recording = record(
             options.record,

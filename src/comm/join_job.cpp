@@ -64,8 +64,8 @@ Venue find_venue(const Job& job, Seconds timeout) {
   return venue;
 }
 
-/// The address at which other hosts reached rank 0's, if any did. That host may not know it: its own
-/// name often resolves to loopback there.
+/// The address at which other hosts reached rank 0's, if any did. That host may not know it: its
+/// own name often resolves to loopback there.
 std::string outside_address(const std::vector<Socket>& lifelines) {
   for (const Socket& lifeline : lifelines) {
     if (auto address = lifeline.endpoint().first; !is_loopback(address)) return address;
@@ -159,7 +159,8 @@ Outcome join_job(const Job& job, const LaunchOptions& options, const Body& body)
   lifeline.send(std::to_string(job.rank));
   Outcome start = hear_from_supervisor(lifeline);
   if (start.failure) return start;
-  const std::string& address = is_loopback(venue.address) && !start.result.empty() ? start.result : venue.address;
+  const std::string& address =
+      is_loopback(venue.address) && !start.result.empty() ? start.result : venue.address;
 
   const bool interface_is_named = std::getenv("GLOO_SOCKET_IFNAME") != nullptr;
   auto world =

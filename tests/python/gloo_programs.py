@@ -1,0 +1,331 @@
+"""Faulty and honest Gloo programs. A comment marks each line that an explanation must name."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+FAULTS = []
+HONEST = []
+
+
+def fault(world, cause, ranks, field=None, quick=False):
+    def register(program):
+        expected = {"cause": cause, "ranks": ranks, "field": field}
+        marks = () if quick else pytest.mark.slow
+        FAULTS.append(pytest.param(program, world, expected, id=program.__name__, marks=marks))
+        return program
+
+    return register
+
+
+def honest(world, quick=False):
+    def register(program):
+        marks = () if quick else pytest.mark.slow
+        HONEST.append(pytest.param(program, world, id=program.__name__, marks=marks))
+        return program
+
+    return register
+
+
+def ones(*shape, **options):
+    return torch.ones(shape or (4,), **options)
+
+
+@fault(3, "mismatch", [1], "shape", quick=True)
+def sizes_differ(rank):
+    dist.all_reduce(ones(8000 if rank == 1 else 4), async_op=True)  # here
+    time.sleep(600)
+
+
+@fault(2, "mismatch", [0, 1], "shape")
+def sizes_differ_and_gloo_aborts(rank):
+    dist.all_reduce(ones(8000 if rank == 1 else 4))  # here
+
+
+@fault(4, "mismatch", [2], "shape")
+def shapes_differ(rank):
+    dist.all_reduce(ones(3, 2) if rank == 2 else ones(2, 3))  # here
+
+
+@fault(3, "mismatch", [0], "dtype", quick=True)
+def dtypes_differ(rank):
+    dist.all_reduce(ones())
+    dist.all_reduce(ones(dtype=torch.int32 if rank == 0 else torch.float32))  # here
+
+
+@fault(3, "mismatch", [2], "reduce_op")
+def reduce_ops_differ(rank):
+    dist.all_reduce(ones(), dist.ReduceOp.MAX if rank == 2 else dist.ReduceOp.SUM)  # here
+
+
+@fault(4, "mismatch", [3], "root")
+def roots_differ_in_a_subgroup(rank):
+    group = dist.new_group([1, 2, 3])
+    if rank > 0:
+        dist.broadcast(ones(), 2 if rank == 3 else 1, group)  # here
+    dist.barrier()
+
+
+@fault(3, "mismatch", [1], "op")
+def operations_differ(rank):
+    if rank == 1:
+        dist.broadcast(ones(), 0)  # here
+    else:
+        dist.all_reduce(ones())  # here
+
+
+@fault(2, "mismatch", [0, 1], "shape")
+def send_is_larger(rank):
+    dist.send(ones(8), 1) if rank == 0 else dist.recv(ones(4), 0)  # here
+
+
+@fault(2, "mismatch", [0, 1], "shape")
+def send_is_smaller(rank):
+    dist.send(ones(2), 1) if rank == 0 else dist.recv(ones(4))  # here
+
+
+@fault(2, "mismatch", [0, 1], "dtype")
+def messages_cross(rank):
+    tensors = [ones(), ones(dtype=torch.int32)]
+    for tensor in reversed(tensors) if rank else tensors:
+        dist.recv(tensor, 0) if rank else dist.send(tensor, 1)  # here
+
+
+@fault(3, "mismatch", [0, 2], "shape")
+def splits_differ(rank):
+    expected = [2, 1, 1] if rank == 2 else [1, 1, 1]
+    dist.all_to_all_single(ones(sum(expected)), ones(3), expected, [1, 1, 1])  # here
+
+
+@fault(3, "swapped", [1], quick=True)
+def tensors_swapped_through_a_helper(rank):
+    def synchronize():
+        dist.all_reduce(ones())  # here
+
+    steps = [
+        lambda: synchronize(),
+        lambda: synchronize(),
+    ]
+    for step in steps[::-1] if rank == 1 else steps:
+        step()
+
+
+@fault(3, "swapped", [2])
+def functions_called_in_another_order(rank):
+    def weights():
+        dist.all_reduce(ones())  # here
+
+    def biases():
+        dist.all_reduce(ones())  # here
+
+    if rank == 2:
+        biases()
+        weights()
+    else:
+        weights()
+        biases()
+
+
+@fault(2, "swapped", [0, 1])
+def asynchronous_calls_swapped(rank):
+    calls = [
+        lambda: dist.all_reduce(ones(), async_op=True),  # here
+        lambda: dist.all_reduce(ones(), dist.ReduceOp.MAX, async_op=True),  # here
+    ]
+    for work in [call() for call in (calls[::-1] if rank else calls)]:
+        work.wait()
+
+
+@fault(3, "absent", [1, 2], quick=True)
+def save_on_rank_zero(rank):
+    if rank == 0:
+        dist.all_gather([ones() for _ in range(3)], ones())  # here
+
+
+@fault(2, "absent", [1])
+def batch_counts_differ_under_ddp(rank):
+    model = DistributedDataParallel(nn.Linear(4, 4))
+    for _ in range(4 - rank):
+        model(ones()).sum().backward()  # here
+
+
+@fault(3, "absent", [2])
+def hook_of_an_idle_expert(rank):
+    experts = [nn.Linear(4, 4, bias=False) for _ in range(2)]
+    for expert in experts:
+        expert.weight.register_hook(lambda gradient: dist.all_reduce(gradient.clone()))  # here
+    sum(expert(ones()).sum() for expert in experts[: 1 if rank == 2 else 2]).backward()
+
+
+@fault(2, "absent", [1])
+def call_skipped_in_one_step(rank):
+    for step in range(3):
+        dist.barrier()
+        if (rank, step) != (1, 1):
+            dist.all_reduce(ones())  # here
+
+
+@fault(3, "absent", [1])
+def rank_is_stuck_elsewhere(rank):
+    time.sleep(600 if rank == 1 else 0)
+    dist.barrier()  # here
+
+
+@fault(4, "absent", [2])
+def rank_is_killed(rank):
+    dist.barrier()
+    if rank == 2:
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.all_reduce(ones())  # here
+
+
+@fault(3, "absent", [0])
+def rank_raises(rank):
+    assert rank != 0
+    dist.all_reduce(ones(), async_op=True).wait()  # here
+
+
+@fault(2, "absent", [1])
+def monitored_barrier_times_out(rank):
+    if rank == 0:
+        dist.monitored_barrier(timeout=timedelta(seconds=0.2))  # here
+
+
+@fault(2, "cycle", [0, 1], quick=True)
+def both_receive_first(rank):
+    dist.recv(ones(), 1 - rank)  # here
+    dist.send(ones(), 1 - rank)
+
+
+@fault(4, "cycle", [0, 1, 2, 3])
+def ring_of_sends(rank):
+    dist.send(ones(), (rank + 1) % 4)  # here
+    dist.recv(ones(), (rank - 1) % 4)
+
+
+@fault(2, "cycle", [0, 1])
+def tags_differ(rank):
+    dist.recv(ones(), 0, tag=2) if rank else dist.send(ones(), 1, tag=1)  # here
+
+
+@fault(4, "cycle", [0, 1, 2, 3])
+def groups_in_opposite_orders(rank):
+    groups = [dist.new_group(), dist.new_group()]
+    for group in groups if rank < 2 else groups[::-1]:
+        dist.all_reduce(ones(), group=group)  # here
+
+
+@fault(2, "cycle", [0, 1])
+def cycle_that_times_out(rank):
+    if rank == 0:
+        dist.all_reduce(ones(), async_op=True).wait(timedelta(seconds=1))  # here
+    else:
+        dist.recv(ones(), 0)  # here
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+
+def train(model, steps=3):
+    for _ in range(steps):
+        model(ones(4, 8)).sum().backward()
+
+
+@honest(3, quick=True)
+def ranks_that_run_different_code(rank):
+    for root in range(3):
+        if rank == root:
+            dist.broadcast(ones(), root)
+        else:
+            dist.broadcast(ones(), root)
+    group = dist.new_group([0, 2])
+    if rank != 1:
+        dist.reduce(ones(), 2, group=group)
+    sent = [(rank + 2 * peer) % 3 for peer in range(3)]
+    received = [(peer + 2 * rank) % 3 for peer in range(3)]
+    dist.all_to_all_single(ones(sum(received), 2), ones(sum(sent), 2), received, sent)
+    dist.gather(ones(), [ones() for _ in range(3)] if rank == 1 else None, 1)
+    dist.scatter(ones(), [ones() for _ in range(3)] if rank == 1 else None, 1)
+    dist.all_gather_object([None] * 3, "x" * 100 * rank)
+    dist.broadcast_object_list(["x" * rank], 2)
+    if rank == 0:
+        assert {dist.recv(ones()), dist.recv(ones())} == {1, 2}
+        with pytest.raises((RuntimeError, ValueError)):
+            dist.all_gather([ones()], ones())
+    else:
+        dist.send(ones(), 0)
+    dist.barrier()
+    ring = [
+        dist.P2POp(dist.isend, ones(), (rank + 1) % 3),
+        dist.P2POp(dist.irecv, ones(), (rank - 1) % 3),
+    ]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+    dist.monitored_barrier()
+
+
+@honest(2, quick=True)
+def ddp_with_uneven_inputs(rank):
+    model = DistributedDataParallel(mlp(), find_unused_parameters=True)
+    with model.join():
+        train(model, 2 + 2 * rank)
+
+
+@honest(2)
+def ddp_with_a_python_hook(rank):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    model = DistributedDataParallel(mlp(), bucket_cap_mb=1e-4)
+    model.register_comm_hook(None, fp16_compress_hook)
+    train(model)
+
+
+@honest(4)
+def fsdp2_over_dtensor(rank):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    model = parallel.parallelize_module(mlp(), mesh["tp"], plan)
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh["dp"])
+    train(model)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+@honest(3)
+def dtensor_with_uneven_shards(rank):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    tensor = distribute_tensor(ones(4, 5), dist.init_device_mesh("cpu", (3,)), [Shard(0)])
+    assert tensor.redistribute(placements=[Shard(1)]).full_tensor().sum() == 20
+
+
+@honest(3)
+def pipelining(rank):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    stage = PipelineStage(mlp(), rank, 3, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    for _ in range(2):
+        schedule.step(*[ones(8, 8)] * (rank == 0), target=ones(8, 8) if rank == 2 else None)
+
+
+@honest(2)
+def compiled_collectives(rank):
+    from torch.distributed import _functional_collectives as collectives
+
+    step = torch.compile(
+        lambda x: collectives.all_reduce(x + 1, "sum", dist.group.WORLD) * 2, backend="aot_eager"
+    )
+    assert step(ones()).tolist() == [8] * 4

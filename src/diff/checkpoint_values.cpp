@@ -134,15 +134,16 @@ std::string element_text(const Tiling& tensor, const Shape& index) {
 std::string describe_values(const Diagnosis& diagnosis, const Comparison& comparison,
                             const Tiling& candidate, const Tiling& reference) {
   const ElementPair& worst = *comparison.worst;
-  const std::string values =
-      fmt::format("{} where the reference has {}", element_text(candidate, worst.index),
-                  element_text(reference, worst.index));
+  const std::string values = fmt::format("{} against {}", element_text(candidate, worst.index),
+                                         element_text(reference, worst.index));
+  if (worst.index.empty() && diagnosis.cause == Cause::Unknown) return "is " + values;
+  if (worst.index.empty()) return diagnosis.detail + ": " + values;
   const bool is_explained = diagnosis.cause != Cause::Unknown || comparison.candidate_norm() == 0;
-  if (worst.index.empty()) return "is " + values;
-  const std::string count =
-      fmt::format("{} of {}", with_commas(comparison.outside), counted(comparison.count, "value"));
-  return fmt::format("{}differs in {}, most at {}: {}",
-                     is_explained ? diagnosis.detail + "; it " : "", count, worst.index, values);
+  const std::string how = is_explained
+                              ? diagnosis.detail
+                              : fmt::format("differs in {} of {}", with_commas(comparison.outside),
+                                            counted(comparison.count, "value"));
+  return fmt::format("{}; worst at {}: {}", how, worst.index, values);
 }
 
 }  // namespace

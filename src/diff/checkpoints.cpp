@@ -124,10 +124,10 @@ class Differ {
                        const ShardedTensor& reference) {
     TensorDiff diff = diff_tensor(name, candidate, reference, tolerance_);
     if (candidate.dtype != reference.dtype) {
-      const std::string dtypes = fmt::format("{} where the reference has {}",
-                                             name_of(candidate.dtype), name_of(reference.dtype));
+      const std::string dtypes =
+          fmt::format("{} against {}", name_of(candidate.dtype), name_of(reference.dtype));
       if (diff.finding) {
-        diff.finding->detail += "; its dtype is " + dtypes;
+        diff.finding->detail += ", in " + dtypes;
       } else if (options_.exact) {
         diff.measurement.passed = false;
         diff.finding = {.name = name,
@@ -186,7 +186,7 @@ class Differ {
 
   void summarize() {
     for (const auto& [dtypes, names] : other_dtypes_) {
-      note(fmt::format("the dtype is {}, in {}: {}", dtypes, counted(std::ssize(names), "tensor"),
+      note(fmt::format("the dtype is {} in {}: {}", dtypes, counted(std::ssize(names), "tensor"),
                        some_of(names)));
     }
     if (!nonfinite_.empty()) {

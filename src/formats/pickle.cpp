@@ -342,9 +342,11 @@ std::string Value::class_name() const {
 }
 
 const Value* Value::find(std::string_view key) const {
-  const Value* dict = type == Type::Object ? state : this;
+  const Value* dict = state;
   if (dict == nullptr || dict->type != Type::Dict) return nullptr;
-  for (size_t i = 0; i < dict->items.size(); i += 2) {
+  // Searching a huge dict once for each use of it would take for ever.
+  constexpr size_t kMostAttributes = 64;
+  for (size_t i = 0; i < std::min(dict->items.size(), 2 * kMostAttributes); i += 2) {
     const Value& candidate = *dict->items[i];
     if (candidate.type == Type::String && candidate.text == key) return dict->items[i + 1];
   }

@@ -49,7 +49,7 @@ struct Value {
   bool is_sequence() const { return type == Type::List || type == Type::Tuple; }
   /// "torch.Size" for that class, and for an object that it would make; otherwise empty.
   std::string class_name() const;
-  /// The value of a string key in a dict, or of an attribute in an object; or null.
+  /// An attribute of a small object, or null.
   const Value* find(std::string_view key) const;
 };
 

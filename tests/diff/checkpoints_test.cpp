@@ -60,7 +60,7 @@ TEST_F(OwnCheckpoint, IsComparedWithAnotherInFull) {
   const Report other = diff_checkpoints(split, save("other", kSplit, {{1, 2}, {3, 5}}));
   ASSERT_EQ(other.findings.size(), 2);
   EXPECT_EQ(other.findings[0].ranks, std::vector{1});
-  EXPECT_CONTAINS(other.findings[0].detail, "most at [3]: 5 where the reference has 4");
+  EXPECT_CONTAINS(other.findings[0].detail, "worst at [3]: 5 against 4");
 }
 
 TEST_F(OwnCheckpoint, ItsReplicasMustAgreeWhateverTheTolerance) {

@@ -55,7 +55,7 @@ def test_reports_every_difference_with_its_cause_worst_first(compare):
         "extra": "missing",
     }
     assert outcome.finding("doubled")["factor"] == 2
-    assert "1 of 144 values, most at [7, 3]: 0.5" in outcome.finding("one")["detail"]
+    assert "1 of 144 values; worst at [7, 3]: 0.5" in outcome.finding("one")["detail"]
     assert outcome.finding("one")["error"] == pytest.approx(abs(w[7, 3] - 0.5) / w.norm())
     errors = [float(finding["error"]) for finding in outcome.report["findings"]]
     assert errors == sorted(errors, reverse=True)
@@ -71,7 +71,7 @@ def test_the_default_passes_rounding_and_nothing_more(compare, dtype):
     passed.assert_equal(1)
     assert "the dtype is" in passed.notes
     compare({"w": narrow}, {"w": wide}).assert_equal(1)
-    assert "most at [4000]" in compare({"w": wide}, {"w": off}).finding("w")["detail"]
+    assert "worst at [4000]" in compare({"w": wide}, {"w": off}).finding("w")["detail"]
     assert compare({"w": narrow}, {"w": off}).code == 1
     assert compare({"w": wide}, {"w": narrow}, "--exact").causes == {"w": "precision"}
 
@@ -85,7 +85,7 @@ def test_truncating_is_not_rounding(compare):
 def test_exact_minds_the_dtype_too(compare):
     w = torch.randn(9).bfloat16()
     outcome = compare({"w": w}, {"w": w.float()}, "--exact")
-    assert "dtype is fp32 where the reference has bf16" in outcome.finding("w")["detail"]
+    assert "dtype is fp32 against bf16" in outcome.finding("w")["detail"]
 
 
 def test_tolerances_are_those_of_isclose(compare):
@@ -103,7 +103,7 @@ def test_integers_and_bools_are_exact(compare):
     candidate = {"ids": torch.tensor([2**62 + 1, 1]), "mask": torch.tensor([True, True])}
     outcome = compare(reference, candidate)
     assert set(outcome.causes) == {"ids", "mask"}
-    assert f"{2**62 + 1} where the reference has {2**62}" in outcome.finding("ids")["detail"]
+    assert f"{2**62 + 1} against {2**62}" in outcome.finding("ids")["detail"]
     compare({"ids": torch.arange(9)}, {"ids": torch.arange(9).short()}).assert_equal(1)
 
 

@@ -84,7 +84,7 @@ def test_names_the_global_index_and_the_rank(diff, save, saved):
     state["optim"]["param_groups"][0]["betas"] = (0.9, 0.95)
     outcome = diff(save("whole.pt", state), saved / "grid4")
     assert set(outcome.causes) == {"model.uneven", "optim.param_groups.0.betas.1"}
-    assert "most at [6, 2]" in outcome.finding("model.uneven")["detail"]
+    assert "worst at [6, 2]" in outcome.finding("model.uneven")["detail"]
     assert outcome.finding("model.uneven")["ranks"] == [2]
 
 

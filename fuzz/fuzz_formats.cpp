@@ -1,0 +1,79 @@
+#include <fstream>
+#include <string_view>
+
+#include "diff/checkpoint_values.h"
+#include "formats/checkpoint_manifest.h"
+#include "formats/distributed.h"
+#include "formats/json_file.h"
+#include "formats/pickle.h"
+#include "formats/tokens.h"
+#include "formats/weight_file.h"
+#include "rankwise/error.h"
+
+namespace rankwise {
+namespace {
+
+void use(const Contents& contents) {
+  constexpr int64_t kQuickToRead = 1 << 14;
+  std::optional<ShardedTensor> previous;
+  for (const auto& [name, stored] : contents.entries) {
+    const auto* lazy = std::get_if<LazyTensor>(&stored);
+    if (lazy == nullptr) continue;
+    const ShardedTensor tensor = (*lazy)();
+    if (element_count(tensor.shape) > kQuickToRead) continue;
+    diff_tensor(name, tensor, previous.value_or(tensor), std::nullopt);
+    previous = tensor;
+  }
+}
+
+/// The metadata is followed by the one data file that stands for all.
+void as_distributed(const Bytes& input) {
+  const int64_t end = pickle::Document(input).end();
+  use(parse_distributed(
+      {input}, [&](std::string_view) { return input.slice(end, input.size() - end, "the data"); }));
+}
+
+/// With the right checksum, which would otherwise stop every input.
+void as_manifest(const Bytes& input) {
+  nlohmann::json json = parse_json(input.data, input.name);
+  if (!json.is_object()) return;
+  json.erase("checksum");
+  json["checksum"] = checksum_of(json.dump());
+  for (const auto& [name, tensor] : Manifest::from_json(json, input.name).tensors) {
+    for (const Manifest::Part& part : tensor.parts) part.shard.boxes();
+  }
+}
+
+/// Through files in the working directory. An index of Megatron's is its own data file.
+void as_tokens(const Bytes& input) {
+  const std::filesystem::path path = input.data.starts_with("MMID") ? "m.bin" : "t.bin";
+  std::ofstream(path, std::ios::binary) << input.data;
+  if (path.stem() == "m") std::ofstream("m.idx", std::ios::binary) << input.data;
+  const TokenFile tokens(path);
+  std::vector<int64_t> ids(tokens.size());
+  tokens.read(0, ids);
+}
+
+/// Gives `data` to each parser that it might be meant for. They may throw nothing but `Error`.
+void parse_anything(std::string_view data) {
+  const Bytes input{.data = data, .name = "input"};
+  const auto attempt = [](const auto& parse) {
+    try {
+      parse();
+    } catch (const Error&) {
+      return;
+    }
+  };
+  attempt([&] { use(parse_weight_file(input)); });
+  if (data.starts_with('\x80')) attempt([&] { as_distributed(input); });
+  if (data.starts_with('{')) attempt([&] { as_manifest(input); });
+  if (data.find_first_of("\x93M\x88\xa1") == 0) attempt([&] { as_tokens(input); });
+}
+
+}  // namespace
+}  // namespace rankwise
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  rankwise::parse_anything({reinterpret_cast<const char*>(data), size});
+  return 0;
+}

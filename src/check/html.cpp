@@ -32,7 +32,7 @@ details details { margin-top: 10px } small, figcaption, th { color: var(--faint)
 .first { display: flex; flex-wrap: wrap; gap: 8px 24px; margin-top: 16px; padding: 4px 0 4px 16px;
   border-left: 4px solid var(--diverged) }
 .first > div { flex: 1 1 320px } .first p { margin: 2px 0 8px } .first b { font-size: 17px }
-figure { margin: 0 } .map { width: 360px } .map figcaption { text-align: right }
+figure { margin: 0 } .map { width: 360px } .map figcaption { margin-left: 56px }
 svg { display: block; width: 100% } text { fill: var(--faint); font-size: 12px }
 g { fill: currentColor } path, .root, .step { fill: none } .grid { stroke: var(--line) }
 .step { stroke: var(--faint); stroke-width: .5 } .allowed { stroke: var(--faint); stroke-width: 2 }
@@ -41,6 +41,7 @@ table { width: 100%; margin-top: 6px; border-collapse: collapse; font-size: 13px
 th, td { padding: 2px 12px 2px 0; border-bottom: 1px solid var(--line); text-align: left;
   vertical-align: top; overflow-wrap: normal }
 td:nth-child(3) { overflow-wrap: anywhere; min-width: 14em; font-family: ui-monospace, monospace }
+td:nth-child(4), td:nth-child(5) { white-space: nowrap }
 </style>
 )";
 

@@ -196,7 +196,8 @@ std::string heat_map(const ErrorMap& map) {
       R"(<figure class="map"><svg viewBox="0 0 {0} {1}" role="img" aria-label="Map of the error">)"
       R"({2}<g class="diverged" shape-rendering="crispEdges" transform="translate({3} 18) )"
       R"svg(scale({4} {5})">{6}</g><rect class="step" x="{3}" y="18" width="{7}" height="{8}"/>)svg"
-      "</svg><figcaption>Where the error lies in its {9} values. Full red is {10}{11}."
+      "</svg><figcaption>Where the error lies in its {9} values.<br>Full red is an error of "
+      "{10}{11}."
       "</figcaption></figure>",
       kLeft + width + 1, height + 20, axes, kLeft, width / map.columns, height / map.rows, cells,
       width, height, fmt::format("{}", fmt::join(map.shape, " × ")), number(most),

@@ -23,6 +23,13 @@ HWY_INLINE int64_t lanes() { return static_cast<int64_t>(hn::Lanes(Floats())); }
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }
 HWY_INLINE void store(Vector values, float* to) { hn::StoreU(values, Floats(), to); }
 
+/// A head's rows are too short to be worth a call to memmove.
+HWY_INLINE void copy(const float* from, float* to, int64_t count) {
+  int64_t i = 0;
+  for (; i + lanes() <= count; i += lanes()) store(load(from + i), to + i);
+  for (; i < count; ++i) to[i] = from[i];
+}
+
 int64_t padded(int64_t count) {
   const int64_t tile = std::max(2 * lanes(), kTileRows);
   return (count + tile - 1) / tile * tile;
@@ -131,7 +138,7 @@ class Workspace {
     if (width_ > head_.width || side_ > head_.length)
       std::fill_n(features_.data, side_ * width_, 0.0F);
     for (int64_t i = 0; i < head_.length; ++i)
-      std::copy_n(from(x, i).data, head_.width, from(features_, i).data);
+      copy(from(x, i).data, from(features_, i).data, head_.width);
   }
 
   void unpack(Rows out, bool adds) const {
@@ -141,7 +148,7 @@ class Workspace {
       if (adds) {
         for (int64_t d = 0; d < head_.width; ++d) to[d] += in[d];
       } else {
-        std::copy_n(in, head_.width, to);
+        copy(in, to, head_.width);
       }
     }
   }

@@ -19,7 +19,7 @@ class ClosureNode final : public torch::autograd::Node {
   }
 
   Tensors apply(Tensors&& gradients) override {
-    if (!backward_) fail("backward ran twice through one layer. Pass retain_graph to the first.");
+    if (!backward_) fail("backward ran twice through one of Rankwise's layers, which allow it once");
     for (const auto& [counter, seen] : versions_) {
       if (counter.current_version() == seen) continue;
       fail("a layer's input was changed in place before backward. Use the out-of-place operation.");
@@ -28,7 +28,7 @@ class ClosureNode final : public torch::autograd::Node {
       if (!gradients[i].defined()) gradients[i] = input_metadata(i).zeros_like();
     }
     const at::NoGradGuard no_grad;
-    Tensors results = backward_(gradients);
+    Tensors results = std::exchange(backward_, nullptr)(gradients);
     results.resize(num_outputs());
     return results;
   }

@@ -18,7 +18,7 @@ struct Differentiated {
 };
 
 /// Runs `forward` outside autograd, and makes the backward that it returns one node of the graph.
-/// What that captures is released once it has run.
+/// That runs at most once, so it may overwrite what it captured.
 Tensors differentiable(const Tensors& inputs, const std::function<Differentiated()>& forward);
 
 /// For a linear map and its adjoint.

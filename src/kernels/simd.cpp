@@ -63,31 +63,19 @@ double sum_of_squares(const float* values, int64_t count) {
 constexpr float kLinear = 1.5957691216057308F;
 constexpr float kCubic = kLinear * 0.044715F;
 
-/// Returns sigmoid(u), and sets `slope` to its derivative by u.
-HWY_INLINE Vector gelu_gate(Vector x, Vector& slope) {
-  const auto u = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), all(kCubic), all(kLinear)));
-  const auto small = exp_of_negative(hn::Neg(hn::Abs(u)));
-  const auto upper = hn::Div(all(1), hn::Add(all(1), small));
-  const auto lower = hn::Mul(small, upper);
-  slope = hn::Mul(lower, upper);
-  return hn::IfThenElse(hn::Lt(u, all(0)), lower, upper);
-}
-
-void gelu(const float* x, float* y, int64_t count) {
+void gelu(const float* x, float* y, float* slope, int64_t count) {
   for_each_run<float>(count, [&](const auto& run) HWY_ATTR {
-    Vector slope;
     const auto input = run.load(x);
-    run.store(hn::Mul(input, gelu_gate(input, slope)), y);
-  });
-}
-
-void gelu_backward(const float* x, const float* dy, float* dx, int64_t count) {
-  for_each_run<float>(count, [&](const auto& run) HWY_ATTR {
-    Vector slope;
-    const auto input = run.load(x);
-    const auto gate = gelu_gate(input, slope);
-    const auto du = hn::MulAdd(hn::Mul(input, input), all(3 * kCubic), all(kLinear));
-    run.store(hn::Mul(run.load(dy), hn::MulAdd(hn::Mul(input, slope), du, gate)), dx);
+    const auto square = hn::Mul(input, input);
+    const auto u = hn::Mul(input, hn::MulAdd(square, all(kCubic), all(kLinear)));
+    const auto du = hn::MulAdd(square, all(3 * kCubic), all(kLinear));
+    // A NaN spreads through `input`, so the plain Exp will do.
+    const auto small = hn::Exp(Floats(), hn::Neg(hn::Abs(u)));
+    const auto upper = hn::Div(all(1), hn::Add(all(1), small));
+    const auto lower = hn::Mul(small, upper);
+    const auto gate = hn::IfThenElse(hn::Lt(u, all(0)), lower, upper);
+    run.store(hn::Mul(input, gate), y);
+    run.store(hn::MulAdd(hn::Mul(input, hn::Mul(lower, upper)), du, gate), slope);
   });
 }
 
@@ -129,7 +117,6 @@ HWY_EXPORT(adamw_f64);
 HWY_EXPORT(sum_of_squares);
 HWY_EXPORT(add_rows);
 HWY_EXPORT(gelu);
-HWY_EXPORT(gelu_backward);
 HWY_EXPORT(shifted_exponentials);
 
 void adamw(const AdamWStep& step, const float* gradient, float* weight, float* exp_avg,
@@ -146,11 +133,7 @@ double sum_of_squares(const float* values, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values, count);
 }
 
-void gelu(const float* x, float* y, int64_t count) { HWY_DYNAMIC_DISPATCH(gelu)(x, y, count); }
-
-void gelu_backward(const float* x, const float* dy, float* dx, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(gelu_backward)(x, dy, dx, count);
-}
+void gelu(const float* x, float* y, float* slope, int64_t count) { HWY_DYNAMIC_DISPATCH(gelu)(x, y, slope, count); }
 
 float shifted_exponentials(const float* x, float shift, float* y, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(shifted_exponentials)(x, shift, y, count);

@@ -29,9 +29,8 @@ double sum_of_squares(const float* values, int64_t count);
 /// Adds every row of `x` to `sums`.
 void add_rows(const float* x, float* sums, int64_t rows, int64_t width);
 
-/// The tanh approximation.
-void gelu(const float* x, float* y, int64_t count);
-void gelu_backward(const float* x, const float* dy, float* dx, int64_t count);
+/// The tanh approximation, and its derivative.
+void gelu(const float* x, float* y, float* slope, int64_t count);
 
 /// Writes exp(x - shift), and returns its sum.
 float shifted_exponentials(const float* x, float shift, float* y, int64_t count);

@@ -11,11 +11,21 @@ include(cmake/Library.cmake)
 include(cmake/Gloo.cmake)
 include(cmake/Cuda.cmake)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
-add_executable(rankwise_cli ${cli_sources})
+# `rankwise` runs the commands that need no LibTorch, and hands the others to `rankwise-engine`.
+file(GLOB front_sources src/cli/front.cpp src/cli/diff.cpp src/cli/explain.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS src/cli/*.cpp)
+list(REMOVE_ITEM engine_sources ${front_sources})
+
+add_executable(rankwise_engine ${engine_sources})
+set_target_properties(rankwise_engine PROPERTIES OUTPUT_NAME rankwise-engine)
+target_link_libraries(rankwise_engine PRIVATE rankwise CLI11::CLI11)
+rankwise_internal(rankwise_engine PCH rankwise)
+
+add_executable(rankwise_cli ${front_sources})
 set_target_properties(rankwise_cli PROPERTIES OUTPUT_NAME rankwise)
-target_link_libraries(rankwise_cli PRIVATE rankwise CLI11::CLI11)
-rankwise_internal(rankwise_cli PCH rankwise)
+target_link_libraries(rankwise_cli PRIVATE rankwise_core CLI11::CLI11)
+rankwise_internal(rankwise_cli PCH rankwise_core)
+add_dependencies(rankwise_cli rankwise_engine)
 
 include(cmake/Install.cmake)
 

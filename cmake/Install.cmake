@@ -13,10 +13,11 @@ if(NOT hwy_folder MATCHES "^(/usr)?/lib")
   list(APPEND rpath ${hwy_folder})
 endif()
 list(REMOVE_DUPLICATES rpath)
-set_target_properties(rankwise_core rankwise rankwise_cli PROPERTIES INSTALL_RPATH "${rpath}")
+set_target_properties(rankwise_core rankwise rankwise_cli rankwise_engine
+  PROPERTIES INSTALL_RPATH "${rpath}")
 
 install(TARGETS rankwise_core rankwise EXPORT rankwise LIBRARY DESTINATION lib COMPONENT runtime)
-install(TARGETS rankwise_cli RUNTIME DESTINATION bin COMPONENT runtime)
+install(TARGETS rankwise_cli rankwise_engine RUNTIME DESTINATION bin COMPONENT runtime)
 install(DIRECTORY include/rankwise DESTINATION include COMPONENT development)
 
 set(package ${PROJECT_BINARY_DIR}/package)

@@ -1,8 +1,9 @@
 #include <malloc.h>
 
 #include <CLI/CLI.hpp>
-#include <exception>
 
+#include "base/fail.h"
+#include "cli/app.h"
 #include "cli/commands.h"
 #include "cli/run_arguments.h"
 
@@ -48,31 +49,6 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& a) {
   return plan;
 }
 
-CLI::App* add_diff(CLI::App& app, DiffArguments& a) {
-  auto* diff = app.add_subcommand("diff", "Compare two recordings or two checkpoints");
-  diff->add_option("REFERENCE", a.reference)->required();
-  diff->add_option("CANDIDATE", a.candidate)->required();
-  diff->add_option("--calibrate", a.calibrate, "The reference, recorded again with --float64");
-  auto* rtol = diff->add_option("--rtol", a.rtol, "Allow this much, times the reference's value");
-  auto* atol = diff->add_option("--atol", a.atol, "Allow this much");
-  diff->add_flag("--exact", a.exact, "Allow no difference")->excludes(rtol, atol);
-  diff->add_option("--ignore", a.ignore, "Leave out names that match this glob")
-      ->allow_extra_args(false);
-  diff->add_option("--rename", a.rename, "Rewrite names: REGEX=TEXT")->allow_extra_args(false);
-  diff->add_option("--place", a.place, "Declare how a recorded tensor is split: GLOB=PLACEMENT")
-      ->allow_extra_args(false);
-  diff->add_flag("--json", a.json, "Print JSON");
-  diff->add_option("--html", a.html, "Also write the report as one web page");
-  return diff;
-}
-
-CLI::App* add_explain(CLI::App& app, ExplainArguments& a) {
-  auto* explain = app.add_subcommand("explain", "Find the first fault in a trace of collectives");
-  explain->add_option("TRACE_DIR", a.trace)->required();
-  explain->add_flag("--json", a.json, "Print JSON");
-  return explain;
-}
-
 /// By default glibc returns each step's tensors to the system, and faults them in again in the
 /// next.
 void keep_freed_memory() {
@@ -93,30 +69,18 @@ int run(int argc, char** argv) {
   const auto* verify = add_run(app, Command::Verify, run_arguments);
   const auto* train = add_run(app, Command::Train, run_arguments);
   const auto* plan = add_plan(app, plan_arguments);
-  DiffArguments diff_arguments;
-  ExplainArguments explain_arguments;
-  const auto* diff = add_diff(app, diff_arguments);
-  add_explain(app, explain_arguments);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? kDone : kBadInput;
-  }
-  if (verify->parsed() || train->parsed()) keep_freed_memory();
-  if (verify->parsed()) return run_verify(run_arguments);
-  if (train->parsed()) return run_train(run_arguments);
-  if (plan->parsed()) return run_plan(plan_arguments);
-  return diff->parsed() ? run_diff(diff_arguments) : run_explain(explain_arguments);
+  app.add_subcommand("diff", kDiffSummary);
+  app.add_subcommand("explain", kExplainSummary);
+  return parse_and_run(app, argc, argv, [&] {
+    if (verify->parsed() || train->parsed()) keep_freed_memory();
+    if (verify->parsed()) return run_verify(run_arguments);
+    if (train->parsed()) return run_train(run_arguments);
+    if (plan->parsed()) return run_plan(plan_arguments);
+    fail("the command must be the first argument");
+  });
 }
 
 }  // namespace
 }  // namespace rankwise::cli
 
-int main(int argc, char** argv) {
-  try {
-    return rankwise::cli::run(argc, argv);
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "rankwise: {}\n", error.what());
-    return rankwise::cli::kBadInput;
-  }
-}
+int main(int argc, char** argv) { return rankwise::cli::run(argc, argv); }

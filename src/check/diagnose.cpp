@@ -233,6 +233,22 @@ std::optional<Diagnosis> test_update(const Evidence& evidence, const TensorView&
       {ours, theirs, our_tiling, their_tiling, evidence.degrees, change, std::min(leeway, 0.25)});
 }
 
+/// Whether the difference is the same in every row, to within the L2 distance `allowed`.
+bool differ_by_one_row(const Tiling& candidate, const Tiling& reference, double allowed) {
+  constexpr int64_t kFewestRows = 4;
+  const Shape& shape = reference.shape();
+  if (shape.size() < 2 || element_count(shape) < kFewestRows * shape.back()) return false;
+  std::vector<double> row;
+  double squares = 0;
+  return for_each_block(candidate, reference, [&](int64_t first, auto ours, auto theirs) {
+    for (int64_t i = 0; i < std::ssize(ours); ++i) {
+      if (first + i < shape.back()) row.push_back(ours[i] - theirs[i]);
+      squares += std::pow(ours[i] - theirs[i] - row[(first + i) % shape.back()], 2);
+    }
+    return squares <= allowed * allowed;
+  });
+}
+
 /// `tensor` with each distinct replica as a term of its own, and how many there are at most.
 std::pair<ShardedTensor, int> with_replicas_as_terms(const ShardedTensor& tensor) {
   ShardedTensor sum{.shape = tensor.shape, .dtype = tensor.dtype};
@@ -310,6 +326,9 @@ Diagnosis diagnose_replicas(const ShardedTensor& candidate, const ShardedTensor&
   // Replicas that are each the reference, or a multiple of it, add up to a multiple too.
   if (is_multiple(first, 1)) return {Cause::ReplicasDiffer, {}, ""};
   if (is_multiple(sum, distinct)) return unreduced("mean is the reference");
+  if (differ_by_one_row(sum, theirs, 2 * relative * total.reference_norm())) {
+    return unreduced("sum is the reference but for a bias");
+  }
   const double slope = total.slope();
   if (is_multiple(sum, slope) && !is_multiple(first, compare(first, theirs).slope())) {
     return unreduced(fmt::format("sum is {:.4g} times the reference", slope));

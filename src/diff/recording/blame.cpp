@@ -28,26 +28,32 @@ bool is_made_good(const Outputs& outputs, size_t index) {
   });
 }
 
+bool ranks_disagree(const Output& differing) {
+  const Cause cause = differing.judgement->finding->cause;
+  return cause == Cause::ReplicasDiffer || cause == Cause::Unreduced;
+}
+
 /// The first output from which the rest of forward does not recover.
 std::optional<size_t> first_fault(const Outputs& outputs, bool loss_differs) {
   const Output* last = last_compared(outputs);
   if (last == nullptr || last->match == Match::Full) return std::nullopt;
   if (last->match == Match::Partial && !loss_differs) return std::nullopt;
-  size_t index = 0;
-  while (index < outputs.size() &&
-         (outputs[index].match != Match::Differs || is_made_good(outputs, index))) {
-    ++index;
+  std::vector<size_t> faults;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].match == Match::Differs && !is_made_good(outputs, i)) faults.push_back(i);
   }
-  // If the ranks still disagree after a partial sum, then it was never reduced.
-  if (index < outputs.size()) {
-    const Cause cause = outputs[index].judgement->finding->cause;
-    if (cause != Cause::ReplicasDiffer && cause != Cause::Unreduced) return index;
+  // Ranks that agree again in the next output were entitled to differ before it.
+  if (!faults.empty() && !ranks_disagree(outputs[faults[0]])) return faults[0];
+  if (faults.size() > 1 && !ranks_disagree(outputs[faults[1]]) &&
+      outputs[faults[1]].is_replicated) {
+    return faults[1];
   }
-  std::optional<size_t> fault = index < outputs.size() ? std::optional(index) : std::nullopt;
-  for (size_t i = index; i-- > 0 && outputs[i].match != Match::Full;) {
+  // If they still disagree after a partial sum, then it was never reduced.
+  for (size_t i = faults.empty() ? outputs.size() : faults[0];
+       i-- > 0 && outputs[i].match != Match::Full;) {
     if (outputs[i].match == Match::Partial) return i;
   }
-  return fault;
+  return faults.empty() ? std::nullopt : std::optional(faults[0]);
 }
 
 /// The module in whose random numbers a difference at `fault` or, without one, in the loss may
@@ -69,9 +75,7 @@ bool is_unexplained(const Finding& finding) {
 bool output_is_wrong(const Outputs& outputs) {
   if (outputs.empty()) return false;
   const Output& last = outputs.back();
-  if (last.match != Match::Differs || !last.is_whole) return false;
-  const Cause cause = last.judgement->finding->cause;
-  return cause != Cause::ReplicasDiffer && cause != Cause::Unreduced;
+  return last.match == Match::Differs && last.is_whole && !ranks_disagree(last);
 }
 
 std::string doubt_about(const Forward& forward, const Judgements& judgements,

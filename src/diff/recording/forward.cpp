@@ -189,6 +189,7 @@ class ForwardJudge {
     // Rows that are alike, as in a broadcast, are all placed on the first; the rest is not judged.
     const Tiling tiling(*tensor);
     for (const Cell& cell : tiling.cells()) {
+      output.is_replicated |= !cell.terms.empty() && cell.terms[0].size() > 1;
       if (!cell.terms.empty()) continue;
       tensor->pieces.push_back(
           {calls[0]->rank, cell.origin, target->values.box(cell.origin, cell.shape)});
@@ -228,7 +229,8 @@ class ForwardJudge {
 
   /// An input is right if the ranks' inputs, under whatever names, hold all of it between them.
   void judge_input(const Entry& first) {
-    const Subject subject{step_, Kind::Input, first.name};
+    const bool is_positional = first.name.find_first_of("0123456789") == 0;
+    const Subject subject{step_, Kind::Input, (is_positional ? "args." : "") + first.name};
     const auto whole =
         joined(pairing_.reference, calls_of(pairing_.reference, first, 0, first.name));
     if (!whole || whole->numel() == 0) return;

@@ -31,6 +31,8 @@ struct Output {
   bool random = false;
   /// Every rank has it in the reference's shape, so there is no doubt about its placement.
   bool is_whole = false;
+  /// Several ranks hold the same part of it.
+  bool is_replicated = false;
 };
 
 struct Forward {

@@ -27,7 +27,10 @@ std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& we
   if (held.is_misshapen) return not_checked("they are not placed as their weights are");
   const bool has_gap = Tiling(held.tensor).gap() != nullptr;
   // A program may clip some gradients by torch's functions, and the rest by hand.
-  if (entry.role == Role::Unclipped && has_gap) return std::nullopt;
+  if (entry.role == Role::Unclipped && has_gap) {
+    const Assembly later = assemble(pairing.candidate, weight, Role::Gradient, entry.step);
+    if (Tiling(later.tensor).gap() == nullptr) return std::nullopt;
+  }
   if (has_gap && norm_of(reference) == 0 && held.entries.empty()) return std::nullopt;
 
   Judgement judgement =

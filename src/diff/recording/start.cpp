@@ -24,6 +24,18 @@ bool are_all_alike(const Run& run, const Entries& entries) {
          });
 }
 
+/// Whether `whole` both begins and ends with `part`, as a constant does. Its shards are then alike.
+bool repeats(const TensorView& whole, const TensorView& part) {
+  if (whole.shape.size() != part.shape.size()) return false;
+  Shape last = whole.shape;
+  std::ranges::transform(last, part.shape, last.begin(), std::minus<>());
+  const auto lies_at = [&](const Shape& origin) {
+    return Region{origin, part.shape}.lies_within(whole.shape) &&
+           compare(part, whole.box(origin, part.shape)).outside == 0;
+  };
+  return lies_at(Shape(last.size())) && lies_at(last);
+}
+
 /// Nothing if the weight may be right, in a layout that was not understood.
 std::optional<Judgement> judge_weight(const Run& reference, const Run& candidate,
                                       const Weight& weight, bool may_be_elsewhere) {
@@ -34,6 +46,7 @@ std::optional<Judgement> judge_weight(const Run& reference, const Run& candidate
   const Entries& parts = weight.strays.empty() ? held.entries : weight.strays;
   if (has_gap && (held.entries.empty() || weight.strays.empty()) &&
       are_all_alike(candidate, parts) && element_count(parts[0]->shape) < whole.numel()) {
+    if (repeats(whole, candidate.values(*parts[0]))) return std::nullopt;
     return failure(subject, Cause::Missing,
                    fmt::format("has the same shard on {}, so the rest of it is on none",
                                list_ranks(ranks_of(parts))),

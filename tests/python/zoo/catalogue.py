@@ -100,7 +100,7 @@ BUGS = [
     Bug("by_hand", "reduces in bf16", "gradient", "precision"),
     Bug("fsdp", "reduces in bf16", "gradient", "precision"),
     Bug("by_hand", "overflows fp16", "gradient", "nonfinite"),
-    Bug("by_hand", "reads a bucket before its reduction ends", "gradient", "unreduced"),
+    Bug("by_hand", "reads a bucket before its reduction ends", "gradient", "replicas_differ"),
     # Checkpoints.
     Bug("tensor", "loads a fused bias without merging it", "weight", "permuted", step=0),
     Bug("by_hand", "loads a square weight transposed", "weight", "transposed", step=0),

@@ -1,11 +1,10 @@
-#include <malloc.h>
-
 #include <CLI/CLI.hpp>
 
 #include "base/fail.h"
 #include "cli/app.h"
 #include "cli/commands.h"
 #include "cli/run_arguments.h"
+#include "train/tensor_memory.h"
 
 namespace rankwise::cli {
 namespace {
@@ -49,16 +48,6 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& a) {
   return plan;
 }
 
-/// By default glibc returns each step's tensors to the system, and faults them in again in the
-/// next.
-void keep_freed_memory() {
-#ifdef __GLIBC__
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 1 << 30);
-  mallopt(M_TOP_PAD, 64 << 20);
-#endif
-}
-
 int run(int argc, char** argv) {
   CLI::App app("Trains across many ranks, and checks that the result is the serial one",
                "rankwise");
@@ -72,7 +61,7 @@ int run(int argc, char** argv) {
   app.add_subcommand("diff", kDiffSummary);
   app.add_subcommand("explain", kExplainSummary);
   return parse_and_run(app, argc, argv, [&] {
-    if (verify->parsed() || train->parsed()) keep_freed_memory();
+    if (verify->parsed() || train->parsed()) keep_tensor_memory();
     if (verify->parsed()) return run_verify(run_arguments);
     if (train->parsed()) return run_train(run_arguments);
     if (plan->parsed()) return run_plan(plan_arguments);

@@ -130,20 +130,21 @@ void print_timeline(const Plan& plan) {
 }
 
 void print_memory(const std::vector<RankMemory>& memory) {
-  std::map<std::array<int64_t, 3>, std::vector<int>, std::greater<>> ranks_by_bytes;
+  std::vector<std::pair<std::string, std::vector<int>>> lines;
+  std::map<std::string, size_t> line_of;
   for (int rank = 0; rank < std::ssize(memory); ++rank) {
-    ranks_by_bytes[{memory[rank].parameters, memory[rank].gradients, memory[rank].optimizer}]
-        .push_back(rank);
+    const auto& [parameters, gradients, optimizer] = memory[rank];
+    const auto sizes = fmt::format("{:>10} {:>10} {:>10}", human_bytes(parameters),
+                                   human_bytes(gradients), human_bytes(optimizer));
+    if (line_of.emplace(sizes, lines.size()).second) lines.push_back({sizes, {}});
+    lines[line_of[sizes]].second.push_back(rank);
   }
   fmt::print("  {:>10} {:>10} {:>10}  ranks\n", "parameters", "gradients", "optimizer");
-  size_t lines = 0;
-  for (const auto& [bytes, ranks] : ranks_by_bytes) {
-    if (lines++ == kMostLines) break;
-    fmt::print("  {:>10} {:>10} {:>10}  {}\n", human_bytes(bytes[0]), human_bytes(bytes[1]),
-               human_bytes(bytes[2]),
+  for (const auto& [sizes, ranks] : std::span(lines).first(std::min(lines.size(), kMostLines))) {
+    fmt::print("  {}  {}\n", sizes,
                abridged(ranks, 8, [](int rank) { return std::to_string(rank); }));
   }
-  print_rest(ranks_by_bytes.size(), "sizes");
+  print_rest(lines.size(), "sizes");
 }
 
 void print_text(const Plan& plan) {

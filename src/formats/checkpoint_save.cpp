@@ -122,9 +122,13 @@ std::string write_checkpoint_shards(const fs::path& staging, int rank,
   manifest.headers[rank] = header_checksum_of(file);
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string& key = entries[i].name;
+    // From memory where it can be: reading the file back would count it again as resident.
+    const TensorView& local = shards[i].local;
+    const TensorView& stored = written.tensors.at(key);
+    const TensorView& dense = local.strides == stored.strides ? local : stored;
     Manifest one;
-    one.tensors[shards[i].name] = {
-        entries[i].dtype, {{rank, key, shards[i].shard, checksum_of(written.tensors.at(key))}}};
+    one.tensors[shards[i].name] = {entries[i].dtype,
+                                   {{rank, key, shards[i].shard, checksum_of(dense)}}};
     manifest.merge(one);
   }
   return manifest.text();

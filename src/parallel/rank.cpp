@@ -15,7 +15,24 @@ at::Tensor bytes_of(const std::string& text, c10::Device device) {
 }
 
 std::string text_of(const at::Tensor& bytes) {
+  if (bytes.numel() == 0) return {};
   return {static_cast<const char*>(bytes.cpu().const_data_ptr()), bytes.nbytes()};
+}
+
+Shape lengths_of(const Group& group, const std::string& text, c10::Device device) {
+  const auto sizes = group.all_gather(at::full({1}, std::ssize(text), at::kLong).to(device)).cpu();
+  return {sizes.const_data_ptr<int64_t>(), sizes.const_data_ptr<int64_t>() + group.size()};
+}
+
+std::vector<std::string> texts_of(const at::Tensor& bytes, const Shape& lengths) {
+  const std::string joined = text_of(bytes);
+  std::vector<std::string> texts;
+  size_t start = 0;
+  for (const int64_t length : lengths) {
+    texts.push_back(joined.substr(start, length));
+    start += length;
+  }
+  return texts;
 }
 
 }  // namespace
@@ -38,14 +55,17 @@ const Group& Rank::group(const std::vector<Axis>& axes) {
 
 std::vector<std::string> all_gather_text(const Group& group, const std::string& text,
                                          c10::Device device) {
-  const auto sizes = group.all_gather(at::full({1}, std::ssize(text), at::kLong).to(device)).cpu();
-  const Shape lengths(sizes.const_data_ptr<int64_t>(),
-                      sizes.const_data_ptr<int64_t>() + group.size());
-  std::vector<std::string> texts;
-  for (const auto& part : group.all_gather(bytes_of(text, device), lengths).split(lengths)) {
-    texts.push_back(text_of(part));
-  }
-  return texts;
+  const Shape lengths = lengths_of(group, text, device);
+  return texts_of(group.all_gather(bytes_of(text, device), lengths), lengths);
+}
+
+std::vector<std::string> gather_text(const Group& group, const std::string& text,
+                                     c10::Device device) {
+  Shape received = lengths_of(group, text, device);
+  if (group.rank() > 0) received.assign(group.size(), 0);
+  Shape sent(group.size());
+  sent[0] = std::ssize(text);
+  return texts_of(group.all_to_all(bytes_of(text, device), sent, received), received);
 }
 
 std::string broadcast_text(const Group& group, const std::string& text, c10::Device device) {

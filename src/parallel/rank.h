@@ -33,6 +33,9 @@ class Rank {
 /// Every rank's `text`, in rank order.
 std::vector<std::string> all_gather_text(const Group& group, const std::string& text,
                                          c10::Device device);
+/// The same on rank 0, and empty texts elsewhere.
+std::vector<std::string> gather_text(const Group& group, const std::string& text,
+                                     c10::Device device);
 /// The `text` of rank 0.
 std::string broadcast_text(const Group& group, const std::string& text, c10::Device device);
 /// The sum of every rank's `value`.

@@ -39,7 +39,7 @@ void EngineCore::save(const std::filesystem::path& run_folder, int keep,
   const std::string staging = broadcast_text(
       everyone, me == 0 ? stage_checkpoint(run_folder, steps).string() : "", rank.device());
   const auto parts =
-      all_gather_text(everyone, write_checkpoint_shards(staging, me, shards), rank.device());
+      gather_text(everyone, write_checkpoint_shards(staging, me, shards), rank.device());
   if (me == 0) {
     nlohmann::json state{{"steps", steps}, {"updates", updates}, {"run", extra}};
     if (options.dtype == at::kHalf) state["loss_scale"] = loss_scale;

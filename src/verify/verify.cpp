@@ -84,7 +84,7 @@ class Trial {
       own.push_back(
           {choice.name, {count_examples(batch) * batch.rows_per_example, choice.values.size(1)}});
     }
-    const auto lists = all_gather_text(witnesses_, nlohmann::json(own).dump(), device_);
+    const auto lists = gather_text(witnesses_, nlohmann::json(own).dump(), device_);
     hear(probe.choices, [&](Referee& referee) {
       std::vector<Wanted> all;
       for (const std::string& list : lists) {

@@ -37,7 +37,9 @@ std::optional<size_t> swap_length(const Sites& sites, const Lane& a, const Lane&
   const size_t j = b.position_of(sequence);
   std::unordered_map<uint64_t, int> surplus;
   const auto count = [&](CallRef call, int change) {
-    if ((surplus[sites.identity(call)] += change) == 0) surplus.erase(sites.identity(call));
+    int& balance = surplus[sites.identity(call)];
+    balance += change;
+    if (balance == 0) surplus.erase(sites.identity(call));
   };
   for (size_t n = 0; n < std::min({kLongestSwap, a.size() - i, b.size() - j}); ++n) {
     if (a[i + n]->sequence != sequence + n || b[j + n]->sequence != sequence + n) break;

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
+
 #include <map>
 #include <unordered_map>
 
@@ -23,7 +23,7 @@ template <typename T>
 T take(std::string_view& bytes) {
   if (bytes.size() < sizeof(T)) fail("it ends inside a record");
   T value;
-  std::memcpy(&value, bytes.data(), sizeof(T));
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof(T));
   bytes.remove_prefix(sizeof(T));
   return value;
 }

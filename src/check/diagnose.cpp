@@ -80,6 +80,8 @@ struct Evidence {
   Comparison comparison;
   /// Relative. Never above half of the error, or any cause would fit.
   double leeway;
+  /// Not even rounding lies between the two.
+  bool is_exact = false;
 };
 
 std::optional<Diagnosis> test_nonfinite(const Evidence& evidence) {
@@ -173,12 +175,12 @@ std::optional<Diagnosis> test_transposed(const Evidence& evidence) {
 
 std::optional<Diagnosis> test_permuted(const Evidence& evidence) {
   const Comparison& comparison = evidence.comparison;
-  const double allowed = evidence.leeway * comparison.reference_norm();
+  const double allowed = evidence.is_exact ? 0 : evidence.leeway * comparison.reference_norm();
   // Reordering keeps the norm, to which noise adds, and moves elements by more than their last
   // digits.
   const long double growth = comparison.candidate_squares - comparison.reference_squares;
   const bool keeps_norm = std::abs(comparison.candidate_norm() - comparison.reference_norm()) <=
-                              allowed + 1e-12 * comparison.reference_norm() &&
+                              allowed + 1e-11 * comparison.reference_norm() &&
                           std::abs(growth) <= comparison.difference_squares / 2;
   const double moved = comparison.relative_error() *
                        std::sqrt(static_cast<double>(comparison.count) / (comparison.outside + 1));
@@ -287,7 +289,8 @@ Diagnosis diagnose(const ShardedTensor& candidate, const ShardedTensor& referenc
                           theirs,
                           options.degrees,
                           comparison,
-                          std::min({relative, comparison.relative_error() / 2, 0.25})};
+                          std::min({relative, comparison.relative_error() / 2, 0.25}),
+                          options.allowed == 0 && candidate.dtype == reference.dtype};
   if (auto diagnosis = test_nonfinite(evidence)) return *diagnosis;
   if (options.before) {
     if (auto diagnosis = test_update(evidence, *options.before)) return *diagnosis;

@@ -27,12 +27,14 @@ def measure(zoo: Zoo, dtype: torch.dtype, seeds: int) -> None:
     buggy: Counter[str] = Counter()
     named = 0
     for number, bug in enumerate(BUGS):
+        if bug.cause == "precision" and dtype == torch.bfloat16:
+            continue  # reducing in bf16 changes nothing in a bf16 run
         report = zoo.report(bug.program, bug.name, seed=number % seeds, dtype=dtype)
         buggy[report.verdict] += 1
         is_named = bool(report.findings) and bug.is_named_by(report.findings[0])
         named += is_named
         if not is_named:
-            found = report.findings[0].cause if report.findings else report.verdict
+            found = report.findings[0] if report.findings else report.verdict
             print(f"{dtype}: {bug.program} {bug.name}: {found}", file=sys.stderr)
 
     def row(runs: str, verdicts: Counter[str], rest: str) -> None:

@@ -29,7 +29,7 @@ class Draws:
 
     def _charge_innermost(self) -> None:
         before, self._states = self._states, [torch.get_rng_state()]
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self._states.append(torch.cuda.get_rng_state())
         if self._calls and not all(map(torch.equal, before, self._states)):
             self._calls[-1].drew = True

@@ -101,7 +101,8 @@ def compare(
 
 def _finding(fields: dict[str, Any]) -> Finding:
     # JSON holds the numbers that are not finite as strings.
-    return Finding(**fields | {key: float(fields[key]) for key in ("error", "allowed")})
+    fields.update(error=float(fields["error"]), allowed=float(fields["allowed"]))
+    return Finding(**fields)
 
 
 @dataclass

@@ -50,8 +50,8 @@ std::optional<size_t> first_fault(const Outputs& outputs, bool loss_differs) {
   }
   // If they still disagree after a partial sum, then it was never reduced.
   for (size_t i = faults.empty() ? outputs.size() : faults[0];
-       i-- > 0 && outputs[i].match != Match::Full;) {
-    if (outputs[i].match == Match::Partial) return i;
+       i > 0 && outputs[i - 1].match != Match::Full; --i) {
+    if (outputs[i - 1].match == Match::Partial) return i - 1;
   }
   return faults.empty() ? std::nullopt : std::optional(faults[0]);
 }

@@ -138,7 +138,8 @@ class ForwardJudge {
       std::optional<Shard> shard;
       if (call->shard && call->shard->whole == target.values.shape) {
         shard = call->shard;
-      } else if ((shard = locate(local, target.values, {std::min(2 * relative, 0.1), hints}))) {
+      } else if (auto found = locate(local, target.values, {std::min(2 * relative, 0.1), hints})) {
+        shard = std::move(found);
         remember(*call, *shard);
       } else {
         shard = likeliest(local, target.values, hints);
@@ -157,7 +158,7 @@ class ForwardJudge {
     output.match = output.judgement->passed() ? Match::Full : Match::Differs;
     if (output.match == Match::Full) return tensor;
     if (output.judgement->finding->cause != Cause::Unreduced) return std::nullopt;
-    const ShardedTensor sum = sum_of_replicas(tensor);
+    ShardedTensor sum = sum_of_replicas(tensor);
     Rule of_terms = target.rule;
     of_terms.allowed *= 2;
     Judgement of_sum = judge(subject, sum, target.values, of_terms);

@@ -280,7 +280,7 @@ std::optional<Shard> locate(const TensorView& local, const TensorView& whole,
     return found && least == 0;
   });
   for (size_t dim = 0; dim < options.size() && !found; ++dim) {
-    if (local.shape[dim] == whole.shape[dim] && !(dim == 0 && search.reorders)) continue;
+    if (local.shape[dim] == whole.shape[dim] && (dim > 0 || !search.reorders)) continue;
     found = locate_slices(local, whole, dim, options, search.tolerance);
   }
   return found;

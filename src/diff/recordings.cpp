@@ -108,8 +108,7 @@ Report diff_recordings(const std::filesystem::path& reference_folder,
                        const std::filesystem::path& candidate_folder,
                        const RecordingDiffOptions& options) {
   for (const double limit : {options.rtol.value_or(0), options.atol.value_or(0)}) {
-    if (!(limit >= 0 && std::isfinite(limit)))
-      fail("a tolerance is {}: give a number from 0", limit);
+    if (limit < 0 || !std::isfinite(limit)) fail("a tolerance is {}: give a number from 0", limit);
   }
   const NameRules rules(options.ignore, options.rename);
   const Declarations declared(options.place);

@@ -30,6 +30,8 @@ bool lies_in(const fs::path& inner, const fs::path& outer) {
   return !relative.empty() && *relative.begin() != "..";
 }
 
+fs::path shortened(const fs::path& path) { return lies_in(path, ".") ? fs::proximate(path) : path; }
+
 }  // namespace
 
 RunFolder::RunFolder(const Settings& settings, const std::optional<Checkpoint>& resumed)
@@ -37,7 +39,7 @@ RunFolder::RunFolder(const Settings& settings, const std::optional<Checkpoint>& 
   const fs::path shelf = resumed ? fs::canonical(resumed->folder()).parent_path() : fs::path();
   if (path_.empty())
     path_ =
-        shelf.filename() == "checkpoints" ? fs::proximate(shelf.parent_path()) : unused_folder();
+        shelf.filename() == "checkpoints" ? shortened(shelf.parent_path()) : unused_folder();
   const std::string where = printable(path_.string());
   if (fs::exists(path_) && !fs::is_directory(path_))
     fail("--out {} is a file. Give a folder.", where);

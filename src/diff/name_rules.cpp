@@ -23,8 +23,9 @@ bool matches(const std::string& glob, const std::string& name) {
 std::string replacement_from(std::string_view text) {
   std::string replacement;
   for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\\' && i + 1 < text.size() && text[++i] >= '0' && text[i] <= '9') {
-      replacement += "$0";
+    if (text[i] == '\\' && i + 1 < text.size()) {
+      ++i;
+      if (text[i] >= '0' && text[i] <= '9') replacement += "$0";
     }
     replacement += text[i];
   }

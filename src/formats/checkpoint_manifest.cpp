@@ -46,10 +46,11 @@ Shard shard_from(const Json& part, const Shape& whole, const std::string& what) 
     int64_t length = 0;
     for (size_t i = 0; i < bounds.size(); i += 2) {
       if (i + 1 == bounds.size() || bounds[i] > bounds[i + 1] || bounds[i + 1] > whole[d] ||
-          (length += bounds[i + 1] - bounds[i]) > whole[d]) {
+          bounds[i + 1] - bounds[i] > whole[d] - length) {
         fail("{} has a shard outside its shape {}", what, whole);
       }
       ranges.push_back({bounds[i], bounds[i + 1]});
+      length += ranges.back().size();
     }
     boxes *= std::max<size_t>(ranges.size(), 1);
     if (boxes > kMaxBoxes) fail("{} has a shard of more than {} boxes", what, kMaxBoxes);

@@ -66,11 +66,11 @@ void prune(const fs::path& checkpoints, const fs::path& newest, int keep) {
   const std::vector<Saved> saved = saved_in(checkpoints);
   int kept = 0;
   for (size_t i = saved.size(); i-- > 0;) {
-    if (i + 1 < saved.size() && saved[i + 1].step == saved[i].step && !saved[i].current) {
-      discard(saved[i].folder);
-    } else if ((kept > 0 || saved[i].folder == newest) && ++kept > keep && keep > 0) {
-      discard(saved[i].folder);
-    }
+    const bool replaced =
+        !saved[i].current && i + 1 < saved.size() && saved[i + 1].step == saved[i].step;
+    // Counting starts at the newest: a later step is from before the run was taken back.
+    if (!replaced && (kept > 0 || saved[i].folder == newest)) ++kept;
+    if (replaced || (keep > 0 && kept > keep)) discard(saved[i].folder);
   }
   sync_folder(checkpoints);
   remove_leftovers(checkpoints);

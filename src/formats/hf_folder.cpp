@@ -129,7 +129,7 @@ Names choose_files(const Names& files) {
     }
   }
   for (const auto& format : formats) {
-    const Names indexes = those(files, [&](const std::string& name) {
+    Names indexes = those(files, [&](const std::string& name) {
       return name.ends_with(kIndex) && format.second(name.substr(0, name.size() - kIndex.size()));
     });
     if (indexes.size() == 1) return indexes;

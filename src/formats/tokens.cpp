@@ -102,7 +102,7 @@ TensorView read_headerless(const Bytes& file, std::optional<int> width) {
 /// Megatron's pair is named by either file, or by what their names share.
 std::optional<std::string> megatron_prefix(const fs::path& path) {
   std::error_code ignored;
-  const std::string stem = fs::path(path).replace_extension().string();
+  std::string stem = fs::path(path).replace_extension().string();
   if (path.extension() == ".idx") return stem;
   if (path.extension() == ".bin" && fs::exists(stem + ".idx", ignored)) return stem;
   if (!fs::exists(path, ignored) && fs::exists(path.string() + ".idx", ignored)) return path;

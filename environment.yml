@@ -28,6 +28,7 @@ dependencies:
   - tokenizers=0.22
   # Tests and linters
   - gtest=1.18
+  - openmpi=5
   - pytest=9.1
   - transformers=5.9
   - clang-tools=22

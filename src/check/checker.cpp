@@ -107,6 +107,14 @@ void Checker::inconclusive(std::string reason) { add_once(state_->doubts, std::m
 
 void Checker::note(std::string text) { add_once(state_->report.notes, std::move(text)); }
 
+void Checker::retract(int step) {
+  Report& report = state_->report;
+  std::erase_if(report.measurements, [&](const Measurement& m) { return m.step == step; });
+  std::erase_if(report.findings, [&](const Finding& finding) { return finding.step == step; });
+  if (report.findings.empty()) report.error_map.reset();
+  state_->steps.erase(step);
+}
+
 bool Checker::diverged() const { return !state_->report.findings.empty(); }
 
 Report Checker::report() const {

@@ -52,6 +52,9 @@ class Checker {
   void inconclusive(std::string reason);
   void note(std::string text);
 
+  /// Forgets all that was judged in `step`, the latest, so that it can be judged again.
+  void retract(int step);
+
   bool diverged() const;
   Report report() const;
 

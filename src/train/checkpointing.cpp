@@ -72,7 +72,7 @@ void EngineCore::load(const Checkpoint& checkpoint) {
     fail("{} does not hold an engine's state ({}). Resume from another checkpoint.", where,
          printable(error.what()));
   }
-  batches_ = 0;
+  batches = 0;
 }
 
 }  // namespace rankwise

@@ -100,8 +100,8 @@ double EngineCore::run(const Batch& batch, bool training, Probe* probe) {
   const int64_t examples = count_examples(batch);
   const double terms = batch.loss_terms.value_or(examples);
   const double weight = terms > 0 ? 1 / terms : 0;
-  const RandomKey random = RandomKey(options.seed).with("dropout").with(steps).with(batches_);
-  if (training) ++batches_;
+  const RandomKey random = RandomKey(options.seed).with("dropout").with(steps).with(batches);
+  if (training) ++batches;
 
   const Stage stage{model, chunks_, options.hooks, [&] { gradients.take_from_autograd(); }};
   const double sum = run_actions(training ? training_actions_ : evaluation_actions_, stage,
@@ -140,7 +140,7 @@ StepResult EngineCore::finish_step(double grad_norm) {
   }
   if (options.dtype == at::kHalf) loss_scale.update(options.loss_scaling, result.skipped);
   ++steps;
-  batches_ = 0;
+  batches = 0;
   return result;
 }
 

@@ -55,6 +55,8 @@ class EngineCore {
   int64_t steps = 0;
   /// The steps that were not skipped.
   int64_t updates = 0;
+  /// Batches since the last step; each draws its own dropout masks.
+  int64_t batches = 0;
 
  private:
   std::vector<ParameterPtr> make_parameters();
@@ -62,8 +64,6 @@ class EngineCore {
   void find_ties();
 
   std::vector<Action> training_actions_, evaluation_actions_;
-  /// Batches since the last step; each draws its own dropout masks.
-  int64_t batches_ = 0;
   bool reduced_ = false;
 };
 

@@ -42,6 +42,25 @@ Settings anchored(Settings settings, int64_t seq_len) {
   return settings;
 }
 
+/// Shapes do not show every change of architecture: the number of heads, for one.
+void check_same_model(const Checkpoint& checkpoint, const Json& config) {
+  const Json saved = run_state(checkpoint).value("config", config);
+  Json both = saved;
+  both.update(config);
+  for (const auto& entry : both.items()) {
+    const std::string& key = entry.key();
+    const bool is_label =
+        key.ends_with("dtype") || key == "transformers_version" || key.starts_with('_');
+    if (is_label || saved.value(key, Json()) == config.value(key, Json())) continue;
+    fail(
+        "the checkpoint was trained with {} = {}, and the model's config now has {}. Give --model "
+        "the "
+        "folder that the run started from.",
+        printable(key), printable(saved.value(key, Json()).dump()),
+        printable(config.value(key, Json()).dump()));
+  }
+}
+
 void check_counts(const Settings& s) {
   for (const auto& [name, count] :
        {std::pair{"steps", s.steps.value_or(0)}, std::pair{"save-every", s.save_every},
@@ -104,9 +123,11 @@ class Training {
         folder_.log(metrics.json());
         listener_.on_step(metrics, last);
       }
+      check_is_alive(metrics, core_.steps == last);
       const bool stops =
           sum_over(core_.rank.everyone(), stop_requested() ? 1 : 0, core_.rank.device()) > 0;
-      if (stops || is_due(settings_.save_every))
+      // Weights that may be broken must not push out the last good checkpoint.
+      if (stops || core_.steps == last || (is_due(settings_.save_every) && lost_steps_ == 0))
         core_.save(folder_.path(), static_cast<int>(settings_.keep), state());
       if (stops && core_.steps < last) {
         return tell(
@@ -125,7 +146,21 @@ class Training {
 
   Json state() const {
     return {{"position", position_},
+            {"config", workload_.language_model.config},
             {"settings", saved_settings(anchored(settings_, workload_.seq_len))}};
+  }
+
+  /// An overflow in fp16 is routine while the loss scale can still back off. Others are not.
+  void check_is_alive(const StepMetrics& metrics, bool is_last) {
+    constexpr int kMostLostSteps = 10;
+    const bool can_back_off = metrics.loss_scale.value_or(0) > core_.options.loss_scaling.least;
+    lost_steps_ = metrics.result.skipped && !can_back_off ? lost_steps_ + 1 : 0;
+    if (lost_steps_ < kMostLostSteps && (!is_last || std::isfinite(metrics.loss))) return;
+    fail(
+        "the run has broken down: at step {} the loss is {} and the gradient's norm {}. Resume "
+        "from an "
+        "earlier checkpoint with a lower --lr or a wider --dtype.",
+        metrics.step, metrics.loss, metrics.result.grad_norm);
   }
 
   StepMetrics step() {
@@ -165,6 +200,8 @@ class Training {
   bool leads_;
   /// The sequences that training has seen.
   int64_t position_ = 0;
+  /// Skipped in a row.
+  int lost_steps_ = 0;
 };
 
 }  // namespace
@@ -196,9 +233,10 @@ void train(const Settings& settings, const std::optional<Checkpoint>& resumed,
       settings.engine_options(Layout::parse(settings.layout.empty() ? "" : settings.layout[0]));
   LaunchOptions launch_options = settings.launch_options();
   launch_options.catch_sigterm = true;
-  const Model architecture = open_architecture(settings.model).model;
-  check_options(architecture, options);
-  check_memory(architecture, options, launch_options, 0);
+  const LanguageModel architecture = open_architecture(settings.model);
+  if (resumed) check_same_model(*resumed, architecture.config);
+  check_options(architecture.model, options);
+  check_memory(architecture.model, options, launch_options, 0);
   RunFolder folder(settings, resumed);
   const Workload workload = open_workload(settings, !resumed);
 

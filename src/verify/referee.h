@@ -8,6 +8,7 @@
 #include "parallel/microbatch.h"
 #include "rankwise/engine.h"
 #include "train/engine_core.h"
+#include "verify/references.h"
 
 namespace rankwise {
 
@@ -41,65 +42,33 @@ class Referee {
   Agenda choices(const std::vector<Wanted>& made);
   /// Runs the references on `batch`. `grad_norm` is the run's.
   Agenda forward_and_backward(const Batch& batch, double grad_norm);
+  /// Whether those found a fault so slight that it may be bad luck in the measured noise.
+  bool has_doubts() const { return in_doubt_; }
+  /// Judges the same again, after measuring the noise more thoroughly.
+  Agenda second_opinion(const Batch& batch, double grad_norm);
   /// Replays the update on the run's gradients, and leaves the references in the run's state.
   Agenda update(double grad_norm);
-  void finish_step(double grad_norm);
+  void finish_step(double grad_norm) { references_.finish_step(grad_norm); }
 
   /// Whether further checks would tell nothing.
   bool decided() const { return checker_.diverged() || unfair_; }
   Report report();
 
  private:
-  /// The world of a serial run.
-  class Alone final : public World {
-   public:
-    explicit Alone(c10::Device device) : device_(device) {}
-    int rank() const override { return 0; }
-    int size() const override { return 1; }
-    c10::Device device() const override { return device_; }
-    Seconds timeout() const override { return {}; }
-    c10::intrusive_ptr<c10d::Backend> connect(const std::string& name,
-                                              const std::vector<int>& members,
-                                              Seconds timeout) override;
-
-   private:
-    c10::Device device_;
-  };
-
-  struct Outcome {
-    Probe probe;
-    at::Tensor loss;
-    double grad_norm = 0;
-  };
-
-  struct Expectation {
-    Subject subject;
-    at::Tensor reference;
-    Noise noise;
-  };
-
-  static void pool_noise(std::vector<Expectation>& expectations);
-  Outcome run_reference(Engine& engine, const Batch& batch);
-  Subject subject(Kind kind, std::string name) {
-    return {static_cast<int>(reference_.steps()) + 1, kind, std::move(name)};
-  }
+  int step() { return static_cast<int>(references_.reference().steps) + 1; }
+  Agenda judge_passes(Expectations expected, double grad_norm);
   /// Adds an item that reports a tensor which no rank holds, and passes any other to `judge`.
   void demand(Agenda& agenda, const std::string& key, const Subject& subject,
               const at::Tensor& like, Agenda::Handler judge);
-  Expectation expect(Kind kind, const std::string& name, const at::Tensor& reference,
-                     const at::Tensor& twin);
-  void demand_near(Agenda& agenda, const std::vector<Expectation>& expectations);
+  void demand_near(Agenda& agenda, const Expectation& expected);
   void demand_norm(Agenda& agenda);
-  /// In fp16, whether the step overflowed on either side, so that its gradients say nothing.
-  bool overflowed(double run_norm, double reference_norm);
+  void give_up(std::string reason);
 
   EngineOptions options_;
   Checker checker_;
-  Alone alone_;
-  /// In the run's dtype, and in the one that shows its rounding noise.
-  Engine reference_, twin_;
-  std::map<std::string, at::Tensor> choices_;
+  References references_;
   bool unfair_ = false;
+  bool in_doubt_ = false;
   bool saw_gradients_ = false;
 };
 

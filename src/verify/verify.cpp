@@ -54,11 +54,16 @@ class Trial {
     const double loss = run_.run(batch, true, &probe);
     const double norm = run_.finish_gradients();
     if (run_.model.experts > 0) impose_choices(probe, batch);
-    const auto references = [&](Referee& referee) {
-      const AllCores all_cores;
-      return referee.forward_and_backward(batch, norm);
+    const auto seen = passes(std::move(probe), loss, norm);
+    const auto hear_with = [&](auto references) {
+      return hear(seen, [&](Referee& referee) {
+        const AllCores all_cores;
+        return (referee.*references)(batch, norm);
+      });
     };
-    if (!hear(passes(std::move(probe), loss, norm), references)) return false;
+    if (!hear_with(&Referee::forward_and_backward)) {
+      if (!referee_says(&Referee::has_doubts) || !hear_with(&Referee::second_opinion)) return false;
+    }
 
     run_.apply(norm);
     const bool goes_on = hear(state(), [&](Referee& referee) { return referee.update(norm); });
@@ -75,7 +80,11 @@ class Trial {
  private:
   bool hear(const std::vector<Holding>& holdings, const std::function<Agenda(Referee&)>& agenda) {
     (referee_ ? agenda(*referee_) : Agenda()).hear(witnesses_, device_, holdings);
-    return sum_over(witnesses_, referee_ && referee_->decided() ? 1 : 0, device_) == 0;
+    return !referee_says(&Referee::decided);
+  }
+
+  bool referee_says(bool (Referee::*question)() const) {
+    return sum_over(witnesses_, referee_ && ((*referee_).*question)() ? 1 : 0, device_) > 0;
   }
 
   void impose_choices(const Probe& probe, const Batch& batch) {

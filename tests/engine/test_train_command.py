@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from engine_support import (
+    edit_config,
     hub_folder,
     json_lines,
     load,
@@ -121,6 +122,42 @@ def test_without_out_each_run_gets_a_new_folder(job, tmp_path):
         result = rankwise(*job, "--steps", 2, cwd=tmp_path)
         assert f"{name}/model" in result.stderr and "0:00 left" in result.stderr
         assert "tokens/s" in result.stdout
+
+
+def test_a_copied_checkpoint_does_not_make_its_surroundings_a_run(job, tmp_path):
+    rankwise(*job, "--steps", 1, "--out", tmp_path / "run")
+    shutil.copytree(tmp_path / "run" / "checkpoints", tmp_path / "checkpoints")
+    shutil.copytree(job[2], tmp_path / "model")
+    before = weights(tmp_path)
+    rankwise(
+        "train", "--resume", "checkpoints/step-1", "--model", "model", "--steps", 2, cwd=tmp_path
+    )
+    assert weights(tmp_path) == before != weights(tmp_path / "rankwise-run")
+    edit_config(tmp_path / "model", n_head=2)
+    assert "n_head = 6" in refusal("train", "--resume", "run", "--model", "model", cwd=tmp_path)
+
+
+def test_rewinding_drops_the_abandoned_steps(job, tmp_path):
+    rankwise(*job, "--steps", 6, "--save-every", 2, "--out", tmp_path)
+    rankwise("train", "--resume", tmp_path / "checkpoints" / "step-2", "--overwrite", "--steps", 3)
+    rankwise("train", "--resume", tmp_path, "--steps", 5)
+    assert [line["step"] for line in logged(tmp_path)] == [1, 2, 3, 4, 5]
+
+
+def test_a_folder_takes_one_run_at_a_time(job, tmp_path):
+    words = ["rankwise", *map(str, job), "--out", tmp_path, "--steps", "1000000"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as run:
+        try:
+            run.stdout.readline()
+            assert "right now" in refusal(*job, "--out", tmp_path, "--overwrite")
+        finally:
+            run.kill()
+
+
+def test_a_run_that_breaks_down_fails_and_keeps_its_checkpoints(job, tmp_path):
+    job += ("--eps", 0, "--save-every", 1, "--out", tmp_path)  # unused positions divide 0 by 0
+    assert "broken down" in rankwise(*job, "--seq-len", 1, status=2).stderr
+    assert (tmp_path / "checkpoints" / "step-1").exists() and not (tmp_path / "model").exists()
 
 
 def test_a_flipped_byte_is_found_and_its_file_named(job, tmp_path):

@@ -64,6 +64,26 @@ def test_a_batch_whose_labels_are_all_ignored_proves_nothing(tmp_path):
     assert report["verdict"] == "inconclusive"
 
 
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("gpt2", "--batch 4 --steps 60 --lr 0.01"),  # a few tokens come to dominate the noise
+        ("llama", "--batch 4 --steps 60 --lr 0.003 --dtype fp64"),
+        ("llama", "--batch 1 --steps 60 --seq-len 2"),  # "ee" has no gradient for queries
+    ],
+)
+def test_no_false_alarm_as_a_model_learns(kind, flags, tmp_path):
+    model = save_tiny(tmp_path / "model", kind, vocab_size=256)
+    (model / "model.safetensors").unlink()
+    check_equal(["tp=2"], "--model", model, "--seq-len", 8, *flags.split())
+
+
+def test_a_reference_that_is_not_finite_proves_nothing(tmp_path):
+    model = save_tiny(tmp_path / "model", vocab_size=256)
+    flags = ("--model", model, "--eps", 0, "--seq-len", 1, "--layout", "tp=2")
+    assert json_lines("verify", *flags, status=3)[0]["verdict"] == "inconclusive"
+
+
 def test_a_sweep_prints_a_table(tmp_path):
     model, data = save_tiny(tmp_path / "model", "mixtral"), save_tokens(tmp_path / "ids.npy")
     lines = rankwise(

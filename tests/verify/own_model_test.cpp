@@ -95,6 +95,17 @@ TEST(OwnModel, AHandlerThatReducesAgainIsCaught) {
   EXPECT_NEAR(report.findings[0].factor.value_or(0), 3, 1e-4);
 }
 
+TEST(OwnModel, ASlightErrorSurvivesTheSecondOpinion) {
+  const double slight = 3 * check(of_our_layers(), "dp=2").sensitivity;
+  const auto nudge = [&](Engine& engine) {
+    if (engine.group("data").size() > 1) engine.parameters()[2].gradient.mul_(1 + slight);
+  };
+  const Report report = check(of_our_layers(), "dp=2", {.gradient_handlers = {nudge}});
+  ASSERT_EQ(report.findings.size(), 1);
+  EXPECT_EQ(report.findings[0].name, "a.up.weight");
+  EXPECT_EQ(report.findings[0].step, 1);
+}
+
 TEST(OwnModel, AWeightThatOneRankChangesBehindTheOptimizerIsCaught) {
   const auto meddle = [](Engine& engine) {
     if (engine.group("data").rank() == 1) engine.parameters()[2].value.mul_(1.0001);

@@ -60,6 +60,14 @@ target_include_directories(rankwise_private INTERFACE
 target_include_directories(rankwise_private SYSTEM INTERFACE
   ${FMT_INCLUDE_DIR} ${TOML_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(rankwise_private INTERFACE
-  FMT_HEADER_ONLY XXH_INLINE_ALL RANKWISE_VERSION="${PROJECT_VERSION}")
+  XXH_INLINE_ALL RANKWISE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rankwise_private INTERFACE
   hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Threads::Threads)
+
+# Compiling fmt into every file is slow, so link it where it comes with its headers.
+find_library(FMT_LIBRARY fmt PATHS ${FMT_INCLUDE_DIR}/../lib NO_DEFAULT_PATH)
+if(FMT_LIBRARY)
+  target_link_libraries(rankwise_private INTERFACE ${FMT_LIBRARY})
+else()
+  target_compile_definitions(rankwise_private INTERFACE FMT_HEADER_ONLY)
+endif()

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import json
 import os
 import threading
@@ -18,8 +19,8 @@ from rankwise import _record_hooks as hooks
 from rankwise._core import Ending, Error, RecordingWriter
 from rankwise._record_draws import Draws
 from rankwise._record_graph import graph_behind
-from rankwise._record_models import Models
-from rankwise._record_optimizers import parameters_of, settings_of, state_of
+from rankwise._record_models import Models, Samples
+from rankwise._record_optimizers import loss_scale_of, parameters_of, settings_of, state_of
 from rankwise._record_tensors import local_part, tensors_in
 
 DEFAULT_STEPS = 3
@@ -104,7 +105,13 @@ class Recorder:
         skip: list[str],
         activations: bool,
     ) -> None:
-        self._writer = RecordingWriter(folder, *_rank_and_world(), bool(only or skip))
+        # The program may change its working directory. The writer refuses an empty name.
+        folder = os.fspath(folder) and os.path.join(os.getcwd(), folder)
+        self._open = functools.partial(
+            RecordingWriter, folder, *_rank_and_world(), bool(only or skip)
+        )
+        self._writer = self._open()
+        self._samples: Samples | None = Samples()
         self._last_step = steps
         self._only, self._skip, self._activations = only, skip, activations
         self._process: int | None = os.getpid()
@@ -148,15 +155,23 @@ class Recorder:
             self._before_forward(module, a, k)
         self._in_forward = True
         try:
-            return self._watch(call, module, a, k)
+            output = self._watch(call, module, a, k)
         finally:
             self._in_forward = False
+        if self._samples and self._has_work:
+            self._samples.take(module)
+        return output
+
+    def settle_start(self) -> None:
+        """From here on, a change of the weights is training rather than setting up."""
+        self._samples = None
 
     def before_backward(self, roots: Any) -> None:
         if not self._stepping:
             self._finish_if_updated()
         if not self.is_on or hooks.in_shape_inference():
             return
+        self.settle_start()
         self._has_work = True
         for _, root in tensors_in(roots):
             if root.numel() == 1:
@@ -210,6 +225,13 @@ class Recorder:
             self._stepped.append(optimizer)
             self._is_updated = self._is_updated or not self._stepping
 
+    def after_overflow(self) -> None:
+        # Runs overflow in different steps, and the float64 run in none.
+        self._end(
+            Ending.FAILED,
+            "its GradScaler skipped a step, as gradients were not finite; lower init_scale",
+        )
+
     def before_manual_update(self) -> None:
         self._finish_if_updated()
         self._write_gradients(None)
@@ -218,6 +240,7 @@ class Recorder:
     def add_named(self, name: str, tensor: torch.Tensor) -> None:
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise Error(f"cannot add {name!r}, a {type(tensor).__name__}: give a name and a tensor")
+        self.settle_start()
         self._has_work = True
         self._write("named", name, tensor)
 
@@ -241,14 +264,29 @@ class Recorder:
             )
         if not self.is_on:
             return
+        if self._samples and self._has_work and self._samples.differ_from(module):
+            self._start_again()
         if self._models.adopt(module):
             self._write_initial_weights()
         if self._models.name_of(module) is not None:
             self._has_work = True
-            for path, tensor in tensors_in(args) + tensors_in(kwargs):
+            inputs = tensors_in(args) + tensors_in(kwargs)
+            # What is drawn before a pass's first module makes the batch.
+            if any(tensor.grad_fn is not None for _, tensor in inputs):
+                self._drew_unseen |= self._draws.since_last_module()
+            for path, tensor in inputs:
                 if not tensor.requires_grad:
                     self._write("input", path, tensor)
         self._calls.clear()
+
+    def _start_again(self) -> None:
+        """Drops a trial pass, after which the weights were broadcast or loaded."""
+        self._writer.end(Ending.FAILED, "")
+        self._writer = self._open()
+        self._samples = Samples()
+        self._drew_unseen = False
+        self._initial_weights.clear()
+        self._write_initial_weights()
 
     def _watch(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         name = self._models.name_of(module)
@@ -279,6 +317,7 @@ class Recorder:
     def _write_gradients(self, optimizer: Optimizer | None) -> None:
         if not self.is_on:
             return
+        self.settle_start()
         settings = {}
         if optimizer is not None:
             settings = settings_of(optimizer, depth=len(self._stepping) - 1)
@@ -292,7 +331,8 @@ class Recorder:
             how = settings.get(id(parameter))
             if how or id(parameter) not in self._with_gradient:
                 fields = {"optimizer": how} if how else {}
-                if self._write("gradient", names[0], parameter.grad, **fields):
+                scale = loss_scale_of(optimizer) if how else 1
+                if self._write("gradient", names[0], parameter.grad, scale, **fields):
                     self._with_gradient.add(id(parameter))
         self._writer.flush()
 
@@ -316,6 +356,7 @@ class Recorder:
     def _end(self, ending: Ending, reason: str) -> None:
         self._writer.end(ending, reason)
         self._process = None
+        self.settle_start()
         self._models = Models()
         self._optimizers.clear()
 
@@ -326,12 +367,14 @@ class Recorder:
 
         return (not self._only or matches(self._only)) and not matches(self._skip)
 
-    def _write(self, role: str, name: str, tensor: torch.Tensor | None, **fields: Any) -> bool:
+    def _write(
+        self, role: str, name: str, tensor: torch.Tensor | None, scale: float = 1, /, **fields: Any
+    ) -> bool:
         if not self.is_on or (role in _OF_MODULES_AND_WEIGHTS and not self._is_wanted(name)):
             return False
         local = local_part(tensor)
         if local is None:
             return False
         line = {"role": role, "step": self._step, "name": name} | fields | local.fields
-        self._writer.add(json.dumps(line), local.values)
+        self._writer.add(json.dumps(line), local.values if scale == 1 else local.values / scale)
         return True

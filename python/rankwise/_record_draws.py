@@ -27,9 +27,13 @@ class Draws:
             self._charge_innermost()
             self._calls.pop()
 
-    def _charge_innermost(self) -> None:
+    def since_last_module(self) -> bool:
+        """Whether anything was drawn since a module last began or returned."""
         before, self._states = self._states, [torch.get_rng_state()]
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self._states.append(torch.cuda.get_rng_state())
-        if self._calls and not all(map(torch.equal, before, self._states)):
+        return not all(map(torch.equal, before, self._states))
+
+    def _charge_innermost(self) -> None:
+        if self.since_last_module() and self._calls:
             self._calls[-1].drew = True

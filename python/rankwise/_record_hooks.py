@@ -55,6 +55,19 @@ def attach(recorder: "Recorder", stack: contextlib.ExitStack) -> None:
             recorder.before_backward(tensors)
         original(tensors, grad_tensors, *a, **k)
 
+    def differentiate(original: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
+        recorder.settle_start()
+        return original(*a, **k)
+
+    def scaled_step(
+        original: Callable[..., Any], scaler: Any, /, optimizer: Any, *a: Any, **k: Any
+    ) -> Any:
+        result = original(scaler, optimizer, *a, **k)
+        is_watched = recorder.is_on and scaler.is_enabled()
+        if is_watched and any(scaler._found_inf_per_device(optimizer).values()):
+            recorder.after_overflow()
+        return result
+
     def clip_to_norm(
         original: Callable[..., None],
         /,
@@ -77,6 +90,8 @@ def attach(recorder: "Recorder", stack: contextlib.ExitStack) -> None:
     # in which DTensor and hand-written layers reduce the output.
     intercept(stack, nn.Module, "_call_impl", recorder.call_module)
     intercept(stack, torch.autograd, "backward", backward)
+    intercept(stack, torch.autograd, "grad", differentiate)
+    intercept(stack, torch.GradScaler, "step", scaled_step)
     # clip_grad_norm_ looks up the first at each call, however the program imported it.
     intercept(stack, clip_grad, "_clip_grads_with_norm_", clip_to_norm)
     intercept(stack, nn.utils, "clip_grads_with_norm_", clip_to_norm)

@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from rankwise._record_tensors import local_part
+
+_SAMPLE = 256
+
 
 def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
@@ -72,6 +76,32 @@ class Models:
         for name, loose in self._loose.items():
             found.setdefault(id(loose), (loose, [name]))
         return list(found.values())
+
+
+class Samples:
+    """Some values of each trained weight, as the last call of its module left them."""
+
+    def __init__(self) -> None:
+        self._taken: dict[int, tuple[torch.Tensor, torch.Size, torch.Tensor]] = {}
+
+    def take(self, module: nn.Module) -> None:
+        self._taken |= {id(sample[0]): sample for sample in _samples_of(module)}
+
+    def differ_from(self, module: nn.Module) -> bool:
+        for parameter, shape, now in _samples_of(module):
+            _, old_shape, then = self._taken.get(id(parameter), (parameter, shape, now))
+            is_alike = (shape, now.dtype) == (old_shape, then.dtype)
+            if is_alike and not torch.allclose(now, then, rtol=0, atol=0, equal_nan=True):
+                return True
+        return False
+
+
+def _samples_of(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Size, torch.Tensor]]:
+    for parameter in module.parameters():
+        if parameter.requires_grad and (local := local_part(parameter)):
+            values = local.values.flatten()
+            sample = values[:: len(values) // _SAMPLE + 1].to("cpu", copy=True)
+            yield parameter, local.values.shape, sample
 
 
 def _sharded_by_unsharded(root: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:

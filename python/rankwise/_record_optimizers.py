@@ -29,6 +29,12 @@ def settings_of(optimizer: Optimizer, depth: int) -> dict[int, dict[str, Any]]:
     return settings
 
 
+def loss_scale_of(optimizer: Optimizer | None) -> float:
+    """What a GradScaler has left it to a fused optimizer to divide the gradients by."""
+    scale = getattr(optimizer, "grad_scale", None)
+    return float(scale) if scale is not None and hasattr(optimizer, "found_inf") else 1
+
+
 def state_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
     """The state that has a value for each element of `parameter`."""
     return {

@@ -1,6 +1,7 @@
 #include "check/checker.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
@@ -133,6 +134,16 @@ Report Checker::report() const {
                     "compare runs in "
                     "a wider dtype",
                     100 * report.sensitivity));
+  }
+  std::vector<std::string> blunt;
+  for (const auto& step : report.steps) {
+    if (step.sensitivity <= kBluntest) continue;
+    blunt.push_back(fmt::format("{:.0f}% in step {}", 100 * step.sensitivity, step.step));
+  }
+  if (!blunt.empty() && report.sensitivity <= kBluntest && !diverged()) {
+    report.notes.push_back(fmt::format(
+        "later steps were checked only bluntly: a gradient could pass though wrong by {}",
+        fmt::join(blunt, ", ")));
   }
   report.notes.insert(report.notes.begin(), doubts.begin(), doubts.end());
   report.verdict = diverged()       ? Verdict::Diverged

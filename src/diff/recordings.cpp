@@ -71,6 +71,8 @@ void judge_steps(const Pairing& pairing) {
   std::vector<std::string> unaligned;
   int step = 1;
   for (bool goes_on = true; step <= steps && goes_on && !checker.diverged(); ++step) {
+    for (Judgement& judgement : judge_stall(pairing, step)) checker.add(std::move(judgement));
+    if (checker.diverged()) break;
     pairing.allowances.begin_step(step);
     Forward forward = judge_forward(pairing, step);
     Judgements gradients = judge_gradients(pairing, step);

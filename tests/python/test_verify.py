@@ -278,3 +278,33 @@ def test_other_data_is_named_as_such():
     root = rankwise.verify(own_data, 2).findings[0]
     assert root.kind == "input"
     assert "other data" in root.detail
+
+
+def test_a_trial_pass_before_the_broadcast_is_dropped():
+    def tried(wrap=DistributedDataParallel):
+        torch.manual_seed(dist.get_rank())
+        model = regressor()
+        model(torch.zeros(1, 12))
+        torch.manual_seed(0)
+        backward(wrap(model))
+
+    report = rankwise.verify(tried, 2)
+    assert report, report
+    root = rankwise.verify(partial(tried, lambda model: model), 2).findings[0]
+    assert (root.step, root.cause) == (0, "replicas_differ")
+
+
+def test_draws_between_modules_are_inconclusive_but_not_those_of_the_batch():
+    def noisy(model, x):
+        hidden = model[0](x)
+        return model[2](hidden + torch.randn(hidden.shape))
+
+    report = rankwise.verify(partial(train, forward=noisy), 2)
+    assert report.verdict == "inconclusive", report
+    assert "drew random numbers" in report.notes[0]
+
+    def shifted(model, x):
+        model[0](torch.randn(2, 12))
+        return model[2](model[0](x + 0 * torch.randn(12)) + dist.get_world_size())
+
+    assert rankwise.verify(partial(train, forward=shifted), 2).verdict == "diverged"

@@ -7,6 +7,7 @@
 #include <iterator>
 
 #include "check/tiling.h"
+#include "diff/recording/updates.h"
 #include "numeric/convert.h"
 
 namespace rankwise::recording {
@@ -63,6 +64,10 @@ Judgements judge_role(const Pairing& pairing, Role role, int step) {
         pairing.checker.inconclusive(
             "some gradients were not checked, as their initial weights were not recorded");
       }
+      continue;
+    }
+    if (is_idle(pairing, *weight.mapped(), step)) {
+      pairing.checker.note("gradients were not compared in steps where no optimizer uses them");
       continue;
     }
     const Entry& entry = *pairing.reference.find(role, step, 0, first->name);

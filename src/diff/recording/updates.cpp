@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 
 #include "check/tiling.h"
@@ -19,6 +20,8 @@ struct Update {
   Slots<ShardedTensor> after;
   ShardedTensor gradient;
   const OptimizerSettings* settings = nullptr;
+  /// The gradient on each rank that steps it.
+  Entries steppers;
   bool is_misshapen = false;
 };
 
@@ -41,12 +44,39 @@ Update update_in(const Run& run, const Weight& weight, int step) {
   update.gradient = std::move(gradient.tensor);
   if (!gradient.entries.empty() && gradient.entries[0]->optimizer) {
     update.settings = &*gradient.entries[0]->optimizer;
+    update.steppers = std::move(gradient.entries);
   }
   return update;
 }
 
+bool has_optimizer(const Run& run, int step) {
+  return std::ranges::any_of(run.all(Role::Gradient, step),
+                             [](const Entry* entry) { return entry->optimizer.has_value(); });
+}
+
+/// Nothing if that was not recorded.
+std::optional<bool> moves_in(const Run& reference, const Weight& weight, int step) {
+  const Entry* before = reference.find(Role::Weight, step - 1, 0, weight.name());
+  const Entry* after = reference.find(Role::Weight, step, 0, weight.name());
+  if (before == nullptr || after == nullptr) return std::nullopt;
+  return !identical(reference.values(*before), reference.values(*after));
+}
+
+/// Adam and AdamW differ only in how they apply a weight decay.
+std::string_view algorithm_of(const OptimizerSettings& settings) {
+  if (settings.algorithm != "Adam" && settings.algorithm != "AdamW") return settings.algorithm;
+  const auto is_set = [&](const char* key) {
+    const auto found = settings.numbers.find(key);
+    return found != settings.numbers.end() && found->second != 0;
+  };
+  const bool decouples = settings.algorithm == "AdamW" || is_set("decoupled_weight_decay");
+  return decouples && is_set("weight_decay") ? "AdamW" : "Adam";
+}
+
 /// "; lr is 0.02, and 0.01 in the reference"
 std::string differences(const OptimizerSettings* ours, const OptimizerSettings* theirs) {
+  // A setting may have been held in fp32, and scheduled there.
+  constexpr double kLeeway = 1e-5;
   if (ours == nullptr || theirs == nullptr) {
     return ours == theirs
                ? ""
@@ -55,7 +85,7 @@ std::string differences(const OptimizerSettings* ours, const OptimizerSettings* 
   const auto difference = [](std::string_view key, const auto& a, const auto& b) {
     return fmt::format("; {} is {}, and {} in the reference", key, a, b);
   };
-  if (ours->algorithm != theirs->algorithm) {
+  if (ours->algorithm != theirs->algorithm && algorithm_of(*ours) != algorithm_of(*theirs)) {
     return difference("the optimizer", ours->algorithm, theirs->algorithm);
   }
   std::string text;
@@ -63,12 +93,56 @@ std::string differences(const OptimizerSettings* ours, const OptimizerSettings* 
                           "beta2", "eps", "amsgrad", "maximize", "step"}) {
     const auto a = ours->numbers.find(key);
     const auto b = theirs->numbers.find(key);
-    if (a != ours->numbers.end() && b != theirs->numbers.end() && a->second != b->second) {
+    if (a != ours->numbers.end() && b != theirs->numbers.end() &&
+        std::abs(a->second - b->second) > kLeeway * std::abs(b->second)) {
       text +=
           difference(a->first == "step" ? "the count of steps taken" : key, a->second, b->second);
     }
   }
+  if (text.empty() && algorithm_of(*ours) != algorithm_of(*theirs)) {
+    return difference("the optimizer", algorithm_of(*ours), algorithm_of(*theirs));
+  }
   return text;
+}
+
+/// A step can be smaller than the weight's rounding, as in bf16 or early in a warm-up. Its values
+/// then pass under any settings, and even with no optimizer.
+std::optional<Judgement> judge_settings(const Pairing& pairing, const Subject& subject,
+                                        const Weight& weight, const Update& ours,
+                                        const OptimizerSettings& theirs) {
+  std::string detail;
+  std::vector<int> ranks;
+  for (const Entry* stepper : ours.steppers) {
+    if (!stepper->optimizer) continue;
+    const OptimizerSettings& settings = *stepper->optimizer;
+    // An optimizer of the program's own may give a setting another meaning.
+    const bool are_comparable = settings.algorithm == theirs.algorithm ||
+                                (is_replayable(settings) && is_replayable(theirs));
+    std::string text = are_comparable ? differences(&settings, &theirs) : "";
+    if (text.empty()) continue;
+    if (detail.empty()) detail = std::move(text);
+    if (std::ranges::count(ranks, stepper->rank) == 0) ranks.push_back(stepper->rank);
+  }
+  if (!ranks.empty()) {
+    std::ranges::sort(ranks);
+    return failure(subject, Cause::Unknown, "was made with other settings" + detail, ranks);
+  }
+
+  const bool is_left_out =
+      ours.settings != nullptr
+          ? Tiling(ours.gradient).gap() != nullptr
+          : compare(Tiling(ours.after.at("")), Tiling(ours.before.at(""))).distance() == 0;
+  if (!is_left_out || moves_in(pairing.reference, weight, subject.step) != true)
+    return std::nullopt;
+  if (!has_optimizer(pairing.candidate, subject.step)) {
+    pairing.checker.inconclusive(
+        "some weights that the reference moves stayed where they were in an update by hand, which "
+        "rounding may explain");
+    return std::nullopt;
+  }
+  return failure(subject, Cause::NotUpdated,
+                 fmt::format("did not happen; no optimizer steps {} in the candidate",
+                             ours.settings != nullptr ? "a part of it" : "it"));
 }
 
 /// `settings` is null for a weight that the reference does not step.
@@ -119,23 +193,8 @@ std::optional<Judgement> judge_roughly(const Pairing& pairing, const Subject& su
   return std::nullopt;
 }
 
-Judgements judge_update(const Pairing& pairing, const Weight& weight, const Entry& entry) {
-  const Subject subject{entry.step, Kind::Update, weight.name()};
-  const Weight itself{weight.reference, {{weight.reference, whole_shard(entry.shape)}}};
-  const Update theirs = update_in(pairing.reference, itself, entry.step);
-  const Update ours = update_in(pairing.candidate, weight, entry.step);
-  if (!ours.before.contains("") || !ours.after.contains("") || !theirs.before.contains("") ||
-      !theirs.after.contains("") || ours.is_misshapen) {
-    pairing.checker.inconclusive(fmt::format(
-        "some updates were not checked, as the candidate did not record them in step {}",
-        entry.step));
-    return {};
-  }
-  const Tiling after(ours.after.at(""));
-  const Tiling reference(theirs.after.at(""));
-  pairing.allowances.note_drift(entry, compare(after, reference).distance());
-  if (pairing.has_strangers && ours.settings == nullptr && theirs.settings != nullptr) return {};
-
+Judgements judge_values(const Pairing& pairing, const Subject& subject, const Update& ours,
+                        const Update& theirs, const Entry& entry) {
   const auto is_known = [](const Update& u) { return !u.settings || is_replayable(*u.settings); };
   const bool lacks_state = !is_known(ours) && ours.before.size() < theirs.before.size();
   if (is_known(theirs) && !lacks_state) {
@@ -162,6 +221,29 @@ Judgements judge_update(const Pairing& pairing, const Weight& weight, const Entr
   return judgement ? Judgements{std::move(*judgement)} : Judgements{};
 }
 
+Judgements judge_update(const Pairing& pairing, const Weight& weight, const Entry& entry) {
+  const Subject subject{entry.step, Kind::Update, weight.name()};
+  const Weight itself{weight.reference, {{weight.reference, whole_shard(entry.shape)}}};
+  const Update theirs = update_in(pairing.reference, itself, entry.step);
+  const Update ours = update_in(pairing.candidate, weight, entry.step);
+  if (!ours.before.contains("") || !ours.after.contains("") || !theirs.before.contains("") ||
+      !theirs.after.contains("") || ours.is_misshapen) {
+    pairing.checker.inconclusive(fmt::format(
+        "some updates were not checked, as the candidate did not record them in step {}",
+        entry.step));
+    return {};
+  }
+  const Tiling after(ours.after.at(""));
+  const Tiling reference(theirs.after.at(""));
+  pairing.allowances.note_drift(entry, compare(after, reference).distance());
+  if (pairing.has_strangers && ours.settings == nullptr && theirs.settings != nullptr) return {};
+
+  Judgements judgements = judge_values(pairing, subject, ours, theirs, entry);
+  if (root_of(judgements) != nullptr || theirs.settings == nullptr) return judgements;
+  auto misset = judge_settings(pairing, subject, weight, ours, *theirs.settings);
+  return misset ? Judgements{std::move(*misset)} : judgements;
+}
+
 }  // namespace
 
 Judgements judge_updates(const Pairing& pairing, int step) {
@@ -172,6 +254,36 @@ Judgements judge_updates(const Pairing& pairing, int step) {
     }
   }
   return judgements;
+}
+
+Judgements judge_stall(const Pairing& pairing, int step) {
+  const Run& candidate = pairing.candidate;
+  if (!has_optimizer(candidate, step - 1) || !has_optimizer(pairing.reference, step) ||
+      candidate.all(Role::Loss, step).empty() || !candidate.all(Role::Weight, step).empty()) {
+    return {};
+  }
+  Judgements judgements;
+  for (const Weight& weight : pairing.weights) {
+    if (moves_in(pairing.reference, weight, step) != true) continue;
+    judgements.push_back(
+        failure({step, Kind::Update, weight.name()}, Cause::NotUpdated,
+                "did not happen; the candidate ran backward, but no optimizer stepped again"));
+  }
+  return judgements;
+}
+
+bool is_idle(const Pairing& pairing, const Weight& weight, int step) {
+  const auto is_held = [&](const Run& run, const Entry& initial) {
+    const Entry* gradient = run.find(Role::Gradient, step, initial.rank, initial.name);
+    return gradient != nullptr && gradient->optimizer.has_value();
+  };
+  return !is_held(pairing.reference, *weight.reference) &&
+         std::ranges::none_of(weight.holdings,
+                              [&](const Holding& holding) {
+                                return is_held(pairing.candidate, *holding.initial);
+                              }) &&
+         has_optimizer(pairing.reference, step) &&
+         moves_in(pairing.reference, weight, step) == false;
 }
 
 }  // namespace rankwise::recording

@@ -1,0 +1,109 @@
+"""rankwise.verify on what optimizers hold, how they are set, and whether they step."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
+from zoo.model import my_share
+
+import rankwise
+
+
+def regressor():
+    return nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 12))
+
+
+def loss_of(forward, dtype=torch.float32):
+    x, y = torch.randn(2, 16, 12).to(dtype)
+    return F.mse_loss(forward(my_share(x)), my_share(y))
+
+
+def train(algorithm=optim.AdamW, first=0, steps=3, dtype=torch.float32, **settings):
+    model = DistributedDataParallel(regressor().to(dtype))
+    optimizer = algorithm(list(model.parameters())[first:], **settings)
+    for step in range(3):
+        loss_of(model, dtype).backward()
+        if step < steps:
+            optimizer.step()
+        model.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "detail"),
+    [
+        ({"lr": 2e-4}, "unknown", "lr is 0.0002, and 0.0001 in the reference"),
+        ({"weight_decay": 0}, "unknown", "weight_decay is 0, and 0.01 in the reference"),
+        ({"first": 1}, "not_updated", "no optimizer steps it"),
+    ],
+)
+def test_an_update_smaller_than_rounding_is_held_to_its_settings(change, cause, detail):
+    honest = partial(train, dtype=torch.bfloat16, lr=1e-4)
+    root = rankwise.verify(partial(honest, **change), 2, reference=honest).findings[0]
+    assert (root.step, root.kind, root.name, root.cause) == (1, "update", "module.0.weight", cause)
+    assert detail in root.detail
+
+
+def test_settings_that_mean_the_same_are_equal():
+    other = partial(train, optim.Adam, lr=torch.tensor(1e-3))
+    report = rankwise.verify(other, 2, reference=partial(train, weight_decay=0))
+    assert report, report
+
+
+def test_a_run_that_stops_stepping_is_not_updated():
+    root = rankwise.verify(partial(train, steps=1), 2, reference=train).findings[0]
+    assert (root.step, root.cause) == (2, "not_updated")
+
+
+def test_an_unreduced_gradient_counts_only_if_an_optimizer_uses_it():
+    def probe(trains_body=False):
+        body, head = regressor(), DistributedDataParallel(nn.Linear(12, 12))
+        optimizer = optim.SGD([*head.parameters(), *(body.parameters() if trains_body else [])])
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss_of(lambda x: head(body(x))).backward()
+            optimizer.step()
+
+    report = rankwise.verify(probe, 2)
+    assert report, report
+    assert any("no optimizer uses them" in note for note in report.notes)
+    assert rankwise.verify(partial(probe, True), 2).findings[0].cause == "unreduced"
+
+
+def test_a_later_step_that_is_blunt_is_named():
+    def converged():
+        model = regressor()
+        optimizer = optim.SGD(model.parameters())
+        for weight in (1, 0):
+            optimizer.zero_grad()
+            (weight * model(torch.randn(16, 12)).square().mean()).backward()
+            optimizer.step()
+
+    report = rankwise.verify(converged, 2)
+    assert report, report
+    assert any("bluntly" in note and "in step 2" in note for note in report.notes)
+
+
+def with_scaler(scale, fused):
+    model = DistributedDataParallel(regressor())
+    optimizer = optim.AdamW(model.parameters(), fused=fused)
+    scaler = torch.GradScaler("cpu", init_scale=scale, backoff_factor=2.0**-20)
+    for _ in range(3):
+        with torch.autocast("cpu", torch.float16):
+            loss = loss_of(model)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_grad_scaler_is_equal_unless_it_skips_a_step(fused):
+    report = rankwise.verify(partial(with_scaler, 2.0**10, fused), 2)
+    assert report, report
+    assert not any("replay" in note for note in report.notes)
+    report = rankwise.verify(partial(with_scaler, 2.0**30, fused), 2)
+    assert report.verdict == "inconclusive", report
+    assert "lower init_scale" in report.notes[0]

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <limits>
 #include <map>
 #include <tuple>
@@ -22,6 +24,20 @@ bool is_embedding(const std::string& name) {
          core == "decoder.embed_tokens.weight" || core == "word_embeddings.weight";
 }
 
+/// Whether `tie_word_embeddings` ties tensors of these names, in models such as T5 and BERT. Equal
+/// values alone prove nothing: fresh biases and norms are all alike.
+bool may_be_tied(const std::string& name, const std::string& twin) {
+  constexpr std::string_view kBias = "decoder.bias";
+  if (name.ends_with(kBias)) return twin == name.substr(0, name.size() - kBias.size()) + "bias";
+  constexpr std::array kEnds = {"shared.weight",   "embed_tokens.weight", "word_embeddings.weight",
+                                "embed_in.weight", "embed_out.weight",    "lm_head.weight",
+                                "decoder.weight",  "proj_out.weight"};
+  const auto is_vocabulary = [&](const std::string& text) {
+    return std::ranges::any_of(kEnds, [&](const char* end) { return text.ends_with(end); });
+  };
+  return is_vocabulary(name) && is_vocabulary(twin);
+}
+
 const LazyTensor* tensor_at(const CheckpointSource& source, const std::string& name) {
   return std::get_if<LazyTensor>(&source.contents.entries.at(name));
 }
@@ -37,6 +53,13 @@ std::optional<std::string> find_tensor(const CheckpointSource& source,
 TensorDiff diff_within(const CheckpointSource& source, const std::string& name,
                        const std::string& other) {
   return diff_tensor(name, (*tensor_at(source, name))(), (*tensor_at(source, other))(), {});
+}
+
+bool is_copy(const CheckpointSource& source, const std::string& name, const std::string& other) {
+  if (tensor_at(source, other) == nullptr) return false;
+  const ShardedTensor a = (*tensor_at(source, name))();
+  const ShardedTensor b = (*tensor_at(source, other))();
+  return a.shape == b.shape && a.dtype == b.dtype && !diff_tensor(name, a, b, {}).finding;
 }
 
 /// Equal for tensors that are the same view of one storage.
@@ -69,6 +92,11 @@ class TieFinder {
     if (!by_identity_.empty()) {
       const auto identity = identity_of(holder_, name);
       if (identity && by_identity_.contains(*identity)) return by_identity_.at(*identity);
+    }
+    if (other_.ties_head == true) {
+      for (const auto& [twin, partner] : partners_) {
+        if (may_be_tied(name, twin) && is_copy(holder_, name, twin)) return partner;
+      }
     }
     if (!is_head(name) && !is_embedding(name)) return std::nullopt;
     const auto twin = find_tensor(holder_, is_head(name) ? is_embedding : is_head);

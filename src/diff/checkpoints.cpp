@@ -111,9 +111,11 @@ class Differ {
     const auto candidate = values_of(ours);
     if (reference && candidate && !both_plain) return compare_tensors(name, *candidate, *reference);
 
+    // A tolerance meant for weights would swallow a wrong step or learning rate.
+    const auto strict = options_.exact ? std::optional(Tolerance{0, 0, true}) : std::nullopt;
     const bool same =
         reference && candidate
-            ? !diff_tensor(name, *candidate, *reference, tolerance_).finding
+            ? !diff_tensor(name, *candidate, *reference, strict).finding
             : both_plain && std::get<Plain>(ours).text == std::get<Plain>(theirs).text;
     if (same) return;
     differs(name, Cause::Unknown,

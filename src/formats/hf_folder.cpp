@@ -138,6 +138,17 @@ Names choose_files(const Names& files) {
   return {};
 }
 
+/// Saving a model whole over a sharded one removes the shards, and leaves their index.
+bool has_lost_all_shards(const fs::path& index) {
+  const nlohmann::json json = read_json(index);
+  const auto& weight_map =
+      member(json, "weight_map", nlohmann::json::value_t::object, printable(index.string()));
+  return std::all_of(weight_map.begin(), weight_map.end(), [&](const nlohmann::json& file) {
+    std::error_code ignored;
+    return file.is_string() && !fs::exists(index.parent_path() / file.get<std::string>(), ignored);
+  });
+}
+
 }  // namespace
 
 Contents read_hf_index(const fs::path& index) {
@@ -148,7 +159,7 @@ Contents read_hf_index(const fs::path& index) {
 std::optional<Contents> read_hf_folder(const fs::path& folder) {
   // Hidden files include the "._model.safetensors" that macOS leaves on foreign disks.
   const Names files = those(names_in(folder), [](const auto& name) { return name[0] != '.'; });
-  const Names chosen = choose_files(files);
+  Names chosen = choose_files(files);
   if (chosen.empty()) {
     const Names others = those(files, is_weights);
     if (others.empty()) return std::nullopt;
@@ -157,9 +168,19 @@ std::optional<Contents> read_hf_folder(const fs::path& folder) {
         "convert it with transformers' save_pretrained",
         printable(folder.string()), listed(others));
   }
+  const std::string first = chosen[0];
+  const std::string whole = first.substr(0, first.rfind(kIndex));
+  const bool is_stale = whole != first && std::ranges::binary_search(files, whole) &&
+                        has_lost_all_shards(folder / first);
+  if (is_stale) chosen = {whole};
   std::set<std::string> used(chosen.begin(), chosen.end());
   Contents contents = chosen[0].ends_with(kIndex) ? follow_index(folder / chosen[0], used)
                                                   : read_unindexed(folder, chosen);
+  if (is_stale) {
+    contents.notes.push_back(
+        fmt::format("{}: read {}, as none of the shards that {} names is there",
+                    printable(folder.string()), printable(whole), printable(first)));
+  }
   const Names stray = those(files, [&](const std::string& name) {
     return (is_safetensors(name) || is_torch_model(name)) && !used.contains(name);
   });

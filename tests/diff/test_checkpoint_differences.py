@@ -98,6 +98,13 @@ def test_tolerances_are_those_of_isclose(compare):
     compare(reference, candidate, "--atol", "nan").assert_refused("--atol")
 
 
+def test_tolerances_do_not_cover_plain_values(diff, save):
+    w = torch.ones(2)
+    reference, candidate = {"w": w, "step": 1000, "lr": 1e-5}, {"w": w, "step": 1001, "lr": 1e-4}
+    outcome = diff(save("a.pt", reference), save("b.pt", candidate), "--rtol", 1e-2, "--atol", 1e-3)
+    assert set(outcome.causes) == {"step", "lr"}
+
+
 def test_integers_and_bools_are_exact(compare):
     reference = {"ids": torch.tensor([2**62, 1]), "mask": torch.tensor([True, False])}
     candidate = {"ids": torch.tensor([2**62 + 1, 1]), "mask": torch.tensor([True, True])}

@@ -52,6 +52,35 @@ def test_follows_the_index_past_stray_files(diff, save, whole, sharded):
     assert "did not read model.safetensors" in outcome.notes
 
 
+def test_passes_over_an_index_whose_shards_are_all_gone(diff, whole, sharded):
+    shutil.copy(sharded / "model.safetensors.index.json", whole)
+    outcome = diff(sharded, whole)
+    outcome.assert_equal(TENSORS)
+    assert "none of the shards" in outcome.notes
+    shutil.copy(next(sharded.glob("model-00001-*")), whole)
+    diff(sharded, whole).assert_refused("missing")
+
+
+@pytest.mark.parametrize("family", ["t5", "bert"])
+def test_finds_ties_in_a_copy_that_shares_no_storage(diff, save, family, tmp_path):
+    import transformers as hf
+
+    if family == "t5":
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+        tied = hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=8, **sizes))
+        head = "lm_head.weight"
+    else:
+        sizes = {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        tied = hf.BertForMaskedLM(hf.BertConfig(vocab_size=8, hidden_size=8, **sizes))
+        head = "cls.predictions.decoder.weight"
+    folder = tmp_path / "tied"
+    tied.save_pretrained(folder)
+    state = {name: value.bfloat16() for name, value in tied.state_dict().items()}
+    diff(folder, save("a.pt", state)).assert_equal(len(state))
+    drifted = state | {head: state[head] + 1, "extra.bias": torch.zeros(8).bfloat16()}
+    assert diff(folder, save("a.pt", drifted)).causes == {head: "missing", "extra.bias": "missing"}
+
+
 def test_reads_json_as_people_save_it(diff, whole, sharded):
     for path in sharded.glob("*.json"):
         backwards = dict(reversed(json.loads(path.read_text()).items()))

@@ -1,5 +1,8 @@
 #include "comm/job.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <charconv>
 #include <cstdlib>
 #include <limits>
@@ -113,21 +116,32 @@ Job srun_job(const Variables& variables) {
   return job;
 }
 
+bool has_terminal() {
+  const int terminal = open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (terminal >= 0) close(terminal);
+  return terminal >= 0;
+}
+
 }  // namespace
 
 std::optional<Job> current_job() {
-  return job_in([](const char* name) { return std::getenv(name); });
+  return job_in([](const char* name) -> const char* {
+    // The tasks that an `srun --pty` shell starts with srun inherit its port, but not its terminal.
+    if (std::string_view(name) == "SLURM_PTY_PORT" && !has_terminal()) return nullptr;
+    return std::getenv(name);
+  });
 }
 
 std::optional<Job> job_in(const Environment& environment) {
   const Variables variables(environment);
-  // srun may start the other two, so it comes last. A batch script has a rank, but no step.
+  // srun may start the other two, so it comes last. A batch script has a rank, but no step, and
+  // the shell of `srun --pty` has a step whose other tasks do not run its commands.
   Job job;
   if (variables.has("RANK") && variables.has("WORLD_SIZE")) {
     job = torchrun_job(variables);
   } else if (variables.has("OMPI_COMM_WORLD_SIZE")) {
     job = mpirun_job(variables);
-  } else if (variables.has("SLURM_STEP_NUM_TASKS")) {
+  } else if (variables.has("SLURM_STEP_NUM_TASKS") && !variables.has("SLURM_PTY_PORT")) {
     job = srun_job(variables);
   }
   if (job.size == 1) return std::nullopt;

@@ -54,6 +54,10 @@ TEST(Job, IsNotSeenInABatchScriptOrAStepOfOneTask) {
   EXPECT_FALSE(job_with({}));
 }
 
+TEST(Job, IsNotSeenInAnInteractiveShell) {
+  EXPECT_FALSE(job_with(srun_task({{"SLURM_PROCID", "0"}, {"SLURM_PTY_PORT", "40123"}})));
+}
+
 TEST(Job, PrefersTorchrunToTheSrunThatStartedIt) {
   const Job job = job_with(srun_task({{"RANK", "11"},
                                       {"WORLD_SIZE", "16"},

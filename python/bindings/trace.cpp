@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "bindings.h"
+#include "collective_log/order.h"
 #include "comm/trace_session.h"
 
 namespace rankwise {
@@ -38,6 +39,7 @@ bool python_frames(Call& call) {
   if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return false;
   const py::gil_scoped_acquire gil;
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  bool via_torch = false;
   for (int count = 0; frame && count < kMostFrames;) {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
     PyCodeObject* code = PyFrame_GetCode(raw);
@@ -45,8 +47,13 @@ bool python_frames(Call& call) {
     const auto file = text_of(code->co_filename);
     const auto function = text_of(code->co_name);
     if (is_users(file)) {
-      call.frames += fmt::format("{}:{} in {}\n", file, PyFrame_GetLineNumber(raw), function);
+      call.frames += fmt::format("{}:{} in {}{}\n", file, PyFrame_GetLineNumber(raw), function,
+                                 via_torch ? collective_log::kViaTorch : "");
+      via_torch = false;
       ++count;
+    } else if (function == "_engine_run_backward" ||
+               (count == 0 && file.ends_with("/nn/parallel/distributed.py"))) {
+      via_torch = true;
     } else if (count == 0 && (function == "send" || function == "recv")) {
       call.async = false;  // these are isend and irecv, and then a wait
     }

@@ -21,11 +21,18 @@ class Walk {
   Walk(const Logs& logs, const std::vector<Sites>& sites, const std::vector<Lane>& lanes)
       : logs_(logs), sites_(sites) {
     for (const Lane& lane : lanes) {
-      if (lane.size() > 0) members_.emplace(lane.rank, Member{lane});
+      if (lane.size() > 0) members_.emplace(lane.rank, Member{lane, out_of_turn(lane)});
     }
   }
 
   std::optional<Fault> first_fault() {
+    const auto is_barrier = [&](CallRef call) {
+      return logs_.arguments[call->arguments].op.ends_with("barrier");
+    };
+    const auto is_out_of_turn = [&](CallRef call) -> bool {
+      const Member& member = members_.at(call.rank);
+      return member.is_out_of_turn[member.next - 1];
+    };
     while (step()) {
       const CallRef first = calls_[0];
       const auto all = [&](auto field) {
@@ -33,16 +40,18 @@ class Walk {
             calls_, [&](CallRef c) { return c.entry->*field == first.entry->*field; });
       };
       const bool is_collective = first->direction == Direction::Collective;
-      if (is_collective && !all(&Entry::frames)) {
+      // One barrier is as good as another.
+      if (is_collective && !all(&Entry::frames) && !std::ranges::all_of(calls_, is_barrier)) {
         for (size_t depth = 0; depth < kDepths.size(); ++depth) {
           if (auto fault = find_swap(depth)) return fault;
         }
       }
       if (all(&Entry::arguments) && logs_.arguments[first->arguments].sent.empty()) continue;
+      if (!is_collective && std::ranges::any_of(calls_, is_out_of_turn)) continue;
       if (!is_news()) continue;
       if (auto fault = find_mismatch(logs_, calls_)) {
-        const auto skip = is_collective ? find_skip() : std::nullopt;
-        return skip ? skip : fault;
+        const auto skipped = is_collective ? find_skip() : std::nullopt;
+        return skipped ? skipped : fault;
       }
     }
     return std::nullopt;
@@ -64,6 +73,7 @@ class Walk {
 
   struct Member {
     Lane lane;
+    std::vector<bool> is_out_of_turn;
     size_t next = 0;
     std::array<SwapSearch, kDepths.size()> searches;
   };
@@ -121,6 +131,10 @@ class Walk {
       }
     }
     if (swapped.empty()) return std::nullopt;
+    // In a loop, a rank that has skipped a call looks as if it had swapped every pair since.
+    const Lane& odd = members_.at(swapped[0].rank).lane;
+    if (runs_ahead(odd, model.lane, usual->sequence)) return skip(swapped, sides[0]);
+    if (runs_ahead(model.lane, odd, usual->sequence)) return skip(sides[0], swapped);
     const bool most_swapped = swapped.size() > sides[0].size();
     Fault fault = blame(Cause::Swapped, most_swapped ? std::vector{swapped, sides[0]}
                                                      : std::vector{sides[0], swapped});
@@ -139,14 +153,18 @@ class Walk {
          {std::tie(sides[1], sides[0]), std::tie(sides[0], sides[1])}) {
       const auto& lane = members_.at(skippers[0].rank).lane;
       if (!skips_a_habit(lane, members_.at(others[0].rank).lane, others[0]->sequence)) continue;
-      Fault fault{.cause = Cause::Absent, .ranks = ranks_of(skippers), .calls = others};
-      fault.calls.insert(fault.calls.end(), skippers.begin(), skippers.end());
-      fault.detail = fmt::format("{}: {} skipped {} this time round, and went on to {}.",
-                                 occasion(logs_, others[0]), describe_ranks(fault.ranks),
-                                 mention(logs_, others[0]), mention(logs_, skippers[0]));
-      return fault;
+      return skip(skippers, others);
     }
     return std::nullopt;
+  }
+
+  Fault skip(const Side& skippers, const Side& others) const {
+    Fault fault{.cause = Cause::Absent, .ranks = ranks_of(skippers), .calls = others};
+    fault.calls.insert(fault.calls.end(), skippers.begin(), skippers.end());
+    fault.detail = fmt::format("{}: {} skipped {} this time round, and went on to {}.",
+                               occasion(logs_, others[0]), describe_ranks(fault.ranks),
+                               mention(logs_, others[0]), mention(logs_, skippers[0]));
+    return fault;
   }
 
   const Logs& logs_;

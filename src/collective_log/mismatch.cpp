@@ -19,6 +19,13 @@ struct Field {
   std::string (*tell)(const Arguments&);
 };
 
+/// An all-to-all with splits has -1 for its rows, whose number may differ.
+bool shapes_agree(const Shape& a, const Shape& b) {
+  const auto has_any_rows = [](const Shape& shape) { return !shape.empty() && shape[0] == -1; };
+  if (!has_any_rows(a) && !has_any_rows(b)) return same_shape(a, b);
+  return a.size() != b.size() || std::equal(a.begin() + 1, a.end(), b.begin() + 1);
+}
+
 using A = const Arguments&;
 constexpr std::array<Field, 5> kFields = {{
     {"op", [](A a) { return a.op != "send" && a.op != "recv"; },
@@ -26,7 +33,7 @@ constexpr std::array<Field, 5> kFields = {{
     {"dtype", [](A a) { return !a.dtype.empty(); }, [](A a, A b) { return a.dtype == b.dtype; },
      [](A a) { return "passed " + a.dtype; }},
     {"shape", [](A a) { return !a.shapes.empty(); },
-     [](A a, A b) { return std::ranges::equal(a.shapes, b.shapes, same_shape); },
+     [](A a, A b) { return std::ranges::equal(a.shapes, b.shapes, shapes_agree); },
      [](A a) { return "passed shape " + describe(a.shapes); }},
     {"reduce_op", [](A) { return true; }, [](A a, A b) { return a.reduce_op == b.reduce_op; },
      [](A a) { return "reduced by " + a.reduce_op; }},

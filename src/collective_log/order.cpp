@@ -20,12 +20,22 @@ bool run_alike(const Lane& a, size_t i, const Lane& b, size_t j) {
   return true;
 }
 
+/// How many calls before positions `then` and `now` are alike. All there are count as the most.
+size_t common_past(const Lane& lane, size_t then, size_t now) {
+  for (size_t n = 0; n < std::min(then, kLongestSkip); ++n) {
+    if (identity(lane[then - n - 1]) != identity(lane[now - n - 1])) return n;
+  }
+  return kLongestSkip;
+}
+
 }  // namespace
 
 Sites::Sites(const Logs& logs, size_t depth) {
   std::map<std::vector<std::string_view>, uint32_t> ids;
   for (const auto& frames : logs.frames) {
     auto lines = split_frames(frames);
+    const auto is_remote = [](std::string_view line) { return line.ends_with(kViaTorch); };
+    lines.erase(std::ranges::find_if(lines, is_remote), lines.end());
     lines.resize(std::min(depth, lines.size()));
     sites_.push_back(ids.emplace(std::move(lines), ids.size()).first->second);
   }
@@ -54,15 +64,45 @@ bool skips_a_habit(const Lane& skipper, const Lane& other, uint64_t sequence) {
   const size_t now = skipper.position_of(sequence);
   const CallRef expected = other[other.position_of(sequence)];
   if (now < 2 || skipper[now]->frames == expected->frames) return false;
+  // The call before may occur several times a round, so the rounds with the most alike past decide.
+  size_t best = 1;
+  bool skips = false;
   for (size_t then = now - 1; then > 0; --then) {
-    if (identity(skipper[then - 1]) != identity(skipper[now - 1])) continue;
-    if (identity(skipper[then]) != identity(expected)) return false;
+    const size_t past = common_past(skipper, then, now);
+    if (past < best) continue;
+    if (past > best) skips = false;
+    best = past;
+    if (identity(skipper[then]) != identity(expected)) continue;
     for (size_t later = then + 1; later < std::min(now, then + kLongestSkip); ++later) {
-      if (identity(skipper[later]) == identity(skipper[now])) return true;
+      skips = skips || identity(skipper[later]) == identity(skipper[now]);
     }
-    return false;
+  }
+  return skips;
+}
+
+bool runs_ahead(const Lane& skipper, const Lane& other, uint64_t sequence) {
+  const size_t i = skipper.position_of(sequence);
+  const size_t j = other.position_of(sequence);
+  const size_t left = skipper.size() - i;
+  if (left >= other.size() - j) return false;
+  // Most of the skipper's calls must find their like: the last few could by chance.
+  for (size_t next = j + 1; next < std::min(other.size() - left / 2, j + kLongestSkip); ++next) {
+    if (run_alike(skipper, i, other, next)) return true;
   }
   return false;
+}
+
+std::vector<bool> out_of_turn(const Lane& lane) {
+  std::vector<bool> found(lane.size());
+  uint32_t latest = 0;
+  uint32_t earliest = UINT32_MAX;
+  for (size_t i = 0, j = lane.size(); j-- > 0; ++i) {
+    latest = std::max(latest, lane.order[i]);
+    earliest = std::min(earliest, lane.order[j]);
+    if (lane.order[i] < latest) found[i] = true;
+    if (lane.order[j] > earliest) found[j] = true;
+  }
+  return found;
 }
 
 std::optional<CallRef> skipped_call(const Lane& skipper, const Lane& other) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "collective_log/lanes.h"
@@ -9,6 +10,10 @@
 // the same frames and arguments: roots count, so taking turns to broadcast is not a swap.
 
 namespace rankwise::collective_log {
+
+/// Ends a frame that only set torch going, as `loss.backward()` does. Torch decides what is sent,
+/// so that frame and those outside it are no part of a call's site.
+constexpr std::string_view kViaTorch = " (via torch)";
 
 /// Tells calls apart by their arguments and their innermost `depth` frames alone. Ranks may reach
 /// the same lines through different branches, or different lines through the same helper.
@@ -31,9 +36,16 @@ constexpr size_t kLongestSwap = 1024;
 std::optional<size_t> swap_length(const Sites& sites, const Lane& a, const Lane& b,
                                   uint64_t sequence);
 
-/// Whether `skipper` has jumped over the call that `other` makes as number `sequence`: the last
-/// time round, it made that call next, and its present one only later.
+/// Whether `skipper` has jumped over the call that `other` makes as number `sequence`: at this
+/// point of an earlier round, it made that call next, and its present one only later.
 bool skips_a_habit(const Lane& skipper, const Lane& other, uint64_t sequence);
+
+/// Whether `skipper` has made fewer calls, and from number `sequence` on is a few ahead of `other`.
+bool runs_ahead(const Lane& skipper, const Lane& other, uint64_t sequence);
+
+/// For each position, whether the order of posting contradicts its number. Receives from any rank
+/// are numbered as they are waited for, so which message these got is not known.
+std::vector<bool> out_of_turn(const Lane& lane);
 
 /// The call of `other` that `skipper` left out, if all its later calls are the other's next ones.
 std::optional<CallRef> skipped_call(const Lane& skipper, const Lane& other);

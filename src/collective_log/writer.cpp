@@ -96,7 +96,11 @@ Writer::Position Writer::begin(const Call& call) {
 void Writer::mark(const Position& position, Status status) {
   const std::scoped_lock lock(mutex_);
   Entry* entry = entry_at(position);
-  if (entry == nullptr || entry->status >= Status::Done) return;
+  if (entry == nullptr) return;
+  // A wait that timed out may be tried again.
+  const bool recovers = entry->status == Status::Failed && status == Status::Done;
+  if (entry->status >= Status::Done && !recovers) return;
+  if (recovers && entry->time <= header().failed) publish(header().failed, int64_t{0});
   if (status == Status::Refused && entry->sequence > 0) {
     --sequences_[{position.group, entry->direction, entry->peer, entry->tag}];
   }

@@ -108,9 +108,28 @@ std::vector<int64_t> split_counts(const at::Tensor& tensor, std::vector<int64_t>
   return collective_log::condensed(std::move(rows));
 }
 
+/// The shape, with -1 for the rows, that all of an all-to-all's tensors have. A rank that sends
+/// rows of one width to every peer, and expects the same, can be held to its peers' width.
+std::vector<Shape> row_shape(const Arguments& arguments, Tensors tensors, const Tensors& outputs) {
+  if (std::ranges::count(arguments.sent, 0) + std::ranges::count(arguments.received, 0) > 0)
+    return {};
+  tensors.insert(tensors.end(), outputs.begin(), outputs.end());
+  std::vector<Shape> shapes;
+  for (const auto& tensor : tensors) {
+    if (tensor.dim() < 2) return {};
+    shapes.emplace_back(tensor.sizes().vec())[0] = -1;
+  }
+  shapes = collective_log::condensed(std::move(shapes));
+  return shapes.size() == 1 ? shapes : std::vector<Shape>();
+}
+
 Arguments read_arguments(const Operator& op, const Frame& frame, int ranks) {
   if (op.name == "alltoall_") {
-    return exchange_arguments(frame.tensors("input_tensors"), frame.tensors("output_tensors"));
+    const Tensors inputs = frame.tensors("input_tensors");
+    const Tensors outputs = frame.tensors("output_tensors");
+    Arguments arguments = exchange_arguments(inputs, outputs);
+    arguments.shapes = row_shape(arguments, inputs, outputs);
+    return arguments;
   }
   if (op.name == "alltoall_base_") {
     const auto& input = frame.find("input")->toTensor();
@@ -118,9 +137,11 @@ Arguments read_arguments(const Operator& op, const Frame& frame, int ranks) {
     const auto send_rows = frame.find("input_split_sizes")->toIntVector();
     const auto receive_rows = frame.find("output_split_sizes")->toIntVector();
     Arguments arguments = exchange_arguments(input, output);
-    if (send_rows.empty() && receive_rows.empty()) arguments.shapes = {input.sizes().vec()};
     arguments.sent = split_counts(input, send_rows, ranks);
     arguments.received = split_counts(output, receive_rows, ranks);
+    arguments.shapes = send_rows.empty() && receive_rows.empty()
+                           ? std::vector<Shape>{input.sizes().vec()}
+                           : row_shape(arguments, {input}, {output});
     return arguments;
   }
   return (op.by_rank ? arguments_by_rank : arguments_of)(op.op, frame.tensors(op.tensors));
@@ -191,10 +212,7 @@ void tap(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit
   try {
     handle.redispatchBoxed(keys, stack);
   } catch (const std::exception& error) {
-    const bool is_check = (dynamic_cast<const c10::Error*>(&error) != nullptr &&
-                           dynamic_cast<const c10::DistError*>(&error) == nullptr) ||
-                          dynamic_cast<const std::logic_error*>(&error) != nullptr;
-    ticket.mark(is_check && !blocks ? Status::Refused : Status::Failed);
+    ticket.mark(is_argument_check(error) && !blocks ? Status::Refused : Status::Failed);
     throw;
   }
   if (blocks) return ticket.mark(Status::Done);

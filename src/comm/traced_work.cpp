@@ -5,6 +5,19 @@ namespace {
 
 using c10::ivalue::Future;
 
+/// Gloo turns down an unsupported dtype or reduce op only once the call has its number. That ends
+/// the call and leaves the group whole, so a program may catch the error and go on.
+Status status_after(const std::exception_ptr& error) {
+  if (!error) return Status::Done;
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& thrown) {
+    return is_argument_check(thrown) ? Status::Done : Status::Failed;
+  } catch (...) {
+    return Status::Failed;
+  }
+}
+
 class TracedWork : public c10d::Work {
  public:
   TracedWork(c10::intrusive_ptr<Work> work, Ticket ticket, bool on_device, bool from_any_rank)
@@ -23,7 +36,8 @@ class TracedWork : public c10d::Work {
                                                                       : Status::Started);
       return completed;
     } catch (...) {
-      ticket_.mark(Status::Failed);
+      const auto error = work_->exception();  // none if only this wait timed out
+      ticket_.mark(error ? status_after(error) : Status::Failed);
       throw;
     }
   }
@@ -33,9 +47,7 @@ class TracedWork : public c10d::Work {
     ticket_.mark(Status::Promised);
     if (on_device_) return future;
     future->addCallback(
-        [ticket = ticket_](Future& done) {
-          ticket.mark(done.hasError() ? Status::Failed : Status::Done);
-        },
+        [ticket = ticket_](Future& done) { ticket.mark(status_after(done.exception_ptr())); },
         /*uses_future=*/false);
     return future;
   }
@@ -43,9 +55,7 @@ class TracedWork : public c10d::Work {
   /// A rank that polls is waiting too, though it may do other things between polls.
   bool isCompleted() override {
     const bool completed = work_->isCompleted();
-    ticket_.mark(!completed           ? Status::Promised
-                 : work_->exception() ? Status::Failed
-                                      : Status::Done);
+    ticket_.mark(completed ? status_after(work_->exception()) : Status::Promised);
     return completed;
   }
 
@@ -69,6 +79,12 @@ class TracedWork : public c10d::Work {
 };
 
 }  // namespace
+
+bool is_argument_check(const std::exception& error) {
+  return (dynamic_cast<const c10::Error*>(&error) != nullptr &&
+          dynamic_cast<const c10::DistError*>(&error) == nullptr) ||
+         dynamic_cast<const std::logic_error*>(&error) != nullptr;
+}
 
 c10::intrusive_ptr<c10d::Work> traced_work(c10::intrusive_ptr<c10d::Work> work, Ticket ticket,
                                            bool on_device, bool from_any_rank) {

@@ -11,4 +11,7 @@ namespace rankwise {
 c10::intrusive_ptr<c10d::Work> traced_work(c10::intrusive_ptr<c10d::Work> work, Ticket ticket,
                                            bool on_device, bool from_any_rank = false);
 
+/// Whether a backend threw this for a call's arguments, and not for its transport.
+bool is_argument_check(const std::exception& error);
+
 }  // namespace rankwise

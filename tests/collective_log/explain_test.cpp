@@ -50,6 +50,27 @@ TEST(Explain, TracesAHangBackToTheCallThatWasSkipped) {
   EXPECT_CONTAINS(job.text(), "where it skipped all_reduce at train.py:2");
 }
 
+TEST(Explain, TellsASkipInALoopFromASwapInAJobThatWasStopped) {
+  Script skipped(2), swapped(2);
+  for (Script* job : {&skipped, &swapped}) {
+    for (const int line : {1, 2, 1, 2, 1, 2}) job->call(0, line);
+  }
+  for (const int line : {2, 1, 2, 1, 2}) skipped.call(1, line);
+  for (const int line : {2, 1, 1, 2, 1}) swapped.call(1, line);
+  EXPECT_CONTAINS(skipped.text(), "absent (rank 1)");
+  EXPECT_CONTAINS(swapped.text(), "swapped (ranks 0, 1)");
+}
+
+TEST(Explain, FindsWhoSkippedOneOfTwoAlikeCallsWithoutAMajority) {
+  for (const int skipper : {0, 1}) {
+    Script job(2);
+    for (const int line : {1, 1, 2, 1}) job.all(line, Script::sum({line}));
+    job.call(skipper, 2, Script::sum({2}));
+    job.call(1 - skipper, 1, Script::sum({1}));
+    EXPECT_CONTAINS(job.text(), fmt::format("absent (rank {})", skipper));
+  }
+}
+
 TEST(Explain, BlamesTheRankAtTheEndOfAChainAndNotThoseStoppedAfterwards) {
   Script job(4);
   job.recv(0, 1, Failed);

@@ -104,6 +104,40 @@ def splits_differ(rank):
     dist.all_to_all_single(ones(sum(expected)), ones(3), expected, [1, 1, 1])  # here
 
 
+@fault(2, "mismatch", [0, 1], "shape")
+def widths_differ_in_a_list_exchange(rank):
+    inputs, outputs = ([ones(4, 2) if rank else ones(2, 4) for _ in range(2)] for _ in range(2))
+    dist.all_to_all(outputs, inputs, async_op=True)  # here
+    time.sleep(600)
+
+
+@fault(2, "mismatch", [0, 1], "shape")
+def widths_differ_under_splits(rank):
+    rows, width = (2, 6) if rank else (3, 4)
+    output, splits = ones(2 * rows, width), [rows, rows]
+    dist.all_to_all_single(output, output.clone(), splits, splits)  # here
+
+
+def survive_errors(rank):
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(ones(), dist.ReduceOp.BAND)
+    if rank == 0:
+        work = dist.all_reduce(ones(), async_op=True)
+        with pytest.raises(RuntimeError):
+            work.wait(timedelta(seconds=0.01))
+        dist.send(ones(), 1)
+        work.wait()
+    else:
+        dist.recv(ones(), 0)
+        dist.all_reduce(ones())
+
+
+@fault(2, "cycle", [0, 1])
+def cycle_after_caught_errors(rank):
+    survive_errors(rank)
+    dist.recv(ones(), 1 - rank)  # here
+
+
 @fault(3, "swapped", [1], quick=True)
 def tensors_swapped_through_a_helper(rank):
     def synchronize():
@@ -170,6 +204,25 @@ def call_skipped_in_one_step(rank):
         dist.barrier()
         if (rank, step) != (1, 1):
             dist.all_reduce(ones())  # here
+
+
+@fault(3, "absent", [1])
+def one_of_two_alike_hooks_is_missed(rank):
+    experts = nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(2))
+    for weight in experts.parameters():
+        weight.register_post_accumulate_grad_hook(lambda w: dist.all_reduce(w.grad))  # here
+    for step in range(3):
+        used = experts[: 1 if (rank, step) == (1, 1) else 2]
+        sum(expert(ones()).sum() for expert in used).backward()
+        dist.all_reduce(ones(1))
+
+
+@fault(3, "absent", [1])
+def call_skipped_among_alike_ones(rank):
+    for step in range(4):
+        if (rank, step) != (1, 1):
+            dist.all_reduce(ones())  # here
+        dist.all_reduce(ones())
 
 
 @fault(3, "absent", [1])
@@ -271,6 +324,49 @@ def ranks_that_run_different_code(rank):
     for work in dist.batch_isend_irecv(ring):
         work.wait()
     dist.monitored_barrier()
+
+
+@honest(2)
+def errors_that_are_caught(rank):
+    survive_errors(rank)
+    dist.barrier()
+
+
+@honest(2)
+def ranks_that_go_first_in_turn(rank):
+    for first in range(2):
+        if rank != first:
+            dist.barrier()
+        if rank == first:
+            dist.barrier()
+
+
+@honest(2)
+def receives_from_any_rank_awaited_backwards(rank):
+    if rank == 0:
+        for work in [dist.irecv(ones(2)), dist.irecv(ones(5))][::-1]:
+            work.wait()
+    else:
+        dist.send(ones(2), 0)
+        dist.send(ones(5), 0)
+
+
+@honest(2)
+def exchanges_with_and_without_splits(rank):
+    splits = [2, 2] if rank else None
+    dist.all_to_all_single(ones(4, 3), ones(4, 3), splits, splits)
+    shape = (4, 3) if rank else (12,)
+    dist.all_to_all_single(ones(*shape), ones(*shape), splits, splits)
+
+
+@honest(2)
+def ddp_run_from_two_lines(rank):
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    for step in range(6):
+        if (rank + step) % 2:
+            model(ones(2, 4)).sum().backward()
+        else:
+            (0 * model(ones(2, 4)).sum()).backward()
 
 
 @honest(2, quick=True)

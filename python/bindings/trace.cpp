@@ -26,6 +26,11 @@ bool is_users(std::string_view file) {
          (!is_under(file, standard_folders) || file.find("-packages/") != file.npos);
 }
 
+/// DDP, or the context that stands in for it on a rank that has run out of inputs.
+bool is_ddp(std::string_view file) {
+  return file.ends_with("/nn/parallel/distributed.py") || file.ends_with("/algorithms/join.py");
+}
+
 std::string_view text_of(PyObject* string) {
   Py_ssize_t length = 0;
   const char* text = PyUnicode_AsUTF8AndSize(string, &length);
@@ -51,8 +56,7 @@ bool python_frames(Call& call) {
                                  via_torch ? collective_log::kViaTorch : "");
       via_torch = false;
       ++count;
-    } else if (function == "_engine_run_backward" ||
-               (count == 0 && file.ends_with("/nn/parallel/distributed.py"))) {
+    } else if (function == "_engine_run_backward" || (count == 0 && is_ddp(file))) {
       via_torch = true;
     } else if (count == 0 && (function == "send" || function == "recv")) {
       call.async = false;  // these are isend and irecv, and then a wait

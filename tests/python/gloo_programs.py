@@ -372,8 +372,9 @@ def ddp_run_from_two_lines(rank):
 @honest(2, quick=True)
 def ddp_with_uneven_inputs(rank):
     model = DistributedDataParallel(mlp(), find_unused_parameters=True)
-    with model.join():
-        train(model, 2 + 2 * rank)
+    for epoch in range(2):
+        with model.join():
+            train(model, 2 + 2 * ((rank + epoch) % 2))
 
 
 @honest(2)

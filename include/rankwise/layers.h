@@ -70,7 +70,7 @@ void adopt(Builder& builder, const std::string& name,
 template <typename Make>
 LayerFactory module_layer(std::string name, Make make) {
   return [name = std::move(name), make](Builder& builder) -> Layer {
-    const auto shared = [](auto made) {
+    const auto shared = [](const auto& made) {
       if constexpr (requires { made.ptr(); }) {
         return made.ptr();
       } else {

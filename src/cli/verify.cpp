@@ -22,6 +22,7 @@ using Reports = std::vector<std::pair<std::string, Report>>;
 std::vector<std::pair<std::string, Layout>> layouts_of(const Settings& settings,
                                                        const Model& model) {
   std::vector<std::pair<std::string, Layout>> layouts;
+  layouts.reserve(settings.layout.size());
   for (const std::string& text : settings.layout) layouts.emplace_back(text, Layout::parse(text));
   if (settings.sweep) {
     if (current_job())

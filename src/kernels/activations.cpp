@@ -15,10 +15,13 @@ at::Tensor gelu_tanh(const at::Tensor& x) {
     const auto y = at::empty_like(input);
     const auto slope = at::empty_like(input);
     at::parallel_for(0, y.numel(), kGrain, [&](int64_t begin, int64_t end) {
-      simd::gelu(input.const_data_ptr<float>() + begin, y.data_ptr<float>() + begin, slope.data_ptr<float>() + begin, end - begin);
+      simd::gelu(input.const_data_ptr<float>() + begin, y.data_ptr<float>() + begin,
+                 slope.data_ptr<float>() + begin, end - begin);
     });
     const at::ScalarType type = x.scalar_type();
-    return Differentiated{{y.to(type)}, [=](const Tensors& gradients) { return Tensors{slope.mul_(gradients[0]).to(type)}; }};
+    return Differentiated{{y.to(type)}, [=](const Tensors& gradients) {
+                            return Tensors{slope.mul_(gradients[0]).to(type)};
+                          }};
   })[0];
 }
 

@@ -133,7 +133,9 @@ double sum_of_squares(const float* values, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values, count);
 }
 
-void gelu(const float* x, float* y, float* slope, int64_t count) { HWY_DYNAMIC_DISPATCH(gelu)(x, y, slope, count); }
+void gelu(const float* x, float* y, float* slope, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(gelu)(x, y, slope, count);
+}
 
 float shifted_exponentials(const float* x, float shift, float* y, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(shifted_exponentials)(x, shift, y, count);

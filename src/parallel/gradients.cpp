@@ -1,6 +1,8 @@
 #include "parallel/gradients.h"
 
 #include <cmath>
+#include <map>
+#include <set>
 #include <tuple>
 
 #include "base/shape.h"
@@ -22,9 +24,8 @@ int64_t padded_size(const Parameter& parameter) {
 /// Only parameters that lie alike share a bucket. A backend may sum in an order that depends on
 /// the offset, and this way all ranks that hold the same shard have it at the same offset.
 auto kind_of(const Parameter& parameter) {
-  std::vector<Axis> split_axes;
-  for (const Split& split : parameter.placement.splits) split_axes.push_back(split.axis);
-  std::ranges::sort(split_axes);
+  std::set<Axis> split_axes;
+  for (const Split& split : parameter.placement.splits) split_axes.insert(split.axis);
   const std::string tie = parameter.stages.size() > 1 ? parameter.name : "";
   return std::tuple(split_axes, parameter.unreduced, parameter.replicas, parameter.zero, tie);
 }

@@ -139,8 +139,8 @@ void apply_settings(Settings& settings, const Json& values, const std::string& s
     std::ranges::replace(name, '_', '-');
     const auto found = std::ranges::find(table, name, &Setting::name);
     if (found == table.end()) {
-      std::vector<std::string> names;
-      for (const Setting& setting : table) names.push_back(setting.name);
+      std::vector<std::string> names(table.size());
+      std::ranges::transform(table, names.begin(), &Setting::name);
       const auto near = nearest(name, names);
       fail("{}: there is no key '{}'. {}", source, printable(entry.key()),
            near ? fmt::format("Did you mean '{}'?", *near)

@@ -89,6 +89,7 @@ class Trial {
 
   void impose_choices(const Probe& probe, const Batch& batch) {
     std::vector<Wanted> own;
+    own.reserve(probe.choices.size());
     for (const Holding& choice : probe.choices) {
       own.push_back(
           {choice.name, {count_examples(batch) * batch.rows_per_example, choice.values.size(1)}});
@@ -105,6 +106,7 @@ class Trial {
 
   std::vector<Holding> weights() const {
     std::vector<Holding> holdings;
+    holdings.reserve(run_.parameters.size());
     for (const ParameterPtr& p : run_.parameters) {
       holdings.push_back({working_copy(p->name), p->placement, me_, p->value});
     }

@@ -24,6 +24,6 @@ void on_engines(const Model& model, const EngineOptions& options,
 
 #define EXPECT_EQUAL_VERDICT(expression)                                                   \
   do {                                                                                     \
-    const ::rankwise::Report seen = (expression);                                          \
+    const ::rankwise::Report& seen = (expression);                                         \
     EXPECT_TRUE(seen.verdict == ::rankwise::Verdict::Equal) << ::rankwise::describe(seen); \
   } while (false)

@@ -167,7 +167,10 @@ void expect_every_fault_found(const std::string& layout, const LanguageModel& mo
       const size_t root = std::ranges::find(report.measurements, false, &Measurement::passed) -
                           report.measurements.begin();
       EXPECT_GE(root, touched) << "the fault begins at " << order[touched].name;
-      EXPECT_LE(root, wrong) << "the fault is plain at " << order[wrong].name;
+      // Under ZeRO an update is judged twice: as the master's rows, and as the gathered weight.
+      const bool is_same =
+          order[root].kind == order[wrong].kind && order[root].name == order[wrong].name;
+      EXPECT_TRUE(root < wrong || is_same) << "the fault is plain at " << order[wrong].name;
       EXPECT_EQ(report.findings[0].name, order[root].name);
       ++caught;
     }

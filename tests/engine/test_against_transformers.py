@@ -175,4 +175,5 @@ def test_distilgpt2(tmp_path):
         transformers.AutoTokenizer.from_pretrained(folder).encode(shakespeare().read_text()[:3000]),
     )
     check_logits_and_gradients(folder, tokens, tmp_path / "dump", torch.float64, 1e-11)
-    check_ten_steps(folder, tokens, tmp_path / "run", torch.float32, 1e-5, 1e-4, length=24, batch=2)
+    # In fp32 this model's gradients are good to 5e-5, and two runs of Adam then drift apart.
+    check_ten_steps(folder, tokens, tmp_path / "run", torch.float64, 1e-9, 1e-4, length=12, batch=2)

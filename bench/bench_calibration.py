@@ -3,4 +3,4 @@
 import subprocess
 
 if __name__ == "__main__":
-    subprocess.run(["bench_calibration", "50"], check=True)
+    subprocess.run(["bench_calibration", "20"], check=True)

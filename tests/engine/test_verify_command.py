@@ -119,4 +119,7 @@ def test_distilgpt2_under_ten_gigabytes():
 @pytest.mark.slow
 def test_a_real_llama():
     model = hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
-    check_equal(["tp=3,pp=2"], "--model", model, "--data", shakespeare(), "--batch", 2, *SHORT)
+    flags = ("--model", model, "--data", shakespeare(), "--batch", 2, "--layout", "tp=3,pp=2")
+    (report,) = json_lines("verify", *flags, *SHORT)
+    assert (report["verdict"], report["findings"]) == ("equal", [])
+    assert report["checked"] > 1000

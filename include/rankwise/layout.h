@@ -23,6 +23,7 @@ struct Layout {
   Schedule schedule = Schedule::OneFOneB;
   bool overlap = false;
   bool scatter = false;
+  bool balance = false;
   bool zero = false;
   /// 0 means `dp`.
   int zero_group = 0;

@@ -77,6 +77,10 @@ struct Model {
   /// A rank reads only its shard, so this may return a mapped file.
   std::function<at::Tensor(const std::string& name)> weights;
 
+  /// Optional: the relative work of each layer, by which `balance=1` deals them out. Count the stem
+  /// with the first and the head with the last.
+  std::vector<double> costs;
+
   /// The key-value heads that tensor parallelism must divide, if there is attention.
   std::optional<int> heads;
   int experts = 0;

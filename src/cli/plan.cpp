@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "layout/mesh.h"
+#include "layout/partition.h"
 #include "layout/rules.h"
 #include "layout/schedule.h"
 #include "parallel/builder.h"
@@ -21,7 +22,7 @@ struct Plan {
   Mesh mesh;
   Orders orders = training_orders(mesh.layout);
   Timeline timeline = simulate(orders, mesh.layout.chunks);
-  std::vector<std::vector<Range>> parts;
+  Parts parts;
   std::vector<RankMemory> memory;
 };
 
@@ -173,7 +174,9 @@ int run_plan(const PlanArguments& arguments) {
   check_layout(layout, capacity);
 
   Plan plan{.mesh = Mesh(layout)};
-  if (capacity.layers) plan.parts = partition_layers(*capacity.layers, layout);
+  if (capacity.layers) {
+    plan.parts = partition_layers(*capacity.layers, layout, model.value_or(Model{}).costs);
+  }
   const at::ScalarType dtype = Settings{.dtype = arguments.dtype}.engine_options(layout).dtype;
   if (model) plan.memory = memory_by_rank(*model, layout, dtype);
   arguments.json ? print_json(plan) : print_text(plan);

@@ -32,6 +32,7 @@ void for_each_key(const auto& visit) {
   visit("schedule", &Layout::schedule);
   visit("overlap", &Layout::overlap);
   visit("scatter", &Layout::scatter);
+  visit("balance", &Layout::balance);
   visit("zero", &Layout::zero);
   visit("zero_group", &Layout::zero_group);
 }

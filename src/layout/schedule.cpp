@@ -5,8 +5,6 @@
 #include <tuple>
 
 #include "base/fail.h"
-#include "layout/rules.h"
-#include "layout/shares.h"
 
 namespace rankwise {
 namespace {
@@ -70,20 +68,6 @@ int peak_activations(const std::vector<Action>& order) {
 }
 
 }  // namespace
-
-std::vector<std::vector<Range>> partition_layers(int layers, const Layout& layout) {
-  check_layout(layout, {.layers = layers});
-  const int per_chunk = layers / layout.chunks;
-  std::vector<std::vector<Range>> parts(layout.pp);
-  for (int stage = 0; stage < layout.pp; ++stage) {
-    const Range from_end = share(per_chunk, layout.pp, layout.pp - 1 - stage);
-    for (int chunk = 0; chunk < layout.chunks; ++chunk) {
-      const int end = (chunk + 1) * per_chunk;
-      parts[stage].push_back({end - from_end.end, end - from_end.begin});
-    }
-  }
-  return parts;
-}
 
 Orders training_orders(const Layout& layout) {
   const int passes = layout.microbatch_count() * layout.chunks;

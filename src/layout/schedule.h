@@ -3,12 +3,8 @@
 #include <vector>
 
 #include "rankwise/layout.h"
-#include "rankwise/placement.h"
 
 namespace rankwise {
-
-/// The layers of each chunk of each stage, as `[stage][chunk]`. The last stages take the leftovers.
-std::vector<std::vector<Range>> partition_layers(int layers, const Layout& layout);
 
 enum class Pass { Forward, Backward };
 

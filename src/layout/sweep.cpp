@@ -10,7 +10,7 @@ namespace rankwise {
 namespace {
 
 constexpr int kLargestSweep = 64;
-constexpr size_t kFactors = 11;
+constexpr size_t kFactors = 12;
 constexpr size_t kLevels = 5;
 
 /// One bit for each pair of (factor, level) that a layout has.
@@ -30,6 +30,7 @@ Pairs pairs_of(const Layout& l) {
                                             static_cast<int>(l.schedule),
                                             l.overlap,
                                             l.scatter,
+                                            l.balance,
                                             none_some_all(l.zero_size())};
   Pairs pairs;
   for (size_t a = 0; a < kFactors; ++a) {
@@ -75,6 +76,7 @@ std::vector<Layout> options_of(const Layout& split, const Capacity& capacity) {
   vary(layouts, &Layout::chunks, {1, 2}, capacity);
   vary(layouts, &Layout::schedule, {Schedule::OneFOneB, Schedule::GPipe}, capacity);
   if (split.pp > 1) vary(layouts, &Layout::overlap, both, capacity);
+  if (split.pp > 1) vary(layouts, &Layout::balance, both, capacity);
   if (split.pp > 1 && split.tp > 1) vary(layouts, &Layout::scatter, both, capacity);
   if (split.dp > 1) vary(layouts, &Layout::zero, both, capacity);
   if (split.dp > 2) {

@@ -93,6 +93,8 @@ struct Gpt2 {
                  norm(builder, name + ".ln_2"), mlp(builder, name + ".mlp")};
   }
 
+  double block_cost() const { return static_cast<double>(width * (4 * width + 2 * hidden)); }
+
   int64_t layers, width, heads, positions, hidden, vocabulary;
   double eps, init_std, embedding_dropout, attention_dropout, residual_dropout;
   bool scale_by_head_dim, scale_by_layer;
@@ -113,6 +115,7 @@ LanguageModel gpt2(const Config& config) {
   for (int64_t i = 0; i < gpt.layers; ++i) {
     result.model.layers.emplace_back([gpt, i](Builder& builder) { return gpt.block(builder, i); });
   }
+  result.model.costs.assign(gpt.layers, gpt.block_cost());
   add_head(result, gpt.width, gpt.init_std,
            [gpt](Builder& builder) { return gpt.norm(builder, "ln_f"); });
   return result;

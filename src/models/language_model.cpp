@@ -49,6 +49,7 @@ void add_head(LanguageModel& language_model, int64_t width, double init_std,
       return Tensors{logits};
     };
   };
+  model.costs.back() += static_cast<double>(width * vocabulary);
   model.loss = [=](const Tensors& outputs, const Microbatch& microbatch) {
     return cross_entropy(outputs[0], microbatch.input("labels"), vocabulary, microbatch);
   };

@@ -41,7 +41,8 @@ LanguageModel gpt2(const Config& config);
 LanguageModel llama(const Config& config);
 LanguageModel mixtral(const Config& config);
 
-/// Adds what all of them end with: the last norm, the head and the loss.
+/// Adds what all of them end with: the last norm, the head and the loss. The layers' costs must be
+/// set, as the elements of the matrices that a token is multiplied by.
 void add_head(LanguageModel& language_model, int64_t width, double init_std,
               const std::function<Operation(Builder&)>& make_norm);
 

@@ -114,6 +114,12 @@ struct Llama {
                              : dense_mlp(builder, name + ".mlp")};
   }
 
+  double block_cost() const {
+    const int64_t features =
+        2 * (heads + key_heads) * head_dim + 3 * hidden * std::max(1, experts_per_token);
+    return static_cast<double>(width) * static_cast<double>(features);
+  }
+
   int64_t layers, width, hidden, vocabulary, heads, key_heads, head_dim;
   double eps, init_std, attention_dropout;
   Activation activation;
@@ -133,6 +139,7 @@ LanguageModel assemble(const Config& config, const Llama& sizes) {
   for (int64_t i = 0; i < net->layers; ++i) {
     result.model.layers.emplace_back([net, i](Builder& builder) { return net->block(builder, i); });
   }
+  result.model.costs.assign(net->layers, net->block_cost());
   add_head(result, net->width, net->init_std,
            [net](Builder& builder) { return net->norm(builder, "model.norm"); });
   return result;

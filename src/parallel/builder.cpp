@@ -4,8 +4,8 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "layout/partition.h"
 #include "layout/rules.h"
-#include "layout/schedule.h"
 
 namespace rankwise {
 
@@ -53,7 +53,7 @@ void Builder::as_expert(const std::function<void()>& declare_all) {
 std::vector<std::vector<Layer>> Builder::build(const Model& model) {
   check_layout(mesh_->layout, model);
   const int count = static_cast<int>(model.layers.size());
-  const auto parts = partition_layers(count, mesh_->layout);
+  const auto parts = partition_layers(count, mesh_->layout, model.costs);
   std::vector<std::vector<Layer>> chunks;
   for (const Range& part : parts[mesh_->pipeline.coordinate(rank_)]) {
     auto& layers = chunks.emplace_back();
@@ -71,6 +71,7 @@ Capacity capacity_of(const Model& model) {
 void check_layout(const Layout& layout, const Model& model) {
   if (!model.loss) fail("the model has no loss. Set Model::loss.");
   check_layout(layout, capacity_of(model));
+  check_costs(model.costs, static_cast<int>(model.layers.size()));
 }
 
 std::vector<ParameterPtr> whole_parameters(const Model& model) {

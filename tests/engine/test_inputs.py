@@ -153,6 +153,25 @@ def test_a_folder_with_only_a_config_starts_from_the_seed(here):
     assert losses(*job) != losses(*job, "--seed", 1)
 
 
+@pytest.mark.parametrize("flag, name", [("--model", "gpt2"), ("--data", "ids.npy")])
+def test_resuming_after_an_input_was_moved(here, flag, name):
+    losses("--model", "gpt2", "--data", "ids.npy", "--out", "run")
+    moved = (here / name).rename(f"moved-{name}")
+    resume = ("train", "--resume", "run", "--steps", 3)
+    assert f"{name}, which is no longer there. Give its new place with {flag}" in refusal(*resume)
+    assert [line["step"] for line in json_lines(*resume, flag, moved)] == [3]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mixtral"])
+def test_balancing_moves_layers_away_from_a_costly_head(tmp_path, kind):
+    config = {"model_type": kind, "num_hidden_layers": 8, "hidden_size": 16, "vocab_size": 4000}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = ("--model", tmp_path, "--layout", "pp=3,balance=1")
+    assert json_lines("plan", *job)[0]["parts"] == [[[0, 3]], [[3, 7]], [[7, 8]]]
+    assert json_lines("verify", *job, "--seq-len", 8)[0]["verdict"] == "equal"
+
+
 def test_a_plan(here):
     (plan,) = json_lines("plan", "--layout", "dp=2,pp=2,tp=2,zero=1", "--model", "gpt2")
     assert plan["world"] == 8

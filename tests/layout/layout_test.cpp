@@ -126,16 +126,16 @@ TEST(Sweep, HasEverySplitAndPairsOfOptions) {
     EXPECT_TRUE(splits.contains(split)) << split;
   }
   const auto switches = [](const Layout& l) {
-    return std::array{
-        l.sp, l.overlap, l.scatter, l.zero, l.chunks > 1, l.ep > 1, l.schedule == Schedule::GPipe};
+    return std::array{l.sp,   l.overlap,    l.scatter, l.balance,
+                      l.zero, l.chunks > 1, l.ep > 1,  l.schedule == Schedule::GPipe};
   };
   std::set<std::array<int, 4>> pairs;
   for (const Layout& layout : layouts) {
-    for (int a = 0; a < 7; ++a) {
+    for (int a = 0; a < 8; ++a) {
       for (int b = 0; b < a; ++b) pairs.insert({a, b, switches(layout)[a], switches(layout)[b]});
     }
   }
-  EXPECT_EQ(pairs.size(), 21 * 4);
+  EXPECT_EQ(pairs.size(), 28 * 4);
 }
 
 }  // namespace

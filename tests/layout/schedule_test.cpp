@@ -49,24 +49,6 @@ bool survives_blocking_sends(const Orders& orders, int chunks) {
   return true;
 }
 
-TEST(Partition, IsThatOfInternEvo) {
-  for (const auto& table : reference_table("layer_partitions")) {
-    const Layout layout{.pp = table["stages"], .chunks = table["chunks"]};
-    if (table.contains("refused")) {
-      EXPECT_CONTAINS(
-          error_of([&] { partition_layers(table["layers"], layout); }),
-          table["refused"] == "stage_without_layers" ? "without layers" : "multiple of chunks");
-      continue;
-    }
-    nlohmann::json parts;
-    for (const auto& stage : partition_layers(table["layers"], layout)) {
-      parts.push_back(nlohmann::json::array());
-      for (const Range& range : stage) parts.back().push_back({range.begin, range.end});
-    }
-    EXPECT_EQ(parts, table["parts"]);
-  }
-}
-
 TEST(Schedule, OrdersAreThoseOfInternEvo) {
   for (const auto& table : reference_table("pipeline_orders")) {
     const Layout layout{

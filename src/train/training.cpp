@@ -42,6 +42,20 @@ Settings anchored(Settings settings, int64_t seq_len) {
   return settings;
 }
 
+/// The user did not type a path that comes from the checkpoint, so say where it does come from.
+void check_saved_paths(const Checkpoint& checkpoint, const Settings& settings) {
+  const Settings saved = settings_of(checkpoint);
+  for (const auto& [flag, member] :
+       {std::pair{"model", &Settings::model}, std::pair{"data", &Settings::data}}) {
+    const std::filesystem::path path = settings.*member;
+    if (path != saved.*member || !path.is_absolute() || std::filesystem::exists(path)) continue;
+    fail(
+        "the checkpoint was trained with {}, which is no longer there. Give its new place with "
+        "--{}.",
+        printable(path.string()), flag);
+  }
+}
+
 /// Shapes do not show every change of architecture: the number of heads, for one.
 void check_same_model(const Checkpoint& checkpoint, const Json& config) {
   const Json saved = run_state(checkpoint).value("config", config);
@@ -233,6 +247,7 @@ void train(const Settings& settings, const std::optional<Checkpoint>& resumed,
       settings.engine_options(Layout::parse(settings.layout.empty() ? "" : settings.layout[0]));
   LaunchOptions launch_options = settings.launch_options();
   launch_options.catch_sigterm = true;
+  if (resumed) check_saved_paths(*resumed, settings);
   const LanguageModel architecture = open_architecture(settings.model);
   if (resumed) check_same_model(*resumed, architecture.config);
   check_options(architecture.model, options);

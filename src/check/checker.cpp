@@ -131,8 +131,7 @@ Report Checker::report() const {
   if (!(report.sensitivity <= kBluntest) && !diverged()) {
     doubts.push_back(
         fmt::format("the reference is so noisy that a gradient could be {:.0f}% wrong and pass: "
-                    "compare runs in "
-                    "a wider dtype",
+                    "compare runs in a wider dtype",
                     100 * report.sensitivity));
   }
   std::vector<std::string> blunt;

@@ -163,8 +163,9 @@ std::optional<Diagnosis> test_scaled(const Evidence& evidence) {
   for (const Degree& degree : evidence.degrees) {
     if (degree.count == count) meanings.push_back(degree.meaning);
   }
-  if (!meanings.empty())
+  if (!meanings.empty()) {
     detail += fmt::format(", and {} is {}", count, fmt::join(meanings, " and "));
+  }
   return Diagnosis{Cause::Scaled, exact, detail};
 }
 

@@ -33,8 +33,9 @@ CLI::App* add_run(CLI::App& app, Command command, RunArguments& a) {
     }
   }
   run->add_flag("--json", a.json, "Print JSON");
-  if (command == Command::Verify)
+  if (command == Command::Verify) {
     run->add_option("--html", a.html, "Also write the report as one web page");
+  }
   return run;
 }
 

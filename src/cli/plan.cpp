@@ -85,8 +85,9 @@ void print_groups(const Mesh& mesh) {
 }
 
 void print_rest(size_t count, std::string_view what) {
-  if (count > kMostLines)
+  if (count > kMostLines) {
     fmt::print("  ... and {} more {}; --json lists all\n", count - kMostLines, what);
+  }
 }
 
 void print_stages(const Plan& plan) {

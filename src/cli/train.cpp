@@ -19,8 +19,9 @@ std::string line_of(const StepMetrics& m) {
                       m.loss, m.result.grad_norm, m.result.lr,
                       with_commas(std::llround(m.tokens_per_s)));
   if (m.result.skipped) line += "  skipped: the gradient is not finite";
-  if (m.eval_loss)
+  if (m.eval_loss) {
     line += fmt::format("\nheld-out loss {:.4f} after step {}", *m.eval_loss, m.step);
+  }
   return line;
 }
 

@@ -73,8 +73,9 @@ int worst_exit_code(const Reports& reports) {
 int run_verify(const RunArguments& arguments) {
   const Settings settings = arguments.over({});
   const int64_t steps = settings.steps.value_or(VerifyOptions().steps);
-  if (steps < 1 || steps > INT32_MAX)
+  if (steps < 1 || steps > INT32_MAX) {
     fail("steps is {}. Verify from 1 to {}.", steps, with_commas(INT32_MAX));
+  }
   VerifyOptions options{.launch = settings.launch_options(), .steps = static_cast<int>(steps)};
   const Model architecture = open_architecture(settings.model).model;
   const auto layouts = layouts_of(settings, architecture);
@@ -90,8 +91,9 @@ int run_verify(const RunArguments& arguments) {
   const bool prints = !current_job() || current_job()->rank == 0;
   const bool as_table = !arguments.json && layouts.size() > 1;
   const Palette palette(stdout);
-  if (prints && as_table)
+  if (prints && as_table) {
     fmt::print("{}\n", palette.bold("verdict      tensors sensitivity  layout"));
+  }
   Reports reports;
   ProgressLine progress;
   for (const auto& entry : layouts) {
@@ -124,8 +126,9 @@ int run_verify(const RunArguments& arguments) {
     }
   }
   if (prints && as_table) print_summary(reports, palette);
-  if (prints && !arguments.html.empty())
+  if (prints && !arguments.html.empty()) {
     write_file(arguments.html, to_html(reports), Durability::Cached);
+  }
   // A launcher kills rank 0 as soon as another rank fails, so only rank 0 carries the verdict.
   return prints ? worst_exit_code(reports) : kDone;
 }

@@ -83,8 +83,9 @@ class Walk {
     calls_.clear();
     uint64_t least = std::numeric_limits<uint64_t>::max();
     for (const auto& [rank, member] : members_) {
-      if (member.next < member.lane.size())
+      if (member.next < member.lane.size()) {
         least = std::min(least, member.lane[member.next]->sequence);
+      }
     }
     for (auto& [rank, member] : members_) {
       if (member.next < member.lane.size() && member.lane[member.next]->sequence == least) {

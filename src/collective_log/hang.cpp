@@ -184,11 +184,13 @@ class HangFinder {
   /// Ranks that ended in the middle of a call that failed on others.
   std::optional<Fault> find_death(CallRef call) const {
     Fault fault{.cause = Cause::Absent, .calls = attendance(call)};
-    if (std::ranges::none_of(fault.calls, [](CallRef c) { return c->status == Status::Failed; }))
+    if (std::ranges::none_of(fault.calls, [](CallRef c) { return c->status == Status::Failed; })) {
       return std::nullopt;
+    }
     for (const CallRef other : fault.calls) {
-      if (role(other.rank) == Role::Gone && other->status != Status::Done)
+      if (role(other.rank) == Role::Gone && other->status != Status::Done) {
         fault.ranks.push_back(other.rank);
+      }
     }
     if (fault.ranks.empty()) return std::nullopt;
     fault.detail =

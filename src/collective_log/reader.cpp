@@ -75,8 +75,9 @@ class Collector {
     } else if (bytes.size() < header.file_bytes) {
       troubles_["cut off, but only in unused space"].push_back(header.rank);
     }
-    if (log.has_gap)
+    if (log.has_gap) {
       troubles_["full, so only the first and last calls are left"].push_back(header.rank);
+    }
     logs_.ranks[header.rank] = std::move(log);
     present_[header.rank] = true;
   }

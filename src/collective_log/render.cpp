@@ -62,8 +62,9 @@ std::string draw_cycle(const Logs& logs, const Fault& fault) {
         fmt::format("  {} rank {}  {}\n", i == 0 ? "+->" : "|  ", call.rank, line_for(logs, call));
     if (i + 1 < fault.cycle_length) text += "  |     | waits for\n  |     v\n";
   }
-  if (shown < fault.cycle_length)
+  if (shown < fault.cycle_length) {
     text += fmt::format("  |   {} more\n", fault.cycle_length - shown);
+  }
   return text + "  |     | waits for\n  +-----+\n";
 }
 
@@ -131,8 +132,9 @@ std::string render_text(const Explanation& explanation, const Palette& palette) 
     text = fmt::format("{}: no fault in {} of {}\n", palette.good("ok"),
                        counted(count_calls(logs), "call"), counted(std::ssize(logs.ranks), "rank"));
   }
-  for (const auto& note : notes_of(explanation))
+  for (const auto& note : notes_of(explanation)) {
     text += palette.unsure("note") + ": " + note + "\n";
+  }
   return text;
 }
 

@@ -111,8 +111,9 @@ std::vector<int64_t> split_counts(const at::Tensor& tensor, std::vector<int64_t>
 /// The shape, with -1 for the rows, that all of an all-to-all's tensors have. A rank that sends
 /// rows of one width to every peer, and expects the same, can be held to its peers' width.
 std::vector<Shape> row_shape(const Arguments& arguments, Tensors tensors, const Tensors& outputs) {
-  if (std::ranges::count(arguments.sent, 0) + std::ranges::count(arguments.received, 0) > 0)
+  if (std::ranges::count(arguments.sent, 0) + std::ranges::count(arguments.received, 0) > 0) {
     return {};
+  }
   tensors.insert(tensors.end(), outputs.begin(), outputs.end());
   std::vector<Shape> shapes;
   for (const auto& tensor : tensors) {
@@ -156,8 +157,9 @@ std::string native_frames() {
     if (dladdr(address, &found) == 0 || found.dli_fname == nullptr) continue;
     const std::string file = std::filesystem::path(found.dli_fname).filename();
     constexpr std::array kOurs = {"libtorch", "libc10", "librankwise", "libc.so", "libstdc++"};
-    if (std::ranges::any_of(kOurs, [&](const char* name) { return file.starts_with(name); }))
+    if (std::ranges::any_of(kOurs, [&](const char* name) { return file.starts_with(name); })) {
       continue;
+    }
     frames += fmt::format("{}:{:#x} in {}\n", found.dli_fname,
                           static_cast<char*>(address) - static_cast<char*>(found.dli_fbase) - 1,
                           found.dli_sname != nullptr ? c10::demangle(found.dli_sname) : "?");

@@ -44,8 +44,9 @@ void watch_sigterm(Writer* log) {
 }
 
 void unwatch_sigterm(Writer* log) {
-  if (log_to_mark.compare_exchange_strong(log, nullptr))
+  if (log_to_mark.compare_exchange_strong(log, nullptr)) {
     replace_sigterm_handler(mark_and_die, SIG_DFL);
+  }
 }
 
 fs::path writable_folder(const fs::path& folder) {

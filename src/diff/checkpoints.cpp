@@ -194,8 +194,9 @@ class Differ {
     if (!nonfinite_.empty()) {
       note("both sides have NaN or infinite values, in the same places, in " + some_of(nonfinite_));
     }
-    if (plain_values_ > 0)
+    if (plain_values_ > 0) {
       note(fmt::format("also compared {}", counted(plain_values_, "plain value")));
+    }
     for (const auto& [what, names] : not_compared_) {
       note(fmt::format("not compared: {} ({}). To pass over it, use --ignore", some_of(names),
                        what));

@@ -81,8 +81,9 @@ std::vector<std::string> NameRules::idle_rules(const std::vector<std::string>& n
   for (const auto& rename : rename_) {
     const std::vector<std::string> before = current;
     for (std::string& name : current) name = (*rename)(name);
-    if (current == before)
+    if (current == before) {
       notes.push_back(fmt::format("--rename '{}' changes no name", rename->rule));
+    }
   }
   current.insert(current.end(), names.begin(), names.end());
   for (const std::string& glob : ignore_) {

@@ -86,8 +86,9 @@ struct Checkpoint::Files {
     const auto& [dtype, parts] = found->second;
     ShardedTensor tensor{parts[0].shard.whole, dtype};
     for (const Manifest::Part& part : parts) {
-      if (wanted != nullptr && wanted->whole == tensor.shape && !meet(part.shard, *wanted))
+      if (wanted != nullptr && wanted->whole == tensor.shape && !meet(part.shard, *wanted)) {
         continue;
+      }
       tensor.add(part.rank, part.shard, values_of(name, dtype, part));
     }
     return tensor;

@@ -274,8 +274,7 @@ std::optional<Contents> read_distributed(const fs::path& folder) {
   if (!named("", ".distcp").empty()) {
     fail(
         "{} has .distcp files but no .metadata: the save did not finish, or a copy left that "
-        "hidden "
-        "file out",
+        "hidden file out",
         printable(folder.string()));
   }
   const auto of_ranks = named("shard-", ".safetensors");

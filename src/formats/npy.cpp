@@ -75,8 +75,9 @@ NpyIntegers parse_npy_integers(const Bytes& file) {
   const uint64_t start = version == 1 ? 10 : 12;
   const uint64_t length =
       version == 1 ? file.number<uint16_t>(8, kWhat) : file.number<uint32_t>(8, kWhat);
-  if (length > kLongestHeader)
+  if (length > kLongestHeader) {
     fail("{} is damaged: it claims a header of {} bytes", file.name, length);
+  }
   const Header header(file.slice(start, length, kWhat));
 
   const std::string_view descr = header.value("descr", ",}");

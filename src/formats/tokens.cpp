@@ -112,8 +112,9 @@ std::optional<std::string> megatron_prefix(const fs::path& path) {
 }  // namespace
 
 bool TokenFile::holds_tokens(const fs::path& path) {
-  if (path.extension() == ".npy" || path.extension() == ".bin" || megatron_prefix(path))
+  if (path.extension() == ".npy" || path.extension() == ".bin" || megatron_prefix(path)) {
     return true;
+  }
   std::error_code ignored;
   if (!fs::is_regular_file(path, ignored)) return false;
   const Bytes file = map_file(path);
@@ -154,8 +155,9 @@ void TokenFile::read(int64_t offset, std::span<int64_t> out) const {
     std::byte* token = &bytes[i * width];
     if (big_endian_) std::reverse(token, token + width);
     const long double id = element_value(token, tokens_.dtype);
-    if (id >= 0x1p63L)
+    if (id >= 0x1p63L) {
       fail("{} has the impossible id {:.0f} at position {}", name_, id, offset + i);
+    }
     out[i] = static_cast<int64_t>(id);
   }
 }

@@ -120,8 +120,9 @@ class Workspace {
       const float* in = from(triangle, i).data;
       const auto* kept = reinterpret_cast<const uint8_t*>(head_.kept) + i * head_.length;
       float* out = from(square, i).data;
-      for (int64_t j = 0; j <= i; ++j)
+      for (int64_t j = 0; j <= i; ++j) {
         out[j] = in[j] * (static_cast<float>(kept[j]) * head_.kept_scale);
+      }
       std::fill(out + i + 1, out + padded(i + 1), 0.0F);
     }
     return square;
@@ -135,10 +136,12 @@ class Workspace {
 
  private:
   void pack(Rows x) {
-    if (width_ > head_.width || side_ > head_.length)
+    if (width_ > head_.width || side_ > head_.length) {
       std::fill_n(features_.data, side_ * width_, 0.0F);
-    for (int64_t i = 0; i < head_.length; ++i)
+    }
+    for (int64_t i = 0; i < head_.length; ++i) {
       copy(from(x, i).data, from(features_, i).data, head_.width);
+    }
   }
 
   void unpack(Rows out, bool adds) const {
@@ -167,8 +170,9 @@ HWY_INLINE auto among(int64_t start, int64_t count) {
 void softmax(float* row, int64_t count, float scale) {
   const Vector lowest = all(-std::numeric_limits<float>::infinity());
   Vector peak = lowest;
-  for (int64_t j = 0; j < count; j += lanes())
+  for (int64_t j = 0; j < count; j += lanes()) {
     peak = hn::Max(peak, hn::IfThenElse(among(j, count), load(row + j), lowest));
+  }
   peak = hn::MaxOfLanes(Floats(), peak);
   Vector sum = all(0);
   int64_t end = 0;
@@ -202,8 +206,9 @@ void attend(const AttentionHead& head, Rows output) {
   Workspace work(head);
   const Rows weights{head.weights, padded(head.length)};
   work.pair_up(head.query, head.key, weights);
-  for (int64_t i = 0; i < head.length; ++i)
+  for (int64_t i = 0; i < head.length; ++i) {
     softmax(Workspace::from(weights, i).data, i + 1, head.scale);
+  }
   work.mix(work.dropped(weights), head.value, output);
 }
 

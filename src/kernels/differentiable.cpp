@@ -19,8 +19,9 @@ class ClosureNode final : public torch::autograd::Node {
   }
 
   Tensors apply(Tensors&& gradients) override {
-    if (!backward_)
+    if (!backward_) {
       fail("backward ran twice through one of Rankwise's layers, which allow it once");
+    }
     for (const auto& [counter, seen] : versions_) {
       if (counter.current_version() == seen) continue;
       fail("a layer's input was changed in place before backward. Use the out-of-place operation.");

@@ -36,8 +36,9 @@ class FinishTimes {
   FinishTimes(const Orders& passes, int chunks) : parts_(static_cast<int>(passes.size()) * chunks) {
     int microbatches = 0;
     for (const auto& order : passes) {
-      for (const Action& action : order)
+      for (const Action& action : order) {
         microbatches = std::max(microbatches, action.microbatch + 1);
+      }
     }
     times_.resize(static_cast<size_t>(parts_) * microbatches * 2);
   }

@@ -35,8 +35,9 @@ struct Gpt2 {
         scale_by_layer(c.flag("scale_attn_by_inverse_layer_idx", false)),
         activation(c.activation("activation_function", "gelu_new")) {
     c.require("reorder_and_upcast_attn", false);
-    if (width % heads != 0)
+    if (width % heads != 0) {
       c.refuse("n_head", fmt::format("it must divide n_embd, which is {}", width));
+    }
   }
 
   LinearOptions reading() const { return {.input_major = true, .init_std = init_std}; }

@@ -43,8 +43,9 @@ void Shipment::wait() {
 }
 
 Boundary::Boundary(Rank& rank) : rank_(rank), stages_(rank.group(rank.mesh().pipeline)) {
-  if (rank.mesh().layout.scatter && rank.mesh().stream_is_replicated())
+  if (rank.mesh().layout.scatter && rank.mesh().stream_is_replicated()) {
     carriers_ = rank.mesh().tensor;
+  }
 }
 
 int Boundary::tag_of(const Envelope& envelope) const {
@@ -63,8 +64,9 @@ Shipment Boundary::send(const Envelope& envelope, const Tensors& tensors, bool d
     return shipment;
   }
   const int tag = tag_of(envelope);
-  if (describe)
+  if (describe) {
     shipment.buffers.push_back(header_of(tag, shipment.descriptions).to(rank_.device()));
+  }
   for (const at::Tensor& tensor : tensors) {
     const Range mine = share(tensor.numel(), carriers_.size, carriers_.coordinate(rank_.index()));
     shipment.buffers.push_back(tensor.detach().reshape(-1).narrow(0, mine.begin, mine.size()));

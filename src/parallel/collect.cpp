@@ -38,8 +38,9 @@ at::Tensor values_at(const at::Tensor& words, int64_t offset, at::ScalarType typ
 /// Each parcel becomes the words: index, term, dtype, origin..., shape..., values...
 at::Tensor pack(const std::vector<Parcel>& parcels) {
   int64_t length = 0;
-  for (const Parcel& parcel : parcels)
+  for (const Parcel& parcel : parcels) {
     length += 3 + 2 * parcel.values.dim() + words_for(parcel.values);
+  }
   auto words = at::empty({length}, at::kLong);
   auto* const first = words.data_ptr<int64_t>();
   auto* next = first;

@@ -49,8 +49,9 @@ MixtureOfExperts::MixtureOfExperts(Builder& builder, std::string router_name,
   const Axis axis = builder.mesh().expert;
   const Range mine = share(options.experts, axis.size, axis.coordinate(builder.rank()));
   builder.as_expert([&] {
-    for (int64_t e = mine.begin; e < mine.end; ++e)
+    for (int64_t e = mine.begin; e < mine.end; ++e) {
       experts_.push_back(make_expert(static_cast<int>(e)));
+    }
   });
 }
 

@@ -128,8 +128,9 @@ class Executor {
     // Copies, so that a layer may work in place on what is a leaf only because a stage starts here.
     Tensors outputs;
     for (const auto& input : inputs) outputs.push_back(input.clone());
-    for (const Layer& layer : stage_.chunks[microbatch.chunk()])
+    for (const Layer& layer : stage_.chunks[microbatch.chunk()]) {
       outputs = layer(outputs, microbatch);
+    }
     call(stage_.hooks.after_forward, microbatch);
 
     if (is_last(envelope.part)) {

@@ -35,8 +35,9 @@ std::vector<std::string> exchange_text(std::string mine, const Group& group, at:
 at::Tensor part_of(at::Tensor whole, const Shard& shard) {
   for (int64_t dim = 0; dim < whole.dim(); ++dim) {
     std::vector<at::Tensor> parts;
-    for (const Range& range : shard.ranges[dim])
+    for (const Range& range : shard.ranges[dim]) {
       parts.push_back(whole.narrow(dim, range.begin, range.size()));
+    }
     if (parts.empty()) parts.push_back(whole.narrow(dim, 0, 0));
     whole = parts.size() == 1 ? parts.front() : at::cat(parts, dim);
   }
@@ -48,8 +49,9 @@ std::vector<int> summands(const Placement& placement, int rank) {
   std::vector<int> ranks = {rank};
   for (const Axis& axis : placement.partial) {
     std::vector<int> wider;
-    for (const int member : ranks)
+    for (const int member : ranks) {
       std::ranges::copy(axis.members(member), std::back_inserter(wider));
+    }
     ranks = std::move(wider);
   }
   return ranks;

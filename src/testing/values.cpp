@@ -39,8 +39,7 @@ at::Tensor dense(const at::Tensor& tensor) {
   if (tensor.numel() > 0 && !stored) {
     fail(
         "a tensor of shape {} holds no values: it is fake, on the meta device or inside vmap, or "
-        "its "
-        "storage was freed, as FSDP does between steps",
+        "its storage was freed, as FSDP does between steps",
         tensor.sizes().vec());
   }
   return tensor.detach();

@@ -31,8 +31,9 @@ void EngineCore::save(const std::filesystem::path& run_folder, int keep,
     const Parameter& parameter = *slot.parameter;
     if (!parameter.state_is_led_by(me, rank.mesh())) continue;
     const Shard shard = parameter.state_placement().shard(parameter.shape, me);
-    for (const auto& [name, tensor] : slot.tensors())
+    for (const auto& [name, tensor] : slot.tensors()) {
       shards.push_back({name, shard, view_of(tensor)});
+    }
   }
 
   const Group& everyone = rank.everyone();

@@ -35,8 +35,9 @@ EngineCore::EngineCore(Engine& owner, World& world, Model whole_model, EngineOpt
   const int stage = rank.mesh().pipeline.coordinate(rank.index());
   training_actions_ = with_transfers(training_orders(layout), layout.chunks)[stage];
   evaluation_actions_ = with_transfers(evaluation_orders(layout), layout.chunks)[stage];
-  if (options.dtype == at::kHalf)
+  if (options.dtype == at::kHalf) {
     loss_scale.value = static_cast<float>(options.loss_scaling.initial);
+  }
   for (const ParameterPtr& parameter : parameters) parameter->init.values.reset();
 }
 
@@ -86,8 +87,9 @@ void EngineCore::find_ties() {
   for (int stage = 0; stage < std::ssize(lists); ++stage) {
     for (const auto& name : nlohmann::json::parse(lists[stage])) holders[name].push_back(stage);
   }
-  for (const ParameterPtr& parameter : builder_.parameters())
+  for (const ParameterPtr& parameter : builder_.parameters()) {
     parameter->stages = holders[parameter->name];
+  }
 }
 
 void EngineCore::zero_grad() {
@@ -113,8 +115,9 @@ double EngineCore::run(const Batch& batch, bool training, Probe* probe) {
 }
 
 double EngineCore::finish_gradients() {
-  if (reduced_)
+  if (reduced_) {
     fail("step has already used these gradients. Call zero_grad and forward_backward first.");
+  }
   reduced_ = true;
   gradients.reduce();
   if (loss_scale.value != 1) gradients.scale(1 / static_cast<double>(loss_scale.value));

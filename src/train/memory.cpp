@@ -84,8 +84,7 @@ void check_memory(const Model& model, const EngineOptions& options, const Launch
   if (needed <= static_cast<double>(installed)) return;
   fail(
       "under {}, weights, gradients and optimizer state alone take {}, and this machine has {}. "
-      "Use "
-      "fewer data replicas, zero=1, a smaller model or more hosts.",
+      "Use fewer data replicas, zero=1, a smaller model or more hosts.",
       options.layout.text(), human_bytes(static_cast<int64_t>(std::min(needed, 9e18))),
       human_bytes(installed));
 }

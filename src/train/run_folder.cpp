@@ -49,8 +49,9 @@ RunFolder::RunFolder(const Settings& settings, const std::optional<Checkpoint>& 
     if (is_in_a_run && is_same(run, path_)) continued_ = resumed->folder();
   }
   if (path_.empty()) return;
-  if (fs::exists(path_) && !fs::is_directory(path_))
+  if (fs::exists(path_) && !fs::is_directory(path_)) {
     fail("--out {} is a file. Give a folder.", printable(path_.string()));
+  }
   check_is_free();
   for (const char* name : kContents) {
     for (const std::string& input :
@@ -73,8 +74,10 @@ std::optional<fs::path> RunFolder::later_checkpoint() const {
 
 void RunFolder::check_is_free() const {
   const auto is_there = [&](const char* name) { return fs::exists(path_ / name); };
-  if (overwrite_ || (continued_ ? !later_checkpoint() : std::ranges::none_of(kContents, is_there)))
+  if (overwrite_ ||
+      (continued_ ? !later_checkpoint() : std::ranges::none_of(kContents, is_there))) {
     return;
+  }
   fail(
       "{} already holds {}. Give another --out, continue it with --resume, or replace it with "
       "--overwrite.",

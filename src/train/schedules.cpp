@@ -22,8 +22,9 @@ void check_options(const OptimizerOptions& o) {
   at_least_zero("warmup-steps", static_cast<double>(o.warmup_steps));
   at_least_zero("decay-steps", static_cast<double>(o.decay_steps));
   for (const auto& [name, beta] : {std::pair{"beta1", o.beta1}, std::pair{"beta2", o.beta2}}) {
-    if (!(beta >= 0 && beta < 1))
+    if (!(beta >= 0 && beta < 1)) {
       fail("{} is {}. Give a number from 0 up to, and without, 1.", name, beta);
+    }
   }
   if (o.decay_steps > 0 && o.decay_steps <= o.warmup_steps) {
     fail(

@@ -174,8 +174,9 @@ EngineOptions Settings::engine_options(const Layout& chosen) const {
 }
 
 LaunchOptions Settings::launch_options() const {
-  if (!(timeout > 0 && timeout <= 1e8))
+  if (!(timeout > 0 && timeout <= 1e8)) {
     fail("timeout is {}. Give a positive number of seconds, up to 1e8.", timeout);
+  }
   return {
       .transport = choose<Transport>(
           "backend", backend,

@@ -36,8 +36,9 @@ nlohmann::json read_toml(const std::filesystem::path& path) {
   }
   try {
     auto values = nlohmann::json::object();
-    for (const auto& [key, node] : toml::parse(read_text(path)))
+    for (const auto& [key, node] : toml::parse(read_text(path))) {
       values[std::string(key.str())] = json_of(node);
+    }
     return values;
   } catch (const toml::parse_error& error) {
     fail("{}, line {}: {}. A config is TOML, with lines such as: layout = \"dp=2\"", where,

@@ -68,8 +68,7 @@ void check_same_model(const Checkpoint& checkpoint, const Json& config) {
     if (is_label || saved.value(key, Json()) == config.value(key, Json())) continue;
     fail(
         "the checkpoint was trained with {} = {}, and the model's config now has {}. Give --model "
-        "the "
-        "folder that the run started from.",
+        "the folder that the run started from.",
         printable(key), printable(saved.value(key, Json()).dump()),
         printable(config.value(key, Json()).dump()));
   }
@@ -79,8 +78,9 @@ void check_counts(const Settings& s) {
   for (const auto& [name, count] :
        {std::pair{"steps", s.steps.value_or(0)}, std::pair{"save-every", s.save_every},
         std::pair{"keep", s.keep}, std::pair{"eval-every", s.eval_every}}) {
-    if (count < 0 || count > INT32_MAX)
+    if (count < 0 || count > INT32_MAX) {
       fail("{} is {}. Give a count from 0 to {}.", name, count, with_commas(INT32_MAX));
+    }
   }
   if (s.layout.size() > 1) fail("train got {} layouts. Give one.", s.layout.size());
   if (s.eval_every > 0 && s.holdout == 0) {
@@ -141,8 +141,9 @@ class Training {
       const bool stops =
           sum_over(core_.rank.everyone(), stop_requested() ? 1 : 0, core_.rank.device()) > 0;
       // Weights that may be broken must not push out the last good checkpoint.
-      if (stops || core_.steps == last || (is_due(settings_.save_every) && lost_steps_ == 0))
+      if (stops || core_.steps == last || (is_due(settings_.save_every) && lost_steps_ == 0)) {
         core_.save(folder_.path(), static_cast<int>(settings_.keep), state());
+      }
       if (stops && core_.steps < last) {
         return tell(
             fmt::format("stopped by SIGTERM after step {}, and saved. Continue with --resume {}",
@@ -172,8 +173,7 @@ class Training {
     if (lost_steps_ < kMostLostSteps && (!is_last || std::isfinite(metrics.loss))) return;
     fail(
         "the run has broken down: at step {} the loss is {} and the gradient's norm {}. Resume "
-        "from an "
-        "earlier checkpoint with a lower --lr or a wider --dtype.",
+        "from an earlier checkpoint with a lower --lr or a wider --dtype.",
         metrics.step, metrics.loss, metrics.result.grad_norm);
   }
 

@@ -105,8 +105,9 @@ Agenda Referee::choices(const std::vector<Wanted>& made) {
   references_.choices.clear();
   Agenda agenda;
   for (const Wanted& choice : made) {
-    if (!references_.choices.emplace(choice.name, at::zeros(choice.shape, at::kLong)).second)
+    if (!references_.choices.emplace(choice.name, at::zeros(choice.shape, at::kLong)).second) {
       continue;
+    }
     agenda.add(choice.name, choice.shape, [this, name = choice.name](const ShardedTensor& tensor) {
       take_over(name, tensor, references_.choices[name]);
     });
@@ -194,8 +195,9 @@ Agenda Referee::update(double grad_norm) {
     const Subject published{step(), Kind::Update, parameter->name};
     demand(agenda, working_copy(parameter->name), published, slot.master,
            [=, this, &slot](const ShardedTensor& tensor) {
-             if (!decided())
+             if (!decided()) {
                checker_.identical(published, tensor, view_of(slot.master.to(options_.dtype)));
+             }
            });
   }
   return agenda;

@@ -66,8 +66,9 @@ Traced run_once(EngineCore& engine, const Batch& batch,
 void pool_noise(std::vector<Expectation>& expectations) {
   std::vector<double> relative;
   for (const Expectation& expected : expectations) {
-    if (!expected.noise.drowns_tensor())
+    if (!expected.noise.drowns_tensor()) {
       relative.push_back(expected.noise.distance / expected.noise.norm);
+    }
   }
   if (relative.empty()) return;
   const auto median = relative.begin() + std::ssize(relative) / 2;
@@ -102,8 +103,9 @@ Expectation References::expect_buffer(size_t index) {
 Expectations References::run(const Batch& batch) {
   const auto& parameters = reference().parameters;
   const auto& twins = twin_.core().parameters;
-  for (size_t i = 0; i < parameters.size(); ++i)
+  for (size_t i = 0; i < parameters.size(); ++i) {
     twins[i]->value.detach().copy_(parameters[i]->value.detach());
+  }
   Batch rounded = batch;  // the twin must see the inputs as the run does
   for (auto& [name, tensor] : rounded.tensors) {
     if (tensor.is_floating_point()) tensor = tensor.to(reference().options.dtype);
@@ -144,8 +146,9 @@ Expectations References::run_thoroughly(const Batch& batch) {
   const auto& parameters = reference().parameters;
   const double roundoff = unit_roundoff(dtype_of(reference().options.dtype));
   Tensors saved;
-  for (const ParameterPtr& parameter : parameters)
+  for (const ParameterPtr& parameter : parameters) {
     saved.push_back(parameter->value.detach().clone());
+  }
   const auto set_weights = [&](double jitter, int sample) {
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor value = parameters[i]->value.detach().copy_(saved[i]);

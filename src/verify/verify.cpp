@@ -115,16 +115,18 @@ class Trial {
 
   std::vector<Holding> passes(Probe probe, double loss, double norm) const {
     std::vector<Holding> holdings = std::move(probe.activations);
-    for (Holding& activation : holdings)
+    for (Holding& activation : holdings) {
       activation.name = docket(Kind::Activation, activation.name);
+    }
     const auto scalar = [&](double value) {
       return at::scalar_tensor(value, wide_type(run_.options.dtype));
     };
     holdings.push_back({docket(Kind::Loss, "loss"), {}, me_, scalar(loss)});
     holdings.push_back({docket(Kind::GradNorm, "grad_norm"), {}, me_, scalar(norm)});
     for (const ParameterPtr& p : run_.parameters) {
-      if (p->trainable)
+      if (p->trainable) {
         holdings.push_back({docket(Kind::Gradient, p->name), p->placement, me_, p->gradient});
+      }
     }
     return holdings;
   }

@@ -140,8 +140,9 @@ TEST(Explain, FindsOneWrongArgumentInARandomProgramAndNothingWithout) {
       const int from = below(ranks), to = (from + 1 + below(ranks - 1)) % ranks, tag = below(3);
       job.send(from, to, Done, {step}, tag);
       job.recv(to, from, Done, {step}, tag);
-      for (const int rank : ends.members)
+      for (const int rank : ends.members) {
         job.call(rank, 30 + rank, Script::sum({step}), Done, &ends);
+      }
       const int line = below(5);
       for (int rank = 0; rank < ranks; ++rank) {
         const bool wrong = seed % 2 == 1 && step == moment && rank == culprit;

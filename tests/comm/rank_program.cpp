@@ -30,8 +30,9 @@ std::string take_part(World& world, const std::string& mishap, int victim) {
     raise(mishap == "die" ? SIGKILL : SIGTERM);
   }
   // The last rank is busy, and would not notice a failure by itself.
-  if (mishap == "die" && world.rank() == world.size() - 1)
+  if (mishap == "die" && world.rank() == world.size() - 1) {
     std::this_thread::sleep_for(Seconds(100));
+  }
   const auto alone = launch(1, {}, [](World& inner) { return std::to_string(inner.size()); });
   const float stops = sum_over(everyone, stop_requested() ? 1 : 0);
   return fmt::format("rank {}: sum {}, stops {}, alone {}", world.rank(),

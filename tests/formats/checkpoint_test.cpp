@@ -33,8 +33,9 @@ std::vector<double> values_of(int64_t step, const Shard& shard) {
   for (const Range& rows : shard.ranges[0]) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       for (const Range& columns : shard.ranges[1]) {
-        for (int64_t c = columns.begin; c < columns.end; ++c)
+        for (int64_t c = columns.begin; c < columns.end; ++c) {
           values.push_back(expected(step, row, c));
+        }
       }
     }
   }

@@ -45,8 +45,9 @@ void expect_same_function(const Function& ours, const Function& theirs, const Te
   };
   const Tensors narrow = results_of(ours, at::kFloat);
   const Tensors wide = results_of(theirs, at::kDouble);
-  for (size_t i = 0; i < wide.size(); ++i)
+  for (size_t i = 0; i < wide.size(); ++i) {
     EXPECT_TRUE(near(narrow[i], wide[i])) << i << " of " << inputs[0].sizes();
+  }
 }
 
 TEST_P(Kernels, Gelu) {

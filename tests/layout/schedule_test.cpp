@@ -60,8 +60,9 @@ TEST(Schedule, OrdersAreThoseOfInternEvo) {
     nlohmann::json orders;
     for (const auto& order : training_orders(layout)) {
       orders.push_back(nlohmann::json::array());
-      for (const Action& a : order)
+      for (const Action& a : order) {
         orders.back().push_back({a.pass == Pass::Forward ? "F" : "B", a.chunk, a.microbatch});
+      }
     }
     EXPECT_EQ(orders, table["orders"]) << layout.text();
   }

@@ -59,8 +59,9 @@ class DeepMlp : public testing::Test {
     };
     on_engines(model_, options, [&](Engine& engine, World& world) {
       const double loss = engine.forward_backward(batch_);
-      for (const LocalParameter& p : engine.parameters())
+      for (const LocalParameter& p : engine.parameters()) {
         results.gradients[std::stoi(p.name)] = p.gradient;
+      }
       if (world.rank() == 0) results.loss = loss;
     });
     results.outputs = at::cat(outputs);
@@ -109,8 +110,9 @@ TEST_F(DeepMlp, EvaluationRunsForwardOnly) {
   on_engines(model_, {.layout = {.pp = 4, .microbatches = 8, .chunks = 2}},
              [&](Engine& engine, World&) {
                EXPECT_NEAR(engine.evaluate(batch_) / loss, 1, 1e-6);
-               for (const LocalParameter& p : engine.parameters())
+               for (const LocalParameter& p : engine.parameters()) {
                  EXPECT_FALSE(p.gradient.any().item<bool>());
+               }
              });
 }
 

@@ -30,8 +30,9 @@ bool agree(const std::vector<Shape>& shapes,
   const auto results_of = [&](const auto& function) {
     const auto generator = at::detail::createCPUGenerator(6);
     Tensors inputs;
-    for (const Shape& shape : shapes)
+    for (const Shape& shape : shapes) {
       inputs.push_back(at::randn(shape, generator, at::kDouble).requires_grad_());
+    }
     const at::Tensor output = function(inputs);
     output.backward(at::randn(output.sizes(), generator, at::kDouble));
     Tensors results{output.detach().flatten()};

@@ -12,8 +12,9 @@ namespace {
 
 at::Tensor all_weights(const Engine& engine) {
   Tensors flat;
-  for (const LocalParameter& parameter : engine.parameters())
+  for (const LocalParameter& parameter : engine.parameters()) {
     flat.push_back(parameter.value.flatten());
+  }
   return at::cat(flat);
 }
 
@@ -80,8 +81,9 @@ TEST(Engine, RefusesTheCheckpointOfAnotherModel) {
 TEST(Engine, OneRanksOverflowSkipsTheStepOnAllEvenWithoutClipping) {
   const auto poison = [](Engine& engine) {
     if (engine.steps() > 0 || engine.group("model").rank() != 3) return;
-    for (const LocalParameter& p : engine.parameters())
+    for (const LocalParameter& p : engine.parameters()) {
       p.gradient.view(-1)[0] = std::numeric_limits<float>::infinity();
+    }
   };
   const EngineOptions options{.layout = {.pp = 2, .tp = 2},
                               .dtype = at::kHalf,

@@ -27,8 +27,9 @@ TEST(Schedules, TheRateIsInternEvosUntilTheEndAndThenHolds) {
 TEST(Schedules, Beta2IsInternEvos) {
   for (const auto& table : reference_table("optimizer_schedules", "beta2")) {
     const OptimizerOptions options{.beta2 = table["init_beta2"], .beta2_growth = table["c"]};
-    for (int64_t k = 0; k < std::ssize(table["values"]); ++k)
+    for (int64_t k = 0; k < std::ssize(table["values"]); ++k) {
       EXPECT_DOUBLE_EQ(beta2(options, k), table["values"][k]);
+    }
   }
 }
 

@@ -134,8 +134,9 @@ size_t first_change(const std::vector<Measurement>& order,
     for (size_t rank = 0; order[i].step == 1 && rank < honest.size(); ++rank) {
       if (!honest[rank].contains(key)) continue;
       const at::Tensor& expected = honest[rank].at(key);
-      if (!((faulty[rank].at(key) - expected).norm() <= threshold * expected.norm()).item<bool>())
+      if (!((faulty[rank].at(key) - expected).norm() <= threshold * expected.norm()).item<bool>()) {
         return i;
+      }
     }
   }
   return order.size();

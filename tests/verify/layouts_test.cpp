@@ -28,8 +28,9 @@ INSTANTIATE_TEST_SUITE_P(All, Architecture, testing::Values("gpt2", "llama", "mi
 TEST_P(Architecture, EveryLayoutOfUpToEightRanksIsEqual) {
   const LanguageModel model = tiny_model(GetParam(), 4);
   std::vector<std::string> layouts;
-  for (const Layout& layout : sweep_layouts(8, capacity_of(model.model)))
+  for (const Layout& layout : sweep_layouts(8, capacity_of(model.model))) {
     layouts.push_back(layout.text());
+  }
   expect_equal_under(layouts, model);
 }
 
@@ -103,8 +104,9 @@ TEST(SlowGloo, ThirtyTwoProcessesFormTheGroupsOfEveryMode) {
                                                 {"pipeline", r / layout.tp % 2},
                                                 {"tensor", t},
                                                 {"model", r % (2 * layout.tp)}};
-      if (layout.mode == TensorMode::TwoD)
+      if (layout.mode == TensorMode::TwoD) {
         local_ranks.insert({{"2d_row", t % 2}, {"2d_col", t / 2}});
+      }
       if (layout.mode == TensorMode::TwoAndHalfD) {
         local_ranks.insert({{"2p5d_row", t % 2},
                             {"2p5d_col", t / 2 % 2},

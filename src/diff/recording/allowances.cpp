@@ -173,8 +173,9 @@ double Allowances::norm_noise() const {
 void Allowances::note_drift(const Entry& entry, double distance) {
   const Entry* gradient = reference_.find(Role::Gradient, entry.step, 0, entry.name);
   // What a gradient of pure rounding moves has no effect on the loss.
-  if (gradient == nullptr || gradient_rule(*gradient).below_noise || !std::isfinite(distance))
+  if (gradient == nullptr || gradient_rule(*gradient).below_noise || !std::isfinite(distance)) {
     return;
+  }
   const Noise own = noise(entry);
   next_drift_.noise_squares += own.distance * own.distance;
   next_drift_.squares += distance * distance;

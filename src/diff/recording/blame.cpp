@@ -107,8 +107,8 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
   if (root.error > explained) return "";
   return fmt::format(
       "{} differs by {:.1e}, as it would where rounding has put a value on the other side of a "
-      "ReLU "
-      "or a top-k: record the candidate with --float64 too, and compare it with the float64 run",
+      "ReLU or a top-k: record the candidate with --float64 too, and compare it with the float64 "
+      "run",
       root.name, root.error);
 }
 
@@ -119,8 +119,9 @@ StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strange
   const bool loss_differs = forward.loss && !forward.loss->passed();
   std::optional<size_t> fault = first_fault(forward.outputs, loss_differs);
   // Under a loss such as a plain sum, a wrong output leaves every gradient right.
-  if (first_gradient == nullptr && !loss_differs && !output_is_wrong(forward.outputs))
+  if (first_gradient == nullptr && !loss_differs && !output_is_wrong(forward.outputs)) {
     fault.reset();
+  }
   // A gradient that is a multiple or a term of the reference's comes from a right forward.
   const bool begins_in_forward = fault || (first_gradient && is_unexplained(*first_gradient));
 

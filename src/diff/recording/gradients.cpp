@@ -46,8 +46,9 @@ std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& we
   // Where each weight is stepped by one rank, only that rank needs its gradient reduced.
   const Assembly owned = assemble(pairing.candidate, weight, entry.role, entry.step, "", true);
   if (owned.entries.size() < held.entries.size()) {
-    if (Judgement again = judge(subject, owned.tensor, reference, rule); again.passed())
+    if (Judgement again = judge(subject, owned.tensor, reference, rule); again.passed()) {
       return again;
+    }
   }
   return judgement;
 }

@@ -97,8 +97,9 @@ void note_names(const Run& reference, const Run& candidate, const Alignment& ali
       for (const std::string& wrapper : wrappers_in(entry.name)) wrappers.insert(wrapper);
       const std::string name = candidate.bare(entry.name);
       const auto is_name = [&](const std::string& other) { return reference.bare(other) == name; };
-      if (is_name(weight.name()) || std::ranges::any_of(weight.reference->aliases, is_name))
+      if (is_name(weight.name()) || std::ranges::any_of(weight.reference->aliases, is_name)) {
         continue;
+      }
       renamed.push_back(fmt::format("rank {}'s {} is {}", entry.rank, name, weight.name()));
     }
   }

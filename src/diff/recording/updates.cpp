@@ -132,8 +132,9 @@ std::optional<Judgement> judge_settings(const Pairing& pairing, const Subject& s
       ours.settings != nullptr
           ? Tiling(ours.gradient).gap() != nullptr
           : compare(Tiling(ours.after.at("")), Tiling(ours.before.at(""))).distance() == 0;
-  if (!is_left_out || moves_in(pairing.reference, weight, subject.step) != true)
+  if (!is_left_out || moves_in(pairing.reference, weight, subject.step) != true) {
     return std::nullopt;
+  }
   if (!has_optimizer(pairing.candidate, subject.step)) {
     pairing.checker.inconclusive(
         "some weights that the reference moves stayed where they were in an update by hand, which "
@@ -210,8 +211,7 @@ Judgements judge_values(const Pairing& pairing, const Subject& subject, const Up
     }
     pairing.checker.note(
         "updates were not checked by replay where the reference's own are not those of SGD, Adam "
-        "or "
-        "AdamW alone, but only roughly against the reference's");
+        "or AdamW alone, but only roughly against the reference's");
   } else {
     pairing.checker.note(fmt::format(
         "the updates of {} were not checked by replay, but only roughly against the reference's",

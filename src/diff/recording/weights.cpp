@@ -235,8 +235,9 @@ class RankAligner {
                                                        int64_t whole) const {
     for (const Local* other : neighbours_of(local)) {
       for (Cut cut : cuts_of(*other->shard, other->entry->shape)) {
-        if (whole == 0 || cut.whole % whole != 0 || cut.whole / whole * length != cut.local)
+        if (whole == 0 || cut.whole % whole != 0 || cut.whole / whole * length != cut.local) {
           continue;
+        }
         const int64_t unit = cut.whole / whole;
         const auto is_whole_units = [&](Range r) {
           return r.begin % unit == 0 && r.end % unit == 0;

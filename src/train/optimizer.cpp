@@ -1,6 +1,7 @@
 #include "train/optimizer.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "kernels/optimizer.h"
 #include "kernels/precision.h"
@@ -8,6 +9,16 @@
 #include "train/schedules.h"
 
 namespace rankwise {
+namespace {
+
+/// Fills `rows` with the start of each of the padded `shares`, in equal parts.
+void unpack(const at::Tensor& shares, const at::Tensor& rows) {
+  if (rows.numel() == 0) return;
+  const auto parts = rows.view({shares.size(0), -1});
+  parts.copy_(shares.narrow(1, 0, parts.size(1)));
+}
+
+}  // namespace
 
 std::vector<std::pair<std::string, at::Tensor>> OptimizerSlot::tensors() {
   const std::string& name = parameter->name;
@@ -76,23 +87,28 @@ void Optimizer::publish(const std::vector<Bucket>& buckets) {
   }
 }
 
+// Shares are padded to one length, so that two copies unpack a parameter however large the group.
 void Optimizer::share_rows(const Bucket& bucket) {
   const Group& group = rank_.group(bucket.first().zero);
-  std::vector<Tensors> rows(group.size());
-  Shape lengths(group.size());
-  for (int member = 0; member < group.size(); ++member) {
-    for (const ParameterPtr& parameter : bucket.parameters) {
-      rows[member].push_back(rows_of(*parameter, parameter->value, member).view(-1));
-      lengths[member] += rows[member].back().numel();
-    }
+  const int members = group.size();
+  Shape lengths;
+  for (const ParameterPtr& parameter : bucket.parameters) {
+    lengths.push_back(rows_of(*parameter, parameter->value, 0).numel());
   }
-  const auto gathered = group.all_gather(at::cat(rows[group.rank()]), lengths);
-  int64_t offset = 0;
-  for (int member = 0; member < group.size(); ++member) {
-    for (const at::Tensor& part : rows[member]) {
-      if (member != group.rank()) part.copy_(gathered.narrow(0, offset, part.numel()));
-      offset += part.numel();
-    }
+  const auto mine =
+      bucket.first().value.new_zeros({1, std::reduce(lengths.begin(), lengths.end())});
+  for (size_t i = 0; const at::Tensor& place : mine.split_with_sizes(lengths, 1)) {
+    const Parameter& parameter = *bucket.parameters[i++];
+    const auto rows = own_rows(parameter, parameter.value).view(-1);
+    place.narrow(1, 0, rows.numel()).copy_(rows);
+  }
+  for (size_t i = 0;
+       const at::Tensor& shares : group.all_gather(mine).split_with_sizes(lengths, 1)) {
+    const at::Tensor value = bucket.parameters[i++]->value.detach();
+    const int64_t larger = value.size(0) % members;
+    const int64_t in_larger = larger * (value.size(0) / members + 1);
+    unpack(shares.slice(0, 0, larger), value.slice(0, 0, in_larger));
+    unpack(shares.slice(0, larger), value.slice(0, in_larger));
   }
 }
 

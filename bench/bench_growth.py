@@ -1,4 +1,7 @@
-"""What ten times the layers, sequences, ranks or checkpoint costs: about ten times, or less."""
+"""What ten times the layers, sequences, ranks or checkpoint costs: about ten times, or less.
+
+Best of 3 runs in alternation.
+"""
 
 import json
 import subprocess
@@ -46,11 +49,12 @@ def measure(folder: Path, times: int) -> dict[str, float]:
 def main() -> None:
     start_up = min(seconds("plan", "--layout", "dp=1") for _ in range(3))
     with tempfile.TemporaryDirectory() as folder:
-        usual, tenfold = (measure(Path(folder), times) for times in (1, 10))
+        rounds = [{times: measure(Path(folder), times) for times in (1, 10)} for _ in range(3)]
     print(f"{'seconds, whole command':36}{'usual':>8}{'tenfold':>9}{'ratio without start-up':>24}")
-    for name, before in usual.items():
-        ratio = (tenfold[name] - start_up) / max(before - start_up, 0.01)
-        print(f"{name:36}{before:8.2f}{tenfold[name]:9.2f}{ratio:24.1f}")
+    for name in rounds[0][1]:
+        usual, tenfold = (min(figures[times][name] for figures in rounds) for times in (1, 10))
+        ratio = (tenfold - start_up) / max(usual - start_up, 0.01)
+        print(f"{name:36}{usual:8.2f}{tenfold:9.2f}{ratio:24.1f}")
 
 
 if __name__ == "__main__":

@@ -95,8 +95,11 @@ def seconds_per_verified_step(job: list[str]) -> float:
 
 
 def peak_flops() -> float:
-    a = torch.randn(2048, 2048)
-    return 2 * 2048**3 / min(seconds(lambda: a @ a) for _ in range(6))
+    def rate(side: int) -> float:
+        a, out = torch.randn(2, side, side)
+        return 2 * side**3 / seconds(lambda: torch.mm(a, a, out=out))
+
+    return max(rate(side) for side in (1024, 1536, 2048) for _ in range(8))
 
 
 def flops_per_token(model: str) -> float:
@@ -128,6 +131,10 @@ def one_round(jobs: dict[str, list[str]]) -> dict[str, float]:
     figures["verify"] = seconds_per_verified_step(jobs["small"]) / step
     bf16 = ours(jobs["small"], 30, "--layout dp=2 --dtype bf16").tokens_per_s
     figures["bf16"] = bf16 / figures["small --layout dp=2 speed"]
+    by_count, by_cost = (
+        ours(jobs["medium"], 8, f"--layout {PIPELINE},balance={on}").tokens_per_s for on in (0, 1)
+    )
+    figures["balance"] = by_cost / by_count
     figures["peak"] = peak_flops()
     return figures
 
@@ -142,7 +149,7 @@ def main() -> None:
     def of(name: str) -> list[float]:
         return [figures[name] for figures in rounds]
 
-    peak = statistics.median(of("peak"))
+    peak = max(of("peak"))
     print(f"matmul peak: {peak / 1e9:.0f} GFLOP/s; {ROUNDS} rounds")
     print(
         f"{'':52}{'times PyTorch':>18}{'target':>8}{'tokens/s':>10}{'of peak':>9}  PyTorch's mode"
@@ -155,6 +162,7 @@ def main() -> None:
     print(f"{'peak memory, medium, dp=2,zero=1, over DDP':52}{spread(of('memory'))}{0.6:8}")
     print(f"{'a verified step, small, dp=2,tp=2, in steps':52}{spread(of('verify'))}{8:8}")
     print(f"{'bf16 over fp32, small, dp=2':52}{spread(of('bf16'))}{0.5:8}")
+    print(f"{'balance=1 over balance=0, medium, pp=2':52}{spread(of('balance'))}")
 
 
 if __name__ == "__main__":

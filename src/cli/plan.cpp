@@ -95,8 +95,12 @@ void print_stages(const Plan& plan) {
     const auto write = [](const Range& r) {
       return r.size() == 1 ? std::to_string(r.begin) : fmt::format("{}-{}", r.begin, r.end - 1);
     };
-    const std::string layers =
-        plan.parts.empty() ? "" : "layers " + abridged(plan.parts[stage], 8, write) + ", ";
+    std::string layers;
+    if (!plan.parts.empty()) {
+      const std::vector<Range>& own = plan.parts[stage];
+      const bool is_one = own.size() == 1 && own[0].size() == 1;
+      layers = (is_one ? "layer " : "layers ") + abridged(own, 8, write) + ", ";
+    }
     fmt::print("  {:<3} {}at most {} awaiting backward\n", stage, layers,
                plan.timeline.peak_activations[stage]);
   }

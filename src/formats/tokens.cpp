@@ -122,6 +122,11 @@ bool TokenFile::holds_tokens(const fs::path& path) {
   return !is_wide_text(file.data) && file.data.substr(0, 4096).find('\0') != std::string_view::npos;
 }
 
+bool TokenFile::exists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored) || megatron_prefix(path) == path.string();
+}
+
 TokenFile::TokenFile(const fs::path& path, std::optional<int> width_in_bytes)
     : name_(printable(path.string())) {
   if (const auto prefix = megatron_prefix(path)) {

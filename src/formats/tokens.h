@@ -17,6 +17,9 @@ class TokenFile {
   /// Whether `path` is meant as tokens rather than text, by its extension or its first bytes.
   static bool holds_tokens(const std::filesystem::path& path);
 
+  /// Whether `path` is a file, or the NAME of Megatron's two.
+  static bool exists(const std::filesystem::path& path);
+
   /// `width_in_bytes` is needed for a file without a header, and must agree with any other.
   explicit TokenFile(const std::filesystem::path& path,
                      std::optional<int> width_in_bytes = std::nullopt);

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 
 import numpy as np
 import pytest
@@ -160,6 +161,14 @@ def test_resuming_after_an_input_was_moved(here, flag, name):
     resume = ("train", "--resume", "run", "--steps", 3)
     assert f"{name}, which is no longer there. Give its new place with {flag}" in refusal(*resume)
     assert [line["step"] for line in json_lines(*resume, flag, moved)] == [3]
+
+
+def test_a_megatron_name_resumes_from_another_directory(here):
+    np.load("ids.npy").astype("<u2").tofile("corpus.bin")
+    count = len(np.load("ids.npy"))
+    (here / "corpus.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQiq", 1, 8, 1, 0, count, 0))
+    losses("--model", "gpt2", "--data", "corpus", "--out", "run")
+    assert len(json_lines("train", "--resume", here / "run", "--steps", 3, cwd=here.parent)) == 1
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mixtral"])

@@ -150,7 +150,9 @@ class Recorder:
             return self._watch(call, module, a, k)
         if not self._stepping:
             self._finish_if_updated()
-        self._is_watching = torch.is_grad_enabled() and not hooks.in_shape_inference()
+        self._is_watching = torch.is_grad_enabled() and not (
+            hooks.in_shape_inference() or hooks.in_construction()
+        )
         if self._is_watching:
             self._before_forward(module, a, k)
         self._in_forward = True

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,19 +15,35 @@ from torch.optim import optimizer as optimizers
 if TYPE_CHECKING:
     from rankwise._record import Recorder
 
+_behind_the_first: dict[Callable[..., Any], SimpleNamespace] = {}
+
 
 def intercept(
-    stack: contextlib.ExitStack, owner: Any, name: str, handler: Callable[..., Any]
+    stack: contextlib.ExitStack,
+    owner: Any,
+    name: str,
+    handler: Callable[..., Any],
+    *,
+    stays_first: bool = False,
 ) -> None:
-    """Has calls of `owner.name(...)` go to `handler(original, ...)`, unless torch is compiling."""
+    """Has calls of `owner.name(...)` go to `handler(original, ...)`, unless torch is compiling.
+
+    A later handler runs before this one, unless this one `stays_first`.
+    """
     original = getattr(owner, name)
+    if original in _behind_the_first:
+        return intercept(stack, _behind_the_first[original], "function", handler)
+    behind = SimpleNamespace(function=original)
 
     @functools.wraps(original)
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(*args, **kwargs)
-        return handler(original, *args, **kwargs)
+        return handler(behind.function, *args, **kwargs)
 
+    if stays_first:
+        _behind_the_first[intercepted] = behind
+        stack.callback(_behind_the_first.pop, intercepted)
     setattr(owner, name, intercepted)
     stack.callback(setattr, owner, name, original)
 
@@ -35,16 +52,31 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def in_shape_inference() -> bool:
     """Whether torch.distributed.pipelining is running a stage only to learn its shapes."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name.endswith(("_metadata_inference", "_shape_inference")) and (
-            frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining")
-        ):
-            return True
-        frame = frame.f_back
-    return False
+    return any(
+        frame.f_code.co_name.endswith(("_metadata_inference", "_shape_inference"))
+        and frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining")
+        for frame in _frames()
+    )
+
+
+def in_construction() -> bool:
+    """Whether a model that is still being built is trying out one of its parts."""
+    return any(
+        frame.f_code.co_name == "register_parametrization"
+        or (
+            frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module)
+        )
+        for frame in _frames()
+    )
 
 
 def attach(recorder: "Recorder", stack: contextlib.ExitStack) -> None:

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from rankwise._record_hooks import intercept
+from rankwise._record_hooks import in_construction, intercept
 from rankwise._record_models import has_parameters, outermost
 from rankwise._record_optimizers import parameters_of, state_of
 from rankwise._record_tensors import tensors_in
@@ -56,14 +56,34 @@ def in_float64() -> Iterator[None]:
     """Widens each model when it is first called, so that it has the weights of the narrow run."""
     wide: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
+    optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
     def widen(module: nn.Module) -> None:
-        if id(module) not in wide:
-            model = outermost(module) if has_parameters(module) else module
-            model.double()
-            wide.update({id(part): part for part in model.modules()})
+        model = outermost(module) if has_parameters(module) else module
+        model.double()
+        wide.update({id(part): part for part in model.modules()})
+        widen_masters()
+
+    def widen_masters() -> None:
+        """An optimizer may step copies of the weights, or tensors of no model."""
+        for optimizer in optimizers if wide else ():
+            for parameter in parameters_of(optimizer):
+                if type(parameter) in (nn.Parameter, torch.Tensor) and _is_narrow(parameter):
+                    parameter.data = parameter.data.double()
+                    parameter.grad = _widened(parameter.grad)
+
+    def add_group(
+        original: Callable[..., None], optimizer: Optimizer, /, *a: Any, **k: Any
+    ) -> None:
+        original(optimizer, *a, **k)
+        optimizers.add(optimizer)
+        widen_masters()
 
     def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        widen(module)
+        if id(module) not in wide:
+            if in_construction():
+                return original(module, *args, **kwargs)
+            widen(module)
         return original(module, *_widened(args), **_widened(kwargs))
 
     def wrap(original: Callable[..., None], ddp: Any, /, module: Any, *a: Any, **k: Any) -> None:
@@ -76,7 +96,9 @@ def in_float64() -> Iterator[None]:
                 optimizer.state[parameter].update(_widened(state))
 
     with contextlib.ExitStack() as stack:
-        intercept(stack, nn.Module, "_call_impl", call)
+        # A recording must see the widened model, even if the program begins it later.
+        intercept(stack, nn.Module, "_call_impl", call, stays_first=True)
+        intercept(stack, Optimizer, "add_param_group", add_group)
         intercept(stack, nn.parallel.DistributedDataParallel, "__init__", wrap)
         stack.enter_context(register_optimizer_step_pre_hook(widen_state))
         stack.enter_context(_WidenOnConflict())

@@ -227,3 +227,12 @@ def test_the_example_gets_its_report_under_torchrun_and_its_fix_works(tmp_path):
     fixed = source.replace("self.norm(Replicate.apply(x))", "Replicate.apply(self.norm(x))")
     (tmp_path / "fixed.py").write_text(fixed)
     assert report_for("fixed.py").returncode == 0
+
+
+def test_float64_reaches_a_recording_that_the_program_begins_itself(serial, tmp_path):
+    call = nn.Module._call_impl
+    with in_float64(), rankwise.record(tmp_path / "exact"):
+        train()
+    assert nn.Module._call_impl is call
+    result = diff(serial, serial, "--calibrate", tmp_path / "exact")
+    assert result.returncode == 0, result.stderr

@@ -220,7 +220,10 @@ std::optional<Diagnosis> test_update(const Evidence& evidence, const TensorView&
   };
   const auto& cells = evidence.ours.cells();
   if (compare(evidence.ours, start).outside == 0) {
-    return Diagnosis{Cause::NotUpdated, {}, "did not happen, though the optimizer moves it"};
+    return Diagnosis{Cause::NotUpdated, {}, "did not happen"};
+  }
+  if (compare(evidence.theirs, start).outside == 0) {
+    return Diagnosis{Cause::Unknown, {}, "moved it, though it should have stayed where it was"};
   }
   if (const auto cell = std::ranges::find_if(cells, stood_still); cell != cells.end()) {
     return Diagnosis{Cause::NotUpdated, {}, fmt::format("did not happen in {}", cell->text())};

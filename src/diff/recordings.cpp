@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "diff/recording/blame.h"
 #include "diff/recording/gradients.h"
+#include "diff/recording/stall.h"
 #include "diff/recording/start.h"
 #include "diff/recording/updates.h"
 
@@ -91,6 +92,10 @@ void judge_steps(const Pairing& pairing) {
       checker.inconclusive(fmt::format("step {}: {}", step, outcome.doubt));
       std::erase_if(outcome.judgements, [](const Judgement& j) { return !j.passed(); });
       goes_on = false;
+    } else if (root_of(outcome.judgements) != nullptr) {
+      Judgements overrun = judge_overrun(pairing, step);
+      goes_on = overrun.empty();
+      if (!goes_on) outcome.judgements = std::move(overrun);
     }
     for (Judgement& judgement : outcome.judgements) checker.add(std::move(judgement));
     if (!goes_on) continue;

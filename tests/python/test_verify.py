@@ -308,3 +308,41 @@ def test_draws_between_modules_are_inconclusive_but_not_those_of_the_batch():
         return model[2](model[0](x + 0 * torch.randn(12)) + dist.get_world_size())
 
     assert rankwise.verify(partial(train, forward=shifted), 2).verdict == "diverged"
+
+
+class BuiltByTrial(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.utils.parametrizations.spectral_norm(nn.Linear(12, 24))
+        self.head = nn.Linear(self.body(torch.zeros(1, 12)).shape[1], 1)
+        nn.init.normal_(self.body.bias)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+def test_passes_while_a_model_is_built_are_left_alone():
+    report = rankwise.verify(partial(train, BuiltByTrial), 2)
+    assert report, report
+
+
+def test_an_output_that_is_masked_and_summed_afterwards_is_not_the_root():
+    class Tagger(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.table, self.squash, self.head = nn.Embedding(12, 8), nn.Tanh(), nn.Linear(8, 1)
+            self.table.weight.data = my_share(self.table.weight.data).clone()
+            self.gain = gain
+
+        def forward(self, ids):
+            rows = len(self.table.weight)
+            own = ids - rows * dist.get_rank()
+            found = self.table(own % rows) * (own // rows == 0)[:, None]
+            dist.all_reduce(found.detach())
+            return self.head(self.gain * self.squash(found))
+
+    def step(gain):
+        Tagger(gain)(torch.randint(12, (16,))).square().mean().backward()
+
+    report = rankwise.verify(partial(step, 2), 2, reference=partial(step, 1))
+    assert report.findings[0].name == "head", report

@@ -33,6 +33,25 @@ bool ranks_disagree(const Output& differing) {
   return cause == Cause::ReplicasDiffer || cause == Cause::Unreduced;
 }
 
+/// Whether each rank may hold a form of its own, as of an embedding that is masked afterwards.
+bool may_be_private(const Output& output) {
+  return output.match == Match::Differs &&
+         output.judgement->finding->cause == Cause::ReplicasDiffer;
+}
+
+/// The next output that was compared, or the end.
+size_t next_compared(const Outputs& outputs, size_t index) {
+  ++index;
+  while (index < outputs.size() && outputs[index].match == Match::Absent) ++index;
+  return index;
+}
+
+bool is_private(const Outputs& outputs, size_t index) {
+  const size_t next = next_compared(outputs, index);
+  return may_be_private(outputs[index]) && next < outputs.size() &&
+         outputs[next].match == Match::Full;
+}
+
 /// The first output from which the rest of forward does not recover.
 std::optional<size_t> first_fault(const Outputs& outputs, bool loss_differs) {
   const Output* last = last_compared(outputs);
@@ -40,7 +59,10 @@ std::optional<size_t> first_fault(const Outputs& outputs, bool loss_differs) {
   if (last->match == Match::Partial && !loss_differs) return std::nullopt;
   std::vector<size_t> faults;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].match == Match::Differs && !is_made_good(outputs, i)) faults.push_back(i);
+    if (outputs[i].match == Match::Differs && !is_made_good(outputs, i) &&
+        !is_private(outputs, i)) {
+      faults.push_back(i);
+    }
   }
   // Ranks that agree again in the next output were entitled to differ before it.
   if (!faults.empty() && !ranks_disagree(outputs[faults[0]])) return faults[0];
@@ -59,10 +81,13 @@ std::optional<size_t> first_fault(const Outputs& outputs, bool loss_differs) {
 /// The module in whose random numbers a difference at `fault` or, without one, in the loss may
 /// begin.
 const Output* random_source(const Outputs& outputs, std::optional<size_t> fault) {
+  const size_t latest = !fault                            ? outputs.size()
+                        : may_be_private(outputs[*fault]) ? next_compared(outputs, *fault)
+                                                          : *fault;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Output& output = outputs[i];
     if (!output.random || output.match == Match::Full || is_made_good(outputs, i)) continue;
-    if (!fault || i <= *fault || is_within(outputs[*fault].module, output.module)) return &output;
+    if (i <= latest || is_within(outputs[*fault].module, output.module)) return &output;
   }
   return nullptr;
 }

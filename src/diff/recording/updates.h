@@ -8,10 +8,6 @@ namespace rankwise::recording {
 /// on the candidate's own gradients.
 Judgements judge_updates(const Pairing& pairing, int step);
 
-/// The findings for a step in which the candidate ran backward, but never stepped again. All its
-/// later passes lie in that step, so nothing else in it can be compared.
-Judgements judge_stall(const Pairing& pairing, int step);
-
 /// Whether the reference's optimizers leave `weight` alone in this step, and the candidate's too.
 bool is_idle(const Pairing& pairing, const Weight& weight, int step);
 

@@ -233,7 +233,9 @@ def _exit_with_fork_damage() -> None:
     try:
         with torch.inference_mode(False):
             torch.autograd.backward(torch.ones((), requires_grad=True, device="cpu"))
-        damaged = torch.get_device_module(torch.accelerator.current_accelerator())._is_in_bad_fork()
+        devices = torch.get_device_module(torch.accelerator.current_accelerator())
+        # A CUDA build calls the fork bad once anything has asked for a GPU, even if there is none.
+        damaged = devices._is_in_bad_fork() and devices.device_count() > 0
     finally:
         os._exit(int(damaged))
 

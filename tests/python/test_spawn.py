@@ -112,6 +112,18 @@ def test_a_local_function_is_refused_where_forking_is_not_safe():
         run_on_ranks(lambda: run_on_ranks(lambda: 0, 2), 1)
 
 
+def test_a_cuda_build_that_has_looked_for_gpus_forks_only_if_it_found_none(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(rankwise.Error, match="has used an accelerator"):
+        run_on_ranks(lambda: 0, 1)
+    monkeypatch.undo()
+    torch.cuda.is_available()
+    if torch.cuda.device_count() == 0:
+        assert run_on_ranks(lambda: 0, 1) == [0]
+
+
 @pytest.mark.slow
 def test_ranks_start_afresh_where_forking_is_not_safe():
     assert run_on_ranks(lambda: run_on_ranks(sum_of_ranks, 2), 1) == [[(0, 1), (1, 1)]]

@@ -253,12 +253,18 @@ class Recorder:
         if self._has_work and not self._is_updated and not failure:
             # A program without an optimizer has taken one step, up to its gradients.
             self._write_gradients(None)
-            self._writer.finish_step(self._step)
+            self._is_updated = self._weights_have_changed()
+            if not self._is_updated:
+                self._writer.finish_step(self._step)
         self._finish_if_updated()
         self._end(Ending.FAILED if failure else Ending.FINISHED, failure or "")
 
+    def _weights_have_changed(self) -> bool:
+        """Since the last backward."""
+        return not all(torch.equal(now, then) for now, then in self._witnesses)
+
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not all(torch.equal(now, then) for now, then in self._witnesses if not self._stepping):
+        if not self._stepping and self._weights_have_changed():
             self._end(
                 Ending.FAILED,
                 "it changed its weights without a torch.optim optimizer; record it with "
@@ -315,6 +321,8 @@ class Recorder:
                 "weight", name, parameter, step=0, aliases=aliases
             ):
                 self._initial_weights.add(name)
+                for idle_step in range(1, self._step):
+                    self._write("weight", name, parameter, step=idle_step)
 
     def _write_gradients(self, optimizer: Optimizer | None) -> None:
         if not self.is_on:
@@ -326,8 +334,11 @@ class Recorder:
             self._models.adopt_parameters(parameters_of(optimizer))
         self._write_initial_weights()
         if optimizer is not None and optimizer not in self._optimizers:
+            held = {id(p) for other in self._optimizers for p in parameters_of(other)}
+            takes_over = any(id(parameter) in held for parameter in parameters_of(optimizer))
+            for step in range(self._step - 1 if takes_over else 0, self._step):
+                self._write_state(optimizer, step)
             self._optimizers.append(optimizer)
-            self._write_state(optimizer, step=0)
         # A later optimizer of the same step speaks for its own parameters again.
         for parameter, names in self._in_backward_order():
             how = settings.get(id(parameter))

@@ -45,7 +45,8 @@ class _WidenOnConflict(TorchFunctionMode):
             if len({_is_narrow(tensor) for tensor in floats}) < 2:
                 raise
         name = getattr(func, "__name__", "")
-        is_in_place = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__"
+        is_setter = name in ("__setitem__", "__set__")  # as of a master weight's `grad`
+        is_in_place = is_setter or (name.endswith("_") and not name.endswith("__"))
         if is_in_place and _is_narrow(args[0]):
             args[0].data = args[0].data.double()
         return func(*_widened(args), **_widened(kwargs))
@@ -56,28 +57,10 @@ def in_float64() -> Iterator[None]:
     """Widens each model when it is first called, so that it has the weights of the narrow run."""
     wide: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
-    optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
     def widen(module: nn.Module) -> None:
         model = outermost(module) if has_parameters(module) else module
         model.double()
         wide.update({id(part): part for part in model.modules()})
-        widen_masters()
-
-    def widen_masters() -> None:
-        """An optimizer may step copies of the weights, or tensors of no model."""
-        for optimizer in optimizers if wide else ():
-            for parameter in parameters_of(optimizer):
-                if type(parameter) in (nn.Parameter, torch.Tensor) and _is_narrow(parameter):
-                    parameter.data = parameter.data.double()
-                    parameter.grad = _widened(parameter.grad)
-
-    def add_group(
-        original: Callable[..., None], optimizer: Optimizer, /, *a: Any, **k: Any
-    ) -> None:
-        original(optimizer, *a, **k)
-        optimizers.add(optimizer)
-        widen_masters()
 
     def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if id(module) not in wide:
@@ -98,7 +81,6 @@ def in_float64() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # A recording must see the widened model, even if the program begins it later.
         intercept(stack, nn.Module, "_call_impl", call, stays_first=True)
-        intercept(stack, Optimizer, "add_param_group", add_group)
         intercept(stack, nn.parallel.DistributedDataParallel, "__init__", wrap)
         stack.enter_context(register_optimizer_step_pre_hook(widen_state))
         stack.enter_context(_WidenOnConflict())

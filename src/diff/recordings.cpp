@@ -100,6 +100,13 @@ void judge_steps(const Pairing& pairing) {
     for (Judgement& judgement : outcome.judgements) checker.add(std::move(judgement));
     if (!goes_on) continue;
     for (Judgement& judgement : judge_updates(pairing, step)) checker.add(std::move(judgement));
+    if (const auto drift = pairing.allowances.runaway_drift(); drift && !checker.diverged()) {
+      checker.inconclusive(
+          fmt::format("step {} leaves the weights {:.0f}% apart, far more than rounding moves the "
+                      "reference's, so the comparison ends there",
+                      step, 100 * *drift));
+      goes_on = false;
+    }
   }
   if (!unaligned.empty() && !checker.diverged()) {
     checker.note(

@@ -89,15 +89,53 @@ def test_another_change_by_hand_is_a_finding_if_gross_and_else_a_doubt():
     assert report.notes[0].startswith("step 1: the update of module.0.weight could not be replayed")
 
 
-def with_masters(copies_back):
-    model = regressor().bfloat16()
-    masters = [nn.Parameter(weight.detach().float()) for weight in model.parameters()]
+def test_state_is_still_replayed_beside_a_change_by_hand():
+    def clamp(gain, model, optimizer):
+        model[0].weight.clamp_(-0.28, 0.28)
+        optimizer.state[model[0].weight]["momentum_buffer"] *= gain
+
+    root = root_of(partial(train, partial(clamp, 2)), partial(train, partial(clamp, 1)))
+    assert (root.step, root.name) == (1, "module.0.weight.momentum_buffer")
+
+
+def test_a_running_mean_of_a_weight_that_only_rounding_moves():
+    def averaged():
+        model = nn.Sequential(nn.Linear(12, 12), nn.Softmax(0))
+        model[0].register_parameter("mean", nn.Parameter(model[0].bias.clone(), False))
+        optimizer = optim.Adam(model.parameters(), lr=0.01)
+        for _ in range(3):
+            x, y = torch.randn(2, 16, 12)
+            order = torch.arange(16).roll(dist.get_world_size())
+            F.mse_loss(model(x[order]), y[order]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            model[0].mean.lerp_(model[0].bias.detach(), 0.1)
+
+    report = rankwise.verify(averaged, 2)
+    assert report, report
+
+
+def test_the_only_step_of_a_program_without_an_optimizer():
+    def descend(rate):
+        model = DistributedDataParallel(regressor())
+        backward(model)
+        for weight in model.parameters():
+            weight.detach().sub_(rate * weight.grad)
+
+    report = rankwise.verify(partial(descend, 0.1), 2)
+    assert report, report
+    assert root_of(partial(descend, 0.2), partial(descend, 0.1)).factor == 2
+
+
+def with_masters(copies_back, dtype=torch.bfloat16):
+    model = regressor().to(dtype)
+    masters = [nn.Parameter(weight.detach().float().clone()) for weight in model.parameters()]
     optimizer = optim.AdamW(masters, lr=3e-4)
     wrapped = DistributedDataParallel(model)
     for _ in range(3):
-        backward(wrapped, torch.bfloat16)
+        backward(wrapped, dtype)
         for master, weight in zip(masters, model.parameters(), strict=True):
-            master.grad = weight.grad.float()
+            master.grad = weight.grad.float() if dtype.itemsize < 4 else weight.grad.clone()
         optimizer.step()
         model.zero_grad()
         for master, weight in zip(masters, model.parameters(), strict=True):
@@ -105,11 +143,12 @@ def with_masters(copies_back):
                 weight.detach().copy_(master.detach())
 
 
-def test_master_weights_must_be_copied_back_though_the_step_is_within_rounding():
-    honest = partial(with_masters, True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_master_weights_must_be_copied_back_even_where_the_step_is_within_rounding(dtype):
+    honest = partial(with_masters, True, dtype)
     report = rankwise.verify(honest, 2)
     assert report, report
-    root = root_of(partial(with_masters, False), honest)
+    root = root_of(partial(with_masters, False, dtype), honest)
     assert (root.step, root.name, root.cause) == (1, "module.0.weight", "not_updated")
 
 

@@ -1,9 +1,11 @@
 """rankwise.verify on what optimizers hold, how they are set, and whether they step."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
@@ -84,6 +86,81 @@ def test_a_later_step_that_is_blunt_is_named():
     report = rankwise.verify(converged, 2)
     assert report, report
     assert any("bluntly" in note and "in step 2" in note for note in report.notes)
+
+
+def test_a_setting_of_an_optimizer_that_is_not_replayed():
+    honest = partial(train, optim.NAdam, lr=1e-4)
+    root = rankwise.verify(partial(honest, momentum_decay=0.04), 2, reference=honest).findings[0]
+    assert "momentum_decay is 0.04, and 0.004 in the reference" in root.detail
+
+
+def with_momentum(initial=None, resumes=False, last_stepper=1):
+    model = DistributedDataParallel(regressor())
+    build = partial(optim.SGD, list(model.parameters()), lr=0.1, momentum=0.9)
+    optimizer = build()
+    for weight in model.parameters() if initial is not None else ():
+        optimizer.state[weight]["momentum_buffer"] = torch.full_like(weight, initial)
+    for step in (1, 2, 3):
+        loss_of(model).backward()
+        if step < 3 or dist.get_rank() <= last_stepper:
+            optimizer.step()
+        model.zero_grad()
+        if resumes:
+            saved, optimizer = copy.deepcopy(optimizer.state_dict()), build()
+            optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("change", [{"initial": 0}, {"resumes": True}])
+def test_state_that_is_zero_or_passed_to_a_new_optimizer_is_equal(change):
+    report = rankwise.verify(partial(with_momentum, **change), 2, reference=with_momentum)
+    assert report, report
+
+
+def test_state_that_only_the_candidate_starts_with():
+    root = rankwise.verify(partial(with_momentum, 1), 2, reference=with_momentum).findings[0]
+    assert (root.step, root.kind) == (0, "state")
+
+
+def test_a_replica_that_leaves_out_the_last_step():
+    root = rankwise.verify(partial(with_momentum, last_stepper=0), 2).findings[0]
+    assert (root.step, root.cause, root.ranks) == (3, "not_updated", [1])
+
+
+def test_a_gradient_that_only_the_candidate_has():
+    def gradients(frozen):
+        model = regressor()
+        model[0].requires_grad_(not frozen)
+        loss_of(DistributedDataParallel(model)).backward()
+
+    report = rankwise.verify(partial(gradients, False), 2, reference=partial(gradients, True))
+    assert {finding.name for finding in report.findings} == {"module.0.weight", "module.0.bias"}
+
+
+def test_a_model_that_is_first_trained_in_a_later_step():
+    def in_turns():
+        models = [DistributedDataParallel(regressor()) for _ in range(3)]
+        for model in models:
+            loss_of(model).backward()
+            optim.Adam(model.parameters()).step()
+            model.zero_grad()
+
+    report = rankwise.verify(in_turns, 2)
+    assert report, report
+
+
+def test_weights_that_drift_far_apart_are_not_allowed_for():
+    def sparse(dust):
+        model = nn.Embedding(64, 8)
+        optimizer = optim.Adam(model.parameters(), lr=0.1, eps=1e-30)
+        for _ in range(3):
+            model(torch.arange(4)).square().sum().backward()
+            model.weight.grad += dust  # far below the noise, but Adam makes a whole step of it
+            optimizer.step()
+            optimizer.zero_grad()
+
+    report = rankwise.verify(partial(sparse, 1e-12), 2, reference=partial(sparse, 0))
+    assert report.verdict == "inconclusive", report
+    assert report.notes[0].startswith("step 1 leaves the weights 10% apart")
 
 
 def with_scaler(scale, fused):

@@ -26,7 +26,10 @@ DType precision_of(const Run& reference) {
   bool has_floats = false;
   for (const auto& [role, step] :
        {std::pair(Role::Weight, 0), {Role::Activation, 1}, {Role::Gradient, 1}, {Role::Named, 1}}) {
-    const Entries& entries = reference.all(role, step);
+    Entries entries = reference.all(role, step);
+    // What an optimizer holds beside the model, such as master weights, has a dtype of its own.
+    const auto is_loose = [](const Entry* entry) { return entry->name.starts_with("parameter#"); };
+    if (!std::ranges::all_of(entries, is_loose)) std::erase_if(entries, is_loose);
     std::map<DType, size_t> counts;
     for (const Entry* entry : entries) ++counts[entry->dtype];
     for (const auto& [dtype, count] : counts) {
@@ -180,6 +183,17 @@ void Allowances::note_drift(const Entry& entry, double distance) {
   next_drift_.noise_squares += own.distance * own.distance;
   next_drift_.squares += distance * distance;
   next_drift_.weight_squares += own.norm * own.norm;
+}
+
+std::optional<double> Allowances::runaway_drift() const {
+  constexpr double kFar = 0.01;
+  constexpr double kNoiseMultiple = 16;
+  const double distance = std::sqrt(next_drift_.squares);
+  const double norm = std::sqrt(next_drift_.weight_squares);
+  if (distance <= std::max(kFar * norm, kNoiseMultiple * std::sqrt(next_drift_.noise_squares))) {
+    return std::nullopt;
+  }
+  return distance / norm;
 }
 
 }  // namespace rankwise::recording

@@ -42,6 +42,9 @@ class Allowances {
   /// The runs cannot be restarted from one state, so each update, though right, takes them apart.
   /// The next step is allowed more for this distance between the candidate's weight and `entry`.
   void note_drift(const Entry& entry, double distance);
+  /// How far apart this step has left the weights, relative, if that is both far and beyond what
+  /// rounding does to the twin. Allowing for such a drift would hide whatever caused it.
+  std::optional<double> runaway_drift() const;
 
  private:
   struct Gradient {

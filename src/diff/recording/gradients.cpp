@@ -7,6 +7,7 @@
 #include <iterator>
 
 #include "check/tiling.h"
+#include "diff/recording/update.h"
 #include "diff/recording/updates.h"
 #include "numeric/convert.h"
 
@@ -75,6 +76,17 @@ Judgements judge_role(const Pairing& pairing, Role role, int step) {
     if (auto judgement = judge_gradient(pairing, *weight.mapped(), entry)) {
       judgements.push_back(std::move(*judgement));
     }
+  }
+  // With an optimizer, a gradient that only the candidate has shows in the update.
+  if (role != Role::Gradient || judgements.empty() || has_optimizer(pairing.reference, step)) {
+    return judgements;
+  }
+  for (const auto& [name, weight] : waiting) {
+    const Assembly held = assemble(pairing.candidate, *weight, role, step);
+    if (held.is_zero()) continue;
+    judgements.push_back(failure({step, Kind::Gradient, name}, Cause::Missing,
+                                 "is in the candidate, but not in the reference",
+                                 ranks_of(held.entries)));
   }
   return judgements;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <string>
 #include <vector>
@@ -12,6 +13,10 @@ namespace rankwise::recording {
 /// Tensors by their slot in an optimizer's state. The weight's own is "".
 template <typename Tensor>
 using Slots = std::map<std::string, Tensor>;
+
+/// The state that SGD, Adam and AdamW keep.
+inline constexpr std::array kStateSlots{"momentum_buffer", "exp_avg", "exp_avg_sq",
+                                        "max_exp_avg_sq"};
 
 struct Replayed {
   TensorView values;

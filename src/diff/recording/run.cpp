@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 #include <span>
 
 #include "formats/names.h"
@@ -45,6 +46,12 @@ const Entry* Run::find(Role role, int step, int rank, const std::string& name,
 std::string Run::bare(const std::string& name) const {
   // A wrapper may be the last part of a module's name.
   return parent_of(without_wrappers(child_of(renames_.renamed(name), "_")));
+}
+
+std::vector<int> ranks_of(const Entries& entries) {
+  std::set<int> ranks;
+  for (const Entry* entry : entries) ranks.insert(entry->rank);
+  return {ranks.begin(), ranks.end()};
 }
 
 std::string parent_of(const std::string& name) {

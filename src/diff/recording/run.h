@@ -36,6 +36,9 @@ class Run : public Recording {
   std::map<std::tuple<Role, int, int, std::string>, Entries> by_name_;
 };
 
+/// In order, each once.
+std::vector<int> ranks_of(const Entries& entries);
+
 /// "a.b" for "a.b.c", and "" for "a".
 std::string parent_of(const std::string& name);
 /// "c" for "a.b.c".

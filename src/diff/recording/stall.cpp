@@ -25,12 +25,6 @@ Judgements not_updated(const Pairing& pairing, int step, const std::set<int>& st
   return judgements;
 }
 
-std::set<int> ranks_with(const Run& run, Role role, int step) {
-  std::set<int> ranks;
-  for (const Entry* entry : run.all(role, step)) ranks.insert(entry->rank);
-  return ranks;
-}
-
 bool is_in_batch(const Pairing& pairing, const Entry& input, int step) {
   if (element_count(input.shape) == 0) return false;
   const TensorView local = pairing.candidate.values(input);
@@ -57,23 +51,21 @@ std::set<int> ranks_in_next_batch(const Pairing& pairing, int step) {
 
 Judgements judge_stall(const Pairing& pairing, int step) {
   const Run& candidate = pairing.candidate;
-  if (!has_optimizer(candidate, step - 1) || !has_optimizer(pairing.reference, step) ||
-      candidate.all(Role::Loss, step).empty() || !candidate.all(Role::Weight, step).empty()) {
-    return {};
+  if (!has_optimizer(pairing.reference, step)) return {};
+  std::set<int> stalled;
+  for (const Entry* initial : candidate.all(Role::Weight, 0)) stalled.insert(initial->rank);
+  for (const Entry* updated : candidate.all(Role::Weight, step)) stalled.erase(updated->rank);
+  if (has_optimizer(candidate, step)) {
+    return not_updated(pairing, step, stalled, "only the other ranks' optimizers stepped");
   }
-  return not_updated(pairing, step, ranks_with(candidate, Role::Weight, 0),
+  if (!has_optimizer(candidate, step - 1) || candidate.all(Role::Loss, step).empty()) return {};
+  return not_updated(pairing, step, stalled,
                      "the candidate ran backward, but no optimizer stepped again");
 }
 
 Judgements judge_overrun(const Pairing& pairing, int step) {
-  const Run& candidate = pairing.candidate;
-  if (const std::set<int> ranks = ranks_in_next_batch(pairing, step); !ranks.empty()) {
-    return not_updated(pairing, step, ranks, "the next batch came before any optimizer step");
-  }
-  if (!has_optimizer(candidate, step)) return {};
-  std::set<int> ranks = ranks_with(candidate, Role::Weight, 0);
-  for (const int rank : ranks_with(candidate, Role::Weight, step)) ranks.erase(rank);
-  return not_updated(pairing, step, ranks, "only the other ranks' optimizers stepped");
+  return not_updated(pairing, step, ranks_in_next_batch(pairing, step),
+                     "the next batch came before any optimizer step");
 }
 
 }  // namespace rankwise::recording

@@ -6,11 +6,11 @@
 // nothing else in that step can be compared.
 namespace rankwise::recording {
 
-/// The findings for a step in which the candidate ran backward, but never stepped again.
+/// The findings for ranks that began `step`, but never stepped again.
 Judgements judge_stall(const Pairing& pairing, int step);
 
-/// The findings for ranks that went on to the reference's next batch, or never stepped while others
-/// did. Honest programs may look so too: this only names the root of a step that is wrong.
+/// The findings for ranks that went on to the reference's next batch. Honest programs may look so
+/// too: this only names the root of a step that is wrong.
 Judgements judge_overrun(const Pairing& pairing, int step);
 
 }  // namespace rankwise::recording

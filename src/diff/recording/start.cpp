@@ -7,16 +7,11 @@
 #include <set>
 
 #include "check/tiling.h"
+#include "diff/recording/replay.h"
 #include "formats/names.h"
 
 namespace rankwise::recording {
 namespace {
-
-std::vector<int> ranks_of(const Entries& entries) {
-  std::set<int> ranks;
-  for (const Entry* entry : entries) ranks.insert(entry->rank);
-  return {ranks.begin(), ranks.end()};
-}
 
 bool are_all_alike(const Run& run, const Entries& entries) {
   return entries.size() > 1 && std::ranges::all_of(entries, [&](const Entry* entry) {
@@ -83,6 +78,12 @@ void judge_state(const Run& reference, const Run& candidate, const Weight& weigh
     } else if (norm_of(values) > 0) {
       checker.missing(subject);
     }
+  }
+  for (const char* slot : kStateSlots) {
+    const Assembly held = assemble(candidate, weight, Role::State, 0, slot);
+    if (reference.find(Role::State, 0, 0, weight.name(), slot) || held.is_zero()) continue;
+    checker.add(failure({0, Kind::State, child_of(weight.name(), slot)}, Cause::Unknown,
+                        "is set, where the reference starts without it", ranks_of(held.entries)));
   }
 }
 

@@ -16,9 +16,7 @@ Update update_in(const Run& run, const Weight& weight, int step) {
   };
   for (const auto& [slots, at] : {std::pair(&update.before, step - 1), {&update.after, step}}) {
     collect(*slots, Role::Weight, at, "");
-    for (const char* slot : {"momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}) {
-      collect(*slots, Role::State, at, slot);
-    }
+    for (const char* slot : kStateSlots) collect(*slots, Role::State, at, slot);
   }
   Assembly gradient = assemble(run, weight, Role::Gradient, step, "", true);
   update.is_misshapen |= gradient.is_misshapen;

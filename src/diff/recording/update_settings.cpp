@@ -10,6 +10,14 @@
 namespace rankwise::recording {
 namespace {
 
+/// Those of torch's optimizers that change the result. A program's own keys may differ by rank.
+constexpr std::array kSettings{
+    "lr",    "weight_decay", "momentum",    "dampening", "nesterov",
+    "beta1", "beta2",        "eps",         "amsgrad",   "maximize",
+    "alpha", "centered",     "rho",         "lr_decay",  "momentum_decay",
+    "lambd", "t0",           "beta2_decay", "d",         "ns_steps",
+    "step"};
+
 /// Adam and AdamW differ only in how they apply a weight decay.
 std::string_view algorithm_of(const OptimizerSettings& settings) {
   if (settings.algorithm != "Adam" && settings.algorithm != "AdamW") return settings.algorithm;
@@ -39,8 +47,7 @@ std::string differences(const OptimizerSettings* ours, const OptimizerSettings* 
   }
   const auto digits = [](double value) { return fmt::format("{:.7g}", value); };
   std::string text;
-  for (const char* key : {"lr", "weight_decay", "momentum", "dampening", "nesterov", "beta1",
-                          "beta2", "eps", "amsgrad", "maximize", "step"}) {
+  for (const char* key : kSettings) {
     const auto a = ours->numbers.find(key);
     const auto b = theirs->numbers.find(key);
     if (a != ours->numbers.end() && b != theirs->numbers.end() &&

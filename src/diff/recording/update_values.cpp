@@ -40,7 +40,8 @@ class ValuesJudge {
     }
     Judgements own = against(expect(ours_), ours_);
     const Slots<Expected> plain = expect(theirs_);
-    if (root_of(against(plain, theirs_)) == nullptr) return with_state(std::move(own), plain);
+    const Judgements of_reference = against(plain, theirs_);
+    if (root_of(of_reference) == nullptr) return with_state(std::move(own), plain);
 
     // The program does more to its weights than the optimizer does, such as clamp them.
     pairing_.checker.note(
@@ -49,7 +50,16 @@ class ValuesJudge {
     if (root_of(own) == nullptr) {
       if (auto outcome = omission(plain)) return std::move(*outcome);
     }
-    return roughly();
+    UpdateOutcome outcome = roughly();
+    for (Judgement& judgement : own) {
+      const Measurement& state = judgement.measurement;
+      const bool replay_holds = std::ranges::any_of(of_reference, [&](const Judgement& other) {
+        return other.passed() && other.measurement.name == state.name;
+      });
+      if (state.kind == Kind::State && replay_holds)
+        outcome.judgements.push_back(std::move(judgement));
+    }
+    return outcome;
   }
 
  private:
@@ -133,15 +143,17 @@ class ValuesJudge {
     const Allowances& allowances = pairing_.allowances;
     const TensorView reference = pairing_.reference.values(entry_);
     const TensorView before = Tiling(ours_.before.at("")).read_all();
+    const double change = compare(before, reference).distance();
+    const double rounding = replay_allowance(reference, &before, entry_.dtype);
+    const double noise = allowances.noise(entry_).distance;
     const Entry* gradient = pairing_.reference.find(Role::Gradient, entry_.step, 0, entry_.name);
-    const bool is_noise = gradient && allowances.gradient_rule(*gradient).below_noise;
+    // A weight without a gradient may be a running mean of one that rounding alone moves.
+    const bool is_noise = gradient ? allowances.gradient_rule(*gradient).below_noise
+                                   : pairing_.twin && 4 * (noise - rounding) > change;
     if (!is_noise && stands_still()) {
       return {{failure(subject(), Cause::NotUpdated,
                        "did not happen, though the reference's weight moves")}};
     }
-    const double change = compare(before, reference).distance();
-    const double rounding = replay_allowance(reference, &before, entry_.dtype);
-    const double noise = allowances.noise(entry_).distance;
     const double allowed = is_noise ? kMultiple * (change + noise)
                                     : std::min(kMultiple * noise, change / 3) + rounding;
     Judgement judgement =

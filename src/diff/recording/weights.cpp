@@ -329,6 +329,13 @@ Alignment align_weights(const Run& reference, const Run& candidate, const Declar
   return alignment;
 }
 
+bool Assembly::is_zero() const {
+  return std::ranges::all_of(tensor.pieces, [](const Piece& piece) {
+    const Comparison itself = compare(piece.values, piece.values);
+    return itself.reference_norm() == 0 && itself.reference_nonfinite == 0;
+  });
+}
+
 Assembly assemble(const Run& candidate, const Weight& weight, Role role, int step,
                   const std::string& slot, bool deepest) {
   std::vector<std::pair<const Holding*, const Entry*>> found;

@@ -43,6 +43,9 @@ struct Assembly {
   Entries entries;
   /// Some rank has it in a shape that its weight's placement does not explain.
   bool is_misshapen = false;
+
+  /// Also if no rank has it.
+  bool is_zero() const;
 };
 
 /// `deepest` takes a gradient only from the ranks whose innermost optimizer steps it.

@@ -260,8 +260,8 @@ class Recorder:
         self._end(Ending.FAILED if failure else Ending.FINISHED, failure or "")
 
     def _weights_have_changed(self) -> bool:
-        """Since the last backward."""
-        return not all(torch.equal(now, then) for now, then in self._witnesses)
+        """Since the last backward. A sharded program may have freed a weight's memory by now."""
+        return any(local_part(now) and not torch.equal(now, then) for now, then in self._witnesses)
 
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not self._stepping and self._weights_have_changed():

@@ -236,3 +236,12 @@ def test_float64_reaches_a_recording_that_the_program_begins_itself(serial, tmp_
     assert nn.Module._call_impl is call
     result = diff(serial, serial, "--calibrate", tmp_path / "exact")
     assert result.returncode == 0, result.stderr
+
+
+def test_a_program_may_end_with_its_weights_freed(tmp_path):
+    with rankwise.record(tmp_path):
+        model = nn.Linear(64, 64)
+        model(torch.ones(64)).sum().backward()
+        for weight in model.parameters():
+            weight.untyped_storage().resize_(0)
+    assert diff(tmp_path, tmp_path).returncode == 0

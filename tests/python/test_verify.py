@@ -328,9 +328,9 @@ def test_passes_while_a_model_is_built_are_left_alone():
 
 def test_an_output_that_is_masked_and_summed_afterwards_is_not_the_root():
     class Tagger(nn.Module):
-        def __init__(self, gain):
+        def __init__(self, gain, middle):
             super().__init__()
-            self.table, self.squash, self.head = nn.Embedding(12, 8), nn.Tanh(), nn.Linear(8, 1)
+            self.table, self.squash, self.head = nn.Embedding(12, 8), middle, nn.Linear(8, 1)
             self.table.weight.data = my_share(self.table.weight.data).clone()
             self.gain = gain
 
@@ -341,8 +341,15 @@ def test_an_output_that_is_masked_and_summed_afterwards_is_not_the_root():
             dist.all_reduce(found.detach())
             return self.head(self.gain * self.squash(found))
 
-    def step(gain):
-        Tagger(gain)(torch.randint(12, (16,))).square().mean().backward()
+    def step(gain, skew=0, middle=nn.Tanh):
+        model, ids = Tagger(gain + skew * dist.get_rank(), middle()), torch.randint(12, (16,))
+        torch.manual_seed(dist.get_rank())
+        model(ids).square().mean().backward()
 
     report = rankwise.verify(partial(step, 2), 2, reference=partial(step, 1))
     assert report.findings[0].name == "head", report
+    report = rankwise.verify(partial(step, 1, skew=1), 2)
+    assert report.findings[0].name == "head", report
+    report = rankwise.verify(partial(step, 1, middle=nn.Dropout), 2)
+    assert report.verdict == "inconclusive", report
+    assert "from squash on, which drew random numbers" in report.notes[0]

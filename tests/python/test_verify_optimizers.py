@@ -148,16 +148,30 @@ def test_a_model_that_is_first_trained_in_a_later_step():
     assert report, report
 
 
-def test_weights_that_drift_far_apart_are_not_allowed_for():
-    def sparse(dust):
-        model = nn.Embedding(64, 8)
-        optimizer = optim.Adam(model.parameters(), lr=0.1, eps=1e-30)
-        for _ in range(3):
-            model(torch.arange(4)).square().sum().backward()
-            model.weight.grad += dust  # far below the noise, but Adam makes a whole step of it
-            optimizer.step()
-            optimizer.zero_grad()
+def sparse(dust, decay=1):
+    model = nn.Embedding(64, 8)
+    optimizer = optim.Adam(model.parameters(), lr=0.1, eps=1e-30)
+    for _ in range(3):
+        model(torch.arange(4)).square().sum().backward()
+        model.weight.grad += dust  # far below the noise, but Adam makes a whole step of it
+        optimizer.step()
+        optimizer.zero_grad()
+        model.weight.detach().mul_(decay)
 
+
+def test_a_missing_change_by_hand_is_doubted_where_drift_hides_it():
+    report = rankwise.verify(partial(sparse, 1e-12), 2, reference=partial(sparse, 0, 0.999))
+    assert report.verdict == "inconclusive", report
+    assert "seems to lack a change that the reference makes by hand" in report.notes[0]
+
+
+def test_a_weight_that_only_the_candidate_moves():
+    root = rankwise.verify(train, 2, reference=partial(train, first=1)).findings[0]
+    assert (root.step, root.name, root.cause) == (1, "module.0.weight", "unknown")
+    assert "should have stayed where it was" in root.detail
+
+
+def test_weights_that_drift_far_apart_are_not_allowed_for():
     report = rankwise.verify(partial(sparse, 1e-12), 2, reference=partial(sparse, 0))
     assert report.verdict == "inconclusive", report
     assert report.notes[0].startswith("step 1 leaves the weights 10% apart")

@@ -17,7 +17,7 @@ class TokenFile {
   /// Whether `path` is meant as tokens rather than text, by its extension or its first bytes.
   static bool holds_tokens(const std::filesystem::path& path);
 
-  /// Whether `path` is a file, or the NAME of Megatron's two.
+  /// Whether there is anything at `path`, or it is the NAME of Megatron's two files.
   static bool exists(const std::filesystem::path& path);
 
   /// `width_in_bytes` is needed for a file without a header, and must agree with any other.

@@ -33,14 +33,10 @@ const Json& run_state(const Checkpoint& checkpoint) {
       printable(checkpoint.folder().string()));
 }
 
-bool is_on_disk(const std::string& model_or_data) {
-  return std::filesystem::is_directory(model_or_data) || TokenFile::exists(model_or_data);
-}
-
 /// Paths are saved so that they hold from any directory.
 Settings anchored(Settings settings, int64_t seq_len) {
   for (std::string* path : {&settings.model, &settings.data}) {
-    if (is_on_disk(*path)) *path = std::filesystem::absolute(*path).lexically_normal();
+    if (TokenFile::exists(*path)) *path = std::filesystem::absolute(*path).lexically_normal();
   }
   settings.seq_len = seq_len;
   return settings;
@@ -52,7 +48,7 @@ void check_saved_paths(const Checkpoint& checkpoint, const Settings& settings) {
   for (const auto& [flag, member] :
        {std::pair{"model", &Settings::model}, std::pair{"data", &Settings::data}}) {
     const std::filesystem::path path = settings.*member;
-    if (path != saved.*member || !path.is_absolute() || is_on_disk(path)) continue;
+    if (path != saved.*member || !path.is_absolute() || TokenFile::exists(path)) continue;
     fail(
         "the checkpoint was trained with {}, which is no longer there. Give its new place with "
         "--{}.",

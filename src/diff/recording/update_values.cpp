@@ -56,8 +56,9 @@ class ValuesJudge {
       const bool replay_holds = std::ranges::any_of(of_reference, [&](const Judgement& other) {
         return other.passed() && other.measurement.name == state.name;
       });
-      if (state.kind == Kind::State && replay_holds)
+      if (state.kind == Kind::State && replay_holds) {
         outcome.judgements.push_back(std::move(judgement));
+      }
     }
     return outcome;
   }

@@ -3,7 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
 
-#include "models/language_model.h"
+#include "engine/models/language_model.h"
 #include "rankwise/verify.h"
 
 namespace rankwise {

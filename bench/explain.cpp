@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "collective_log/writer.h"
+#include "checker/trace/writer.h"
 
 namespace rankwise::collective_log {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <ATen/ATen.h>
 
-#include "base/fail.h"
+#include "common/base/fail.h"
 #include "rankwise/launch.h"
 
 int main(int argc, char** argv) {

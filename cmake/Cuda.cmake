@@ -21,7 +21,7 @@ foreach(header nccl.h cuda_runtime.h crt/host_config.h nv/target cublas_v2.h cus
 endforeach()
 
 target_include_directories(rankwise SYSTEM PRIVATE ${cuda_includes})
-set_source_files_properties(src/comm/cuda.cpp PROPERTIES
+set_source_files_properties(src/engine/comm/cuda.cpp PROPERTIES
   COMPILE_DEFINITIONS USE_C10D_NCCL SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(rankwise PRIVATE
   ${TORCH_LIBRARY_DIR}/libtorch_cuda.so ${TORCH_LIBRARY_DIR}/libc10_cuda.so)

@@ -1,9 +1,8 @@
-# Two libraries: rankwise_core, whose rooms include no torch header, and rankwise above it.
-set(core_rooms base layout numeric formats check collective_log diff)
-set(torch_rooms comm kernels parallel testing record models train verify)
-set(RANKWISE_ROOMS ".*" CACHE STRING "Build only the rooms that match, to test them alone")
-list(FILTER core_rooms INCLUDE REGEX "^(${RANKWISE_ROOMS})$")
-list(FILTER torch_rooms INCLUDE REGEX "^(${RANKWISE_ROOMS})$")
+# Two libraries: rankwise_core is src/common and src/checker, which include no torch header, and
+# rankwise is src/engine.
+set(RANKWISE_ENGINE_FOLDERS "*" CACHE STRING "Build only these of src/engine, to test them alone")
+list(TRANSFORM RANKWISE_ENGINE_FOLDERS PREPEND engine/ OUTPUT_VARIABLE engine_folders)
+list(TRANSFORM engine_folders REPLACE "/\\*$" "")
 
 set(core_headers
   <algorithm> <chrono> <filesystem> <fstream> <functional> <map> <memory> <mutex> <numeric>
@@ -20,9 +19,9 @@ function(rankwise_internal target)
   endif()
 endfunction()
 
-function(rankwise_library target rooms headers)
-  list(TRANSFORM rooms REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0/*.cpp")
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${rooms})
+function(rankwise_library target folders headers)
+  list(TRANSFORM folders REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0/*.cpp")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
   add_library(${target} SHARED ${sources})
   set_target_properties(${target} PROPERTIES DEFINE_SYMBOL "")
   target_include_directories(${target} PUBLIC
@@ -32,12 +31,12 @@ function(rankwise_library target rooms headers)
   rankwise_internal(${target})
 endfunction()
 
-rankwise_library(rankwise_core "${core_rooms}" "${core_headers}")
-rankwise_library(rankwise "${torch_rooms}" "${torch_headers}")
+rankwise_library(rankwise_core "common;checker" "${core_headers}")
+rankwise_library(rankwise "${engine_folders}" "${torch_headers}")
 target_link_libraries(rankwise PUBLIC rankwise_core rankwise_torch)
 
 # The library carries its Python step as text, so that it works wherever it is installed.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/formats/hub.py)
-file(READ ${PROJECT_SOURCE_DIR}/src/formats/hub.py hub_script)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/engine/data/hub.py)
+file(READ ${PROJECT_SOURCE_DIR}/src/engine/data/hub.py hub_script)
 configure_file(cmake/hub_script.h.in include/generated/hub_script.h @ONLY)
-set_property(SOURCE src/formats/hub.cpp PROPERTY INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/include)
+set_property(SOURCE src/engine/data/hub.cpp PROPERTY INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/include)

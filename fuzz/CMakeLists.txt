@@ -1,10 +1,8 @@
 # Needs clang. Only the parsers and what they call are built, each with coverage and sanitizers.
-set(patterns base/*.cpp layout/placement.cpp numeric/*.cpp formats/*.cpp diff/checkpoint_values.cpp
-  check/allowance.cpp check/diagnose.cpp check/error_map.cpp check/judge.cpp check/permutation.cpp
-  check/tiling.cpp)
+set(patterns common/*.cpp checker/judge/*.cpp checker/diff/checkpoint_values.cpp
+  engine/data/npy.cpp engine/data/tokens.cpp)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
-file(GLOB sources CONFIGURE_DEPENDS ${patterns})
-list(FILTER sources EXCLUDE REGEX "formats/(hub|recording)")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
 
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 add_executable(fuzz_formats fuzz_formats.cpp ${sources})

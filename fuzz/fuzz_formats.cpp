@@ -1,13 +1,13 @@
 #include <fstream>
 #include <string_view>
 
-#include "diff/checkpoint_values.h"
-#include "formats/checkpoint_manifest.h"
-#include "formats/distributed.h"
-#include "formats/json_file.h"
-#include "formats/pickle.h"
-#include "formats/tokens.h"
-#include "formats/weight_file.h"
+#include "checker/diff/checkpoint_values.h"
+#include "common/checkpoint/checkpoint_manifest.h"
+#include "common/files/json_file.h"
+#include "common/weights/distributed.h"
+#include "common/weights/pickle.h"
+#include "common/weights/weight_file.h"
+#include "engine/data/tokens.h"
 #include "rankwise/error.h"
 
 namespace rankwise {

@@ -1,4 +1,4 @@
-"""Checks format, lints, types and the floor plan of src/; any warning fails."""
+"""Checks format, lints, types and the layering of src/; any warning fails."""
 
 import argparse
 import json
@@ -11,22 +11,25 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-# A room includes only itself and the rooms of earlier floors.
-FLOORS = [
-    ["base"],
-    ["layout", "numeric"],
-    ["formats", "collective_log"],
-    ["check"],
-    ["diff"],
-    ["comm"],
-    ["kernels", "testing", "record"],
-    ["parallel"],
-    ["models"],
-    ["train"],
-    ["verify"],
+# A folder of src/ includes only itself and the folders of earlier layers.
+LAYERS = [
+    ["common/base"],
+    ["common/numeric", "common/launcher"],
+    ["common/files", "common/sharding"],
+    ["common/weights"],
+    ["common/checkpoint"],
+    ["checker/judge", "checker/recording", "checker/trace", "checker/assertions"],
+    ["checker/report", "checker/diff", "checker/explain"],
+    ["engine/layout", "engine/data", "engine/tensors"],
+    ["engine/comm", "engine/kernels", "engine/record"],
+    ["engine/parallel", "engine/testing"],
+    ["engine/models"],
+    ["engine/train"],
+    ["engine/verify"],
     ["cli"],
 ]
-FLOOR_OF = {room: floor for floor, rooms in enumerate(FLOORS) for room in rooms}
+LAYER_OF = {folder: layer for layer, folders in enumerate(LAYERS) for folder in folders}
+TORCH = ("ATen/", "c10/", "torch/")
 
 
 def passes(*command: str | Path) -> bool:
@@ -43,15 +46,32 @@ def project_files() -> list[Path]:
     return [ROOT / name for name in names if (ROOT / name).is_file()]
 
 
-def keeps_to_its_floor(file: Path) -> bool:
+def folder_of(path: str) -> str:
+    return "/".join(Path(path).parent.parts[:2])
+
+
+def layering_faults(path: str, text: str) -> list[str]:
+    """What the file at `path` in src/ includes, and may not."""
+    folder = folder_of(path)
+    if folder not in LAYER_OF:
+        return [f"{folder}/ has no layer: add it to LAYERS in tools/lint.py"]
+    faults = []
+    for header in re.findall(r'^#include ["<](.+)[">]', text, re.MULTILINE):
+        other = folder_of(header)
+        if other != folder and LAYER_OF.get(other, -1) >= LAYER_OF[folder]:
+            faults.append(f"{folder}/ may include only lower layers, not {header}")
+        if header.startswith(TORCH) and folder.startswith(("common/", "checker/")):
+            faults.append(f"{folder}/ must build without torch, so it may not include {header}")
+    return faults
+
+
+def keeps_to_its_layer(file: Path) -> bool:
     if not file.is_relative_to(ROOT / "src"):
         return True
-    room = file.relative_to(ROOT / "src").parts[0]
-    included = set(re.findall(r'^#include "(\w+)/', file.read_text(), re.MULTILINE)) - {room}
-    above = sorted(other for other in included if FLOOR_OF.get(other, -1) >= FLOOR_OF[room])
-    if above:
-        print(f"{file}: {room}/ may include only lower floors, not {above}")
-    return not above
+    faults = layering_faults(str(file.relative_to(ROOT / "src")), file.read_text())
+    for fault in faults:
+        print(f"{file}: {fault}")
+    return not faults
 
 
 def tidy(files: list[Path], build: Path) -> bool:
@@ -83,7 +103,7 @@ def main() -> int:
         ]
     else:
         results = [
-            *map(keeps_to_its_floor, cpp),
+            *map(keeps_to_its_layer, cpp),
             not cpp or passes("clang-format", "--dry-run", "--Werror", *cpp),
             not python or passes("ruff", "format", "--check", *python),
             not python or passes("ruff", "check", *python),

@@ -1,9 +1,9 @@
 #include "bindings.h"
-#include "check/render.h"
-#include "comm/tensor_view.h"
-#include "diff/recordings.h"
-#include "formats/json_file.h"
-#include "formats/recording.h"
+#include "checker/diff/recordings.h"
+#include "checker/recording/recording.h"
+#include "checker/report/render.h"
+#include "common/files/json_file.h"
+#include "engine/tensors/tensor_view.h"
 
 namespace rankwise {
 namespace {

@@ -1,5 +1,5 @@
 #include "bindings.h"
-#include "testing/values.h"
+#include "engine/testing/values.h"
 
 namespace rankwise {
 namespace {

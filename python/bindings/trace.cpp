@@ -2,10 +2,10 @@
 #include <fmt/ranges.h>
 #include <pybind11/functional.h>
 
-#include "base/text.h"
 #include "bindings.h"
-#include "collective_log/order.h"
-#include "comm/trace_session.h"
+#include "checker/explain/order.h"
+#include "common/base/text.h"
+#include "engine/comm/tracing/trace_session.h"
 
 namespace rankwise {
 namespace {

@@ -2,15 +2,15 @@
 
 #include <filesystem>
 
-#include "base/fail.h"
-#include "base/text.h"
-#include "check/html.h"
-#include "check/render.h"
+#include "checker/diff/checkpoints.h"
+#include "checker/diff/recordings.h"
+#include "checker/recording/recording.h"
+#include "checker/report/html.h"
+#include "checker/report/render.h"
 #include "cli/commands.h"
-#include "diff/checkpoints.h"
-#include "diff/recordings.h"
-#include "formats/output_file.h"
-#include "formats/recording.h"
+#include "common/base/fail.h"
+#include "common/base/text.h"
+#include "common/files/output_file.h"
 
 namespace rankwise::cli {
 namespace {

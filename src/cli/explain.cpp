@@ -1,4 +1,4 @@
-#include "collective_log/explain.h"
+#include "checker/explain/explain.h"
 
 #include <fmt/format.h>
 

@@ -1,10 +1,10 @@
 #include <CLI/CLI.hpp>
 
-#include "base/fail.h"
 #include "cli/app.h"
 #include "cli/commands.h"
 #include "cli/run_arguments.h"
-#include "train/tensor_memory.h"
+#include "common/base/fail.h"
+#include "engine/train/tensor_memory.h"
 
 namespace rankwise::cli {
 namespace {

@@ -1,16 +1,16 @@
 #include <algorithm>
 #include <map>
 
-#include "base/fail.h"
-#include "base/text.h"
 #include "cli/commands.h"
-#include "layout/mesh.h"
-#include "layout/partition.h"
-#include "layout/rules.h"
-#include "layout/schedule.h"
-#include "parallel/builder.h"
-#include "train/memory.h"
-#include "train/workload.h"
+#include "common/base/fail.h"
+#include "common/base/text.h"
+#include "engine/layout/mesh.h"
+#include "engine/layout/partition.h"
+#include "engine/layout/rules.h"
+#include "engine/layout/schedule.h"
+#include "engine/parallel/builder.h"
+#include "engine/train/memory.h"
+#include "engine/train/workload.h"
 
 namespace rankwise::cli {
 namespace {

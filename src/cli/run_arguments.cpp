@@ -1,6 +1,6 @@
 #include "cli/run_arguments.h"
 
-#include "base/text.h"
+#include "common/base/text.h"
 
 namespace rankwise::cli {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "train/settings.h"
+#include "engine/train/settings.h"
 
 namespace rankwise::cli {
 

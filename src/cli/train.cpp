@@ -2,11 +2,11 @@
 
 #include <cmath>
 
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
 #include "cli/run_arguments.h"
-#include "train/training.h"
+#include "common/base/text.h"
+#include "engine/train/training.h"
 
 namespace rankwise::cli {
 namespace {

@@ -1,17 +1,17 @@
-#include "verify/verify.h"
+#include "engine/verify/verify.h"
 
-#include "base/fail.h"
-#include "check/html.h"
-#include "check/render.h"
+#include "checker/report/html.h"
+#include "checker/report/render.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
 #include "cli/run_arguments.h"
-#include "comm/job.h"
-#include "formats/output_file.h"
-#include "layout/sweep.h"
-#include "train/engine_core.h"
-#include "train/memory.h"
-#include "train/workload.h"
+#include "common/base/fail.h"
+#include "common/files/output_file.h"
+#include "common/launcher/job.h"
+#include "engine/layout/sweep.h"
+#include "engine/train/engine_core.h"
+#include "engine/train/memory.h"
+#include "engine/train/workload.h"
 
 namespace rankwise::cli {
 namespace {

@@ -1,9 +1,9 @@
 // Writes the serial engine's activations and gradients for one batch, for comparison with
 // transformers. usage: serial_dump MODEL TOKENS SEQ_LEN BATCH DTYPE OUT
-#include "comm/tensor_view.h"
-#include "formats/safetensors.h"
-#include "train/engine_core.h"
-#include "train/workload.h"
+#include "common/weights/safetensors.h"
+#include "engine/tensors/tensor_view.h"
+#include "engine/train/engine_core.h"
+#include "engine/train/workload.h"
 
 namespace rankwise {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "models/language_model.h"
+#include "engine/models/language_model.h"
 #include "rankwise/verify.h"
 
 namespace rankwise {

@@ -1,0 +1,199 @@
+#include "checker/diff/recording/allowances.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "common/base/fail.h"
+#include "common/base/text.h"
+#include "common/numeric/compare.h"
+
+namespace rankwise::recording {
+namespace {
+
+/// In a tensor of no more elements, the twin may agree with the reference by luck.
+constexpr int64_t kTiny = 8;
+
+/// The relative noise that honest runs stay under, where none was measured.
+double noise_bound(DType precision) {
+  return (size_of(precision) <= 2 ? 8 : 256) * unit_roundoff(precision);
+}
+
+}  // namespace
+
+DType precision_of(const Run& reference) {
+  DType precision = DType::Float64;
+  bool has_floats = false;
+  for (const auto& [role, step] :
+       {std::pair(Role::Weight, 0), {Role::Activation, 1}, {Role::Gradient, 1}, {Role::Named, 1}}) {
+    Entries entries = reference.all(role, step);
+    // What an optimizer holds beside the model, such as master weights, has a dtype of its own.
+    const auto is_loose = [](const Entry* entry) { return entry->name.starts_with("parameter#"); };
+    if (!std::ranges::all_of(entries, is_loose)) std::erase_if(entries, is_loose);
+    std::map<DType, size_t> counts;
+    for (const Entry* entry : entries) ++counts[entry->dtype];
+    for (const auto& [dtype, count] : counts) {
+      if (!is_floating(dtype) || 4 * count < entries.size()) continue;
+      has_floats = true;
+      if (unit_roundoff(dtype) > unit_roundoff(precision)) precision = dtype;
+    }
+  }
+  return has_floats ? precision : DType::Float32;
+}
+
+void require_fair_twin(const Run& reference, const Run& twin) {
+  const std::string folder = printable(twin.folder().string());
+  const bool is_wide = precision_of(reference) == DType::Float64;
+  const std::string remedy =
+      is_wide ? "record the reference's command without --float64"
+              : "record the reference's own command with --float64, which widens the model once it "
+                "is built; the same seed draws other values in float64";
+  if (twin.world() != 1) fail("{} is a run of {} ranks: {}", folder, twin.world(), remedy);
+  if (precision_of(twin) != (is_wide ? DType::Float32 : DType::Float64)) {
+    fail("{} is a run in {}, which cannot calibrate one in {}: {}", folder,
+         name_of(precision_of(twin)), name_of(precision_of(reference)), remedy);
+  }
+  for (const Entry* weight : reference.all(Role::Weight, 0)) {
+    const Entry* other = twin.find(Role::Weight, 0, 0, weight->name);
+    const Tolerance tolerance = is_wide ? Tolerance::rounding(DType::Float64, DType::Float32)
+                                        : Tolerance{.equal_nan = true};
+    if (other == nullptr || other->shape != weight->shape ||
+        compare(twin.values(*other), reference.values(*weight), tolerance).outside > 0) {
+      fail("{} did not start from the reference's weights ({} is not the same): {}", folder,
+           printable(weight->name), remedy);
+    }
+  }
+  for (int step = 1; step <= std::min(reference.steps(), twin.steps()); ++step) {
+    const Entries& ours = twin.all(Role::Input, step);
+    const Entries& theirs = reference.all(Role::Input, step);
+    for (size_t i = 0; i < std::min(ours.size(), theirs.size()); ++i) {
+      const double leeway =
+          is_floating(theirs[i]->dtype) ? noise_bound(precision_of(is_wide ? twin : reference)) : 0;
+      if (ours[i]->shape != theirs[i]->shape ||
+          compare(twin.values(*ours[i]), reference.values(*theirs[i]), {.equal_nan = true})
+                  .relative_error() > 4 * leeway) {
+        fail("{} had other input data than the reference in step {}: seed the data, and {}", folder,
+             step, remedy);
+      }
+    }
+  }
+}
+
+Allowances::Allowances(const Run& reference, const Run* twin, const RecordingDiffOptions& options,
+                       std::vector<Degree> degrees)
+    : reference_(reference),
+      twin_(twin),
+      options_(options),
+      degrees_(std::move(degrees)),
+      precision_(precision_of(reference)) {}
+
+void Allowances::begin_step(int step) {
+  step_ = step;
+  drift_ = std::exchange(next_drift_, {});
+  gradients_.clear();
+  for (const Role role : {Role::Unclipped, Role::Gradient}) {
+    for (const Entry* entry : reference_.all(role, step)) {
+      gradients_[{role, entry->name}] = {noise(*entry), element_count(entry->shape)};
+    }
+  }
+}
+
+Noise Allowances::noise(const TensorView& values, const std::optional<TensorView>& in_twin) const {
+  if (!is_floating(values.dtype)) return {0, norm_of(values)};
+  if (in_twin && in_twin->shape == values.shape) return measure_noise(values, *in_twin, precision_);
+  const double norm = norm_of(values);
+  return {noise_bound(precision_) * norm, norm};
+}
+
+Noise Allowances::noise(const Entry& entry) const {
+  const Entry* other = twin_ ? twin_->find(entry.role, entry.step, 0, entry.name) : nullptr;
+  return noise(reference_.values(entry),
+               other ? std::optional(twin_->values(*other)) : std::nullopt);
+}
+
+Rule Allowances::rule(const Noise& noise, int64_t elements, double least) const {
+  Rule rule{.below_noise = noise.drowns_tensor(), .degrees = degrees_};
+  if (options_.rtol || options_.atol) {
+    rule.allowed = options_.rtol.value_or(0) * noise.norm +
+                   options_.atol.value_or(0) * std::sqrt(static_cast<double>(elements));
+    return rule;
+  }
+  double drift = 1;
+  if (drift_.noise_squares > 0) {
+    drift = std::max(drift, std::sqrt(drift_.squares / drift_.noise_squares));
+    least = std::max(least, (twin_ ? 2 : 16) * std::sqrt(drift_.squares / drift_.weight_squares));
+  }
+  rule.allowed =
+      noise_multiple(step_, elements) * std::max(noise.distance * drift, least * noise.norm);
+  return rule;
+}
+
+/// For each element, of the noisiest of the nearest large gradients in the module tree.
+double Allowances::neighbours_noise(const Entry& entry) const {
+  std::string module = entry.name;
+  double greatest = 0;
+  while (greatest == 0 && !module.empty()) {
+    module = parent_of(module);
+    for (const auto& [key, other] : gradients_) {
+      if (key.first != entry.role || other.elements <= kTiny || key.second == entry.name ||
+          !is_within(key.second, module)) {
+        continue;
+      }
+      greatest = std::max(greatest, other.noise.distance / std::sqrt(other.elements));
+    }
+    if (element_count(entry.shape) > kTiny) break;
+  }
+  return greatest;
+}
+
+Rule Allowances::gradient_rule(const Entry& entry) const {
+  auto [noise, elements] = gradients_.at({entry.role, entry.name});
+  // A sum whose terms cancel has the noise of its terms, which a bound from its own size misses.
+  if (noise.distance > 0 && (elements <= kTiny || twin_ == nullptr)) {
+    const double borrowed = neighbours_noise(entry) * std::sqrt(elements);
+    noise.distance = std::max(noise.distance, twin_ ? borrowed : borrowed / 8);
+  }
+  const bool is_clipped = entry.role == Role::Gradient;
+  return rule(noise, elements, is_clipped ? norm_noise() : 0);
+}
+
+double Allowances::norm_noise() const {
+  double noise_squares = 0;
+  double squares = 0;
+  int64_t longest = 0;
+  for (const auto& [key, gradient] : gradients_) {
+    if (key.first != Role::Gradient) continue;
+    noise_squares += gradient.noise.distance * gradient.noise.distance;
+    squares += gradient.noise.norm * gradient.noise.norm;
+    longest = std::max(longest, gradient.elements);
+  }
+  // torch adds up the squares one after another, in fp32 at least.
+  const double summing = unit_roundoff(precision_ == DType::Float64 ? precision_ : DType::Float32) *
+                         std::sqrt(longest) / 16;
+  return std::max(summing, squares > 0 ? std::sqrt(noise_squares / squares) / 2 : 0);
+}
+
+void Allowances::note_drift(const Entry& entry, double distance) {
+  const Entry* gradient = reference_.find(Role::Gradient, entry.step, 0, entry.name);
+  // What a gradient of pure rounding moves has no effect on the loss.
+  if (gradient == nullptr || gradient_rule(*gradient).below_noise || !std::isfinite(distance)) {
+    return;
+  }
+  const Noise own = noise(entry);
+  next_drift_.noise_squares += own.distance * own.distance;
+  next_drift_.squares += distance * distance;
+  next_drift_.weight_squares += own.norm * own.norm;
+}
+
+std::optional<double> Allowances::runaway_drift() const {
+  constexpr double kFar = 0.01;
+  constexpr double kNoiseMultiple = 16;
+  const double distance = std::sqrt(next_drift_.squares);
+  const double norm = std::sqrt(next_drift_.weight_squares);
+  if (distance <= std::max(kFar * norm, kNoiseMultiple * std::sqrt(next_drift_.noise_squares))) {
+    return std::nullopt;
+  }
+  return distance / norm;
+}
+
+}  // namespace rankwise::recording

@@ -1,0 +1,182 @@
+#include "checker/diff/recording/blame.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+
+namespace rankwise::recording {
+namespace {
+
+using Outputs = std::vector<Output>;
+
+constexpr std::string_view kNoDropout = "record all runs with --no-dropout";
+
+const Output* last_compared(const Outputs& outputs) {
+  const auto found = std::find_if(outputs.rbegin(), outputs.rend(), [](const Output& output) {
+    return output.match != Match::Absent;
+  });
+  return found == outputs.rend() ? nullptr : &*found;
+}
+
+/// Whether a module around this one came out right all the same.
+bool is_made_good(const Outputs& outputs, size_t index) {
+  return std::any_of(outputs.begin() + index + 1, outputs.end(), [&](const Output& later) {
+    return later.match == Match::Full && later.module != outputs[index].module &&
+           is_within(outputs[index].module, later.module);
+  });
+}
+
+bool ranks_disagree(const Output& differing) {
+  const Cause cause = differing.judgement->finding->cause;
+  return cause == Cause::ReplicasDiffer || cause == Cause::Unreduced;
+}
+
+/// Whether each rank may hold a form of its own, as of an embedding that is masked afterwards.
+bool may_be_private(const Output& output) {
+  return output.match == Match::Differs &&
+         output.judgement->finding->cause == Cause::ReplicasDiffer;
+}
+
+/// The next output that was compared, or the end.
+size_t next_compared(const Outputs& outputs, size_t index) {
+  ++index;
+  while (index < outputs.size() && outputs[index].match == Match::Absent) ++index;
+  return index;
+}
+
+bool is_private(const Outputs& outputs, size_t index) {
+  const size_t next = next_compared(outputs, index);
+  return may_be_private(outputs[index]) && next < outputs.size() &&
+         outputs[next].match == Match::Full;
+}
+
+/// The first output from which the rest of forward does not recover.
+std::optional<size_t> first_fault(const Outputs& outputs, bool loss_differs) {
+  const Output* last = last_compared(outputs);
+  if (last == nullptr || last->match == Match::Full) return std::nullopt;
+  if (last->match == Match::Partial && !loss_differs) return std::nullopt;
+  std::vector<size_t> faults;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].match == Match::Differs && !is_made_good(outputs, i) &&
+        !is_private(outputs, i)) {
+      faults.push_back(i);
+    }
+  }
+  // Ranks that agree again in the next output were entitled to differ before it.
+  if (!faults.empty() && !ranks_disagree(outputs[faults[0]])) return faults[0];
+  if (faults.size() > 1 && !ranks_disagree(outputs[faults[1]]) &&
+      outputs[faults[1]].is_replicated) {
+    return faults[1];
+  }
+  // If they still disagree after a partial sum, then it was never reduced.
+  for (size_t i = faults.empty() ? outputs.size() : faults[0];
+       i > 0 && outputs[i - 1].match != Match::Full; --i) {
+    if (outputs[i - 1].match == Match::Partial) return i - 1;
+  }
+  return faults.empty() ? std::nullopt : std::optional(faults[0]);
+}
+
+/// The module in whose random numbers a difference at `fault` or, without one, in the loss may
+/// begin.
+const Output* random_source(const Outputs& outputs, std::optional<size_t> fault) {
+  const size_t latest = !fault                            ? outputs.size()
+                        : may_be_private(outputs[*fault]) ? next_compared(outputs, *fault)
+                                                          : *fault;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Output& output = outputs[i];
+    if (!output.random || output.match == Match::Full || is_made_good(outputs, i)) continue;
+    if (i <= latest || is_within(outputs[*fault].module, output.module)) return &output;
+  }
+  return nullptr;
+}
+
+bool is_unexplained(const Finding& finding) {
+  return finding.cause == Cause::Unknown || finding.cause == Cause::ReplicasDiffer;
+}
+
+/// Whether the model's output is wrong beyond any doubt about its placement.
+bool output_is_wrong(const Outputs& outputs) {
+  if (outputs.empty()) return false;
+  const Output& last = outputs.back();
+  return last.match == Match::Differs && last.is_whole && !ranks_disagree(last);
+}
+
+std::string doubt_about(const Forward& forward, const Judgements& judgements,
+                        std::optional<size_t> fault, bool begins_in_forward, bool has_strangers) {
+  const Finding& root = *root_of(judgements);
+  if (root.kind == Kind::Input) return "";
+  const Output* last = last_compared(forward.outputs);
+  const bool forward_is_right =
+      last != nullptr && last == &forward.outputs.back() && last->match == Match::Full;
+  if (begins_in_forward && !forward_is_right) {
+    if (const Output* source = random_source(forward.outputs, fault)) {
+      return fmt::format("the runs differ from {} on, which drew random numbers: {}",
+                         source->module.empty() ? "the model" : source->module, kNoDropout);
+    }
+    if (forward.drew_unseen) {
+      return fmt::format("the runs differ, but they drew random numbers: {}", kNoDropout);
+    }
+  }
+  // A scalar that is off by a little fits any cause.
+  const bool has_no_cause = std::ranges::all_of(judgements, [](const Judgement& judgement) {
+    const auto& finding = judgement.finding;
+    return !finding || finding->cause == Cause::Unknown || finding->kind != Kind::Gradient ||
+           (finding->cause == Cause::Scaled && std::abs(*finding->factor - 1) < kBluntest);
+  });
+  if (!has_no_cause || root.cause != Cause::Unknown) return "";
+  if (has_strangers) return "the runs differ, which the weights that were not checked may explain";
+  const double explained =
+      root.kind == Kind::Gradient ? forward.flips_in_backward : forward.flips_in_forward;
+  if (root.error > explained) return "";
+  return fmt::format(
+      "{} differs by {:.1e}, as it would where rounding has put a value on the other side of a "
+      "ReLU or a top-k: record the candidate with --float64 too, and compare it with the float64 "
+      "run",
+      root.name, root.error);
+}
+
+}  // namespace
+
+StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strangers) {
+  const Finding* first_gradient = root_of(gradients);
+  const bool loss_differs = forward.loss && !forward.loss->passed();
+  std::optional<size_t> fault = first_fault(forward.outputs, loss_differs);
+  // Under a loss such as a plain sum, a wrong output leaves every gradient right.
+  if (first_gradient == nullptr && !loss_differs && !output_is_wrong(forward.outputs)) {
+    fault.reset();
+  }
+  // A gradient that is a multiple or a term of the reference's comes from a right forward.
+  const bool begins_in_forward = fault || (first_gradient && is_unexplained(*first_gradient));
+
+  StepOutcome outcome;
+  const auto take = [&](Judgement& judgement, bool counts) {
+    if (judgement.passed() || counts) {
+      outcome.judgements.push_back(std::move(judgement));
+    } else if (first_gradient == nullptr) {
+      outcome.unaligned.push_back(judgement.finding->name);
+    }
+  };
+  for (Judgement& input : forward.inputs) take(input, begins_in_forward);
+  for (size_t i = 0; i < forward.outputs.size(); ++i) {
+    Output& output = forward.outputs[i];
+    if (output.match == Match::Absent) continue;
+    const bool counts = fault && i >= *fault && !is_made_good(forward.outputs, i);
+    take(output.of_sum && fault != i ? *output.of_sum : *output.judgement, counts);
+  }
+  for (Judgement& named : forward.named) take(named, true);
+  if (forward.loss) take(*forward.loss, begins_in_forward);
+  std::ranges::move(gradients, std::back_inserter(outcome.judgements));
+
+  if (root_of(outcome.judgements) != nullptr) {
+    outcome.doubt =
+        doubt_about(forward, outcome.judgements, fault, begins_in_forward, has_strangers);
+  } else if (forward.twin_drew_others) {
+    outcome.doubt = fmt::format(
+        "the calibrating run drew other random numbers than the reference: {}", kNoDropout);
+  }
+  return outcome;
+}
+
+}  // namespace rankwise::recording

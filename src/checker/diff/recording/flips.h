@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "checker/recording/recording.h"
+#include "common/sharding/sharded_tensor.h"
+
+namespace rankwise::recording {
+
+/// The relative errors that flips could cause.
+struct Flips {
+  double in_backward = 0;
+  double in_forward = 0;
+};
+
+/// Looks, in two tensors that agree up to rounding, for values on opposite sides of a kink: of
+/// zero, as for ReLU, or of the last place that a top-k keeps.
+Flips find_flips(const ShardedTensor& candidate, const TensorView& reference,
+                 const std::vector<Kink>& kinks);
+
+}  // namespace rankwise::recording

@@ -1,0 +1,182 @@
+#include "checker/diff/recording/gradients.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+
+#include "checker/diff/recording/update.h"
+#include "checker/diff/recording/updates.h"
+#include "checker/judge/tiling.h"
+#include "common/numeric/convert.h"
+
+namespace rankwise::recording {
+namespace {
+
+std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& weight,
+                                        const Entry& entry) {
+  const Subject subject{entry.step, Kind::Gradient, entry.name};
+  const TensorView reference = pairing.reference.values(entry);
+  const Rule rule = pairing.allowances.gradient_rule(entry);
+  const auto not_checked = [&](std::string_view reason) {
+    if (entry.role == Role::Gradient) {
+      pairing.checker.inconclusive(fmt::format("some gradients were not checked, as {}", reason));
+    }
+    return std::nullopt;
+  };
+  Assembly held = assemble(pairing.candidate, weight, entry.role, entry.step);
+  if (held.is_misshapen) return not_checked("they are not placed as their weights are");
+  const bool has_gap = Tiling(held.tensor).gap() != nullptr;
+  // A program may clip some gradients by torch's functions, and the rest by hand.
+  if (entry.role == Role::Unclipped && has_gap) {
+    const Assembly later = assemble(pairing.candidate, weight, Role::Gradient, entry.step);
+    if (Tiling(later.tensor).gap() == nullptr) return std::nullopt;
+  }
+  if (has_gap && norm_of(reference) == 0 && held.entries.empty()) return std::nullopt;
+
+  Judgement judgement =
+      held.entries.empty() && reference.numel() > 0
+          ? failure(subject, Cause::Missing, "is in the reference, but on no rank")
+          : judge(subject, held.tensor, reference, rule);
+  if (judgement.passed()) return judgement;
+  if (pairing.has_strangers && entry.optimizer &&
+      std::ranges::none_of(held.entries, [](const Entry* e) { return e->optimizer.has_value(); })) {
+    return not_checked("the optimizer steps other tensors than the model's weights");
+  }
+  // Where each weight is stepped by one rank, only that rank needs its gradient reduced.
+  const Assembly owned = assemble(pairing.candidate, weight, entry.role, entry.step, "", true);
+  if (owned.entries.size() < held.entries.size()) {
+    if (Judgement again = judge(subject, owned.tensor, reference, rule); again.passed()) {
+      return again;
+    }
+  }
+  return judgement;
+}
+
+Judgements judge_role(const Pairing& pairing, Role role, int step) {
+  std::map<std::string, const Weight*> waiting;
+  for (const Weight& weight : pairing.weights) waiting[weight.name()] = &weight;
+  Judgements judgements;
+  for (const Entry* first : pairing.reference.all(role, step)) {
+    const auto weight = waiting.extract(first->name);
+    if (weight.empty()) {
+      if (pairing.reference.find(Role::Weight, 0, 0, first->name) == nullptr &&
+          !ignores(pairing.rules, pairing.reference, first->name)) {
+        pairing.checker.inconclusive(
+            "some gradients were not checked, as their initial weights were not recorded");
+      }
+      continue;
+    }
+    if (is_idle(pairing, *weight.mapped(), step)) {
+      pairing.checker.note("gradients were not compared in steps where no optimizer uses them");
+      continue;
+    }
+    const Entry& entry = *pairing.reference.find(role, step, 0, first->name);
+    if (auto judgement = judge_gradient(pairing, *weight.mapped(), entry)) {
+      judgements.push_back(std::move(*judgement));
+    }
+  }
+  // With an optimizer, a gradient that only the candidate has shows in the update.
+  if (role != Role::Gradient || judgements.empty() || has_optimizer(pairing.reference, step)) {
+    return judgements;
+  }
+  for (const auto& [name, weight] : waiting) {
+    const Assembly held = assemble(pairing.candidate, *weight, role, step);
+    if (held.is_zero()) continue;
+    judgements.push_back(failure({step, Kind::Gradient, name}, Cause::Missing,
+                                 "is in the candidate, but not in the reference",
+                                 ranks_of(held.entries)));
+  }
+  return judgements;
+}
+
+/// Each rank's norm of call `number`; a DTensor's partial norm is completed.
+ShardedTensor norms_of(const Run& run, int step, size_t number) {
+  ShardedTensor norms{.dtype = DType::Float64};
+  std::map<int, double> terms;
+  const Entry* partial = nullptr;
+  for (int rank = 0; rank < run.world(); ++rank) {
+    const Entry& entry = *run.all(Role::GradNorm, step, rank, "grad_norm")[number];
+    const double value = to_doubles(run.values(entry)).at(0);
+    if (entry.power != 1 && entry.shard) {
+      terms[entry.shard->term] = value;
+      partial = &entry;
+    } else {
+      norms.dtype = entry.dtype;
+      norms.pieces.push_back({rank, {}, view_of_doubles({value}, {})});
+    }
+  }
+  if (partial != nullptr) {
+    double sum = 0;
+    for (const auto& [term, value] : terms) sum += value;
+    norms.pieces.push_back(
+        {partial->rank, {}, view_of_doubles({std::pow(sum, 1 / partial->power)}, {})});
+  }
+  return norms;
+}
+
+struct Norms {
+  Judgements judgements;
+  /// The runs clip alike, so their norms must mean the same.
+  bool share_limits = true;
+};
+
+Norms judge_norms(const Pairing& pairing, int step) {
+  const Entries& theirs = pairing.reference.all(Role::GradNorm, step);
+  Norms norms;
+  for (int rank = 0; rank < pairing.candidate.world(); ++rank) {
+    const Entries& ours = pairing.candidate.all(Role::GradNorm, step, rank, "grad_norm");
+    const auto is_scalar = [](const Entry* entry) { return element_count(entry->shape) == 1; };
+    if (ours.size() != theirs.size() || !std::ranges::all_of(ours, is_scalar) ||
+        !std::ranges::all_of(theirs, is_scalar)) {
+      return {.share_limits = false};
+    }
+    norms.share_limits &= std::ranges::equal(ours, theirs, {}, &Entry::limit, &Entry::limit);
+  }
+  for (size_t i = 0; i < theirs.size(); ++i) {
+    const auto norm_in = [&](const Run* run) -> std::optional<TensorView> {
+      if (run == nullptr ||
+          run->all(Role::GradNorm, step, 0, "grad_norm").size() != theirs.size()) {
+        return std::nullopt;
+      }
+      return norms_of(*run, step, i).pieces[0].values;
+    };
+    const std::optional<TensorView> reference = norm_in(&pairing.reference);
+    if (!reference) break;
+    const Noise noise = pairing.allowances.noise(*reference, norm_in(pairing.twin));
+    Rule rule = pairing.allowances.rule(noise, 1, pairing.allowances.norm_noise());
+    rule.identical_replicas = false;
+    const ShardedTensor ours = norms_of(pairing.candidate, step, i);
+    norms.judgements.push_back(judge({step, Kind::GradNorm, "grad_norm"}, ours, *reference, rule));
+  }
+  return norms;
+}
+
+}  // namespace
+
+Judgements judge_gradients(const Pairing& pairing, int step) {
+  Judgements judgements = judge_role(pairing, Role::Unclipped, step);
+  Norms norms = judge_norms(pairing, step);
+  Judgements final = judge_role(pairing, Role::Gradient, step);
+  // Gradients on their way to the optimizer may be scaled or partial. But the same clip of another
+  // norm is a fault even where it hides itself.
+  const bool is_clipped_wrongly = norms.share_limits && root_of(norms.judgements) != nullptr;
+  if (root_of(final) == nullptr && !is_clipped_wrongly) {
+    const auto failed = [](const Judgement& judgement) { return !judgement.passed(); };
+    if (std::erase_if(judgements, failed) + std::erase_if(norms.judgements, failed) > 0) {
+      pairing.checker.note(
+          "gradients were scaled or partial where they were clipped, and right at the optimizer");
+    }
+  }
+  if (!judgements.empty()) {
+    for (Judgement& judgement : final) {
+      if (judgement.finding) judgement.finding->detail += " (after clipping)";
+    }
+  }
+  std::ranges::move(norms.judgements, std::back_inserter(judgements));
+  std::ranges::move(final, std::back_inserter(judgements));
+  return judgements;
+}
+
+}  // namespace rankwise::recording

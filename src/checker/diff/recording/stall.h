@@ -1,0 +1,16 @@
+#pragma once
+
+#include "checker/diff/recording/pairing.h"
+
+// A rank that leaves out an optimizer step has its later passes in the same recorded step, so
+// nothing else in that step can be compared.
+namespace rankwise::recording {
+
+/// The findings for ranks that began `step`, but never stepped again.
+Judgements judge_stall(const Pairing& pairing, int step);
+
+/// The findings for ranks that went on to the reference's next batch. Honest programs may look so
+/// too: this only names the root of a step that is wrong.
+Judgements judge_overrun(const Pairing& pairing, int step);
+
+}  // namespace rankwise::recording

@@ -1,0 +1,104 @@
+#include "checker/diff/recording/update_settings.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "checker/judge/tiling.h"
+
+namespace rankwise::recording {
+namespace {
+
+/// Those of torch's optimizers that change the result. A program's own keys may differ by rank.
+constexpr std::array kSettings{
+    "lr",    "weight_decay", "momentum",    "dampening", "nesterov",
+    "beta1", "beta2",        "eps",         "amsgrad",   "maximize",
+    "alpha", "centered",     "rho",         "lr_decay",  "momentum_decay",
+    "lambd", "t0",           "beta2_decay", "d",         "ns_steps",
+    "step"};
+
+/// Adam and AdamW differ only in how they apply a weight decay.
+std::string_view algorithm_of(const OptimizerSettings& settings) {
+  if (settings.algorithm != "Adam" && settings.algorithm != "AdamW") return settings.algorithm;
+  const auto is_set = [&](const char* key) {
+    const auto found = settings.numbers.find(key);
+    return found != settings.numbers.end() && found->second != 0;
+  };
+  const bool decouples = settings.algorithm == "AdamW" || is_set("decoupled_weight_decay");
+  return decouples && is_set("weight_decay") ? "AdamW" : "Adam";
+}
+
+}  // namespace
+
+std::string differences(const OptimizerSettings* ours, const OptimizerSettings* theirs) {
+  // A setting may have been held in fp32, and scheduled there.
+  constexpr double kLeeway = 1e-5;
+  if (ours == nullptr || theirs == nullptr) {
+    return ours == theirs
+               ? ""
+               : fmt::format("; no optimizer steps it in the {}", ours ? "reference" : "candidate");
+  }
+  const auto difference = [](std::string_view key, const auto& a, const auto& b) {
+    return fmt::format("; {} is {}, and {} in the reference", key, a, b);
+  };
+  if (ours->algorithm != theirs->algorithm && algorithm_of(*ours) != algorithm_of(*theirs)) {
+    return difference("the optimizer", ours->algorithm, theirs->algorithm);
+  }
+  const auto digits = [](double value) { return fmt::format("{:.7g}", value); };
+  std::string text;
+  for (const char* key : kSettings) {
+    const auto a = ours->numbers.find(key);
+    const auto b = theirs->numbers.find(key);
+    if (a != ours->numbers.end() && b != theirs->numbers.end() &&
+        std::abs(a->second - b->second) > kLeeway * std::abs(b->second)) {
+      text += difference(a->first == "step" ? "the count of steps taken" : key, digits(a->second),
+                         digits(b->second));
+    }
+  }
+  if (text.empty() && algorithm_of(*ours) != algorithm_of(*theirs)) {
+    return difference("the optimizer", algorithm_of(*ours), algorithm_of(*theirs));
+  }
+  return text;
+}
+
+std::optional<Judgement> judge_settings(const Pairing& pairing, const Subject& subject,
+                                        const Weight& weight, const Update& ours,
+                                        const OptimizerSettings& theirs) {
+  std::string detail;
+  std::vector<int> ranks;
+  for (const Entry* stepper : ours.steppers) {
+    if (!stepper->optimizer) continue;
+    const OptimizerSettings& settings = *stepper->optimizer;
+    // An optimizer of the program's own may give a setting another meaning.
+    const bool are_comparable = settings.algorithm == theirs.algorithm ||
+                                (is_replayable(settings) && is_replayable(theirs));
+    std::string text = are_comparable ? differences(&settings, &theirs) : "";
+    if (text.empty()) continue;
+    if (detail.empty()) detail = std::move(text);
+    if (std::ranges::count(ranks, stepper->rank) == 0) ranks.push_back(stepper->rank);
+  }
+  if (!ranks.empty()) {
+    std::ranges::sort(ranks);
+    return failure(subject, Cause::Unknown, "was made with other settings" + detail, ranks);
+  }
+
+  const bool is_left_out =
+      ours.settings != nullptr
+          ? Tiling(ours.gradient).gap() != nullptr
+          : compare(Tiling(ours.after.at("")), Tiling(ours.before.at(""))).distance() == 0;
+  if (!is_left_out || moves_in(pairing.reference, weight, subject.step) != true) {
+    return std::nullopt;
+  }
+  if (!has_optimizer(pairing.candidate, subject.step)) {
+    pairing.checker.inconclusive(
+        "some weights that the reference moves stayed where they were in an update by hand, which "
+        "rounding may explain");
+    return std::nullopt;
+  }
+  return failure(subject, Cause::NotUpdated,
+                 fmt::format("did not happen; no optimizer steps {} in the candidate",
+                             ours.settings != nullptr ? "a part of it" : "it"));
+}
+
+}  // namespace rankwise::recording

@@ -1,0 +1,202 @@
+#include "checker/diff/recording/update_values.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "checker/diff/recording/update_settings.h"
+#include "checker/judge/tiling.h"
+
+namespace rankwise::recording {
+namespace {
+
+/// So many allowances, or so many elements that all round the same way, are no chance.
+constexpr int kBeyondDoubt = 16;
+
+/// What the optimizer alone makes of one slot.
+struct Expected {
+  TensorView values;
+  Rule rule;
+};
+
+double distance(const ShardedTensor& a, const ShardedTensor& b) {
+  return compare(Tiling(a), Tiling(b)).distance();
+}
+
+class ValuesJudge {
+ public:
+  ValuesJudge(const Pairing& pairing, const Entry& entry, const Update& ours, const Update& theirs)
+      : pairing_(pairing), entry_(entry), ours_(ours), theirs_(theirs) {}
+
+  UpdateOutcome run() const {
+    const auto is_known = [](const Update& u) { return !u.settings || is_replayable(*u.settings); };
+    const bool lacks_state = !is_known(ours_) && ours_.before.size() < theirs_.before.size();
+    if (!is_known(theirs_) || lacks_state) {
+      pairing_.checker.note(fmt::format(
+          "the updates of {} were not checked by replay, but only roughly against the reference's",
+          (lacks_state ? ours_ : theirs_).settings->algorithm));
+      return roughly();
+    }
+    Judgements own = against(expect(ours_), ours_);
+    const Slots<Expected> plain = expect(theirs_);
+    const Judgements of_reference = against(plain, theirs_);
+    if (root_of(of_reference) == nullptr) return with_state(std::move(own), plain);
+
+    // The program does more to its weights than the optimizer does, such as clamp them.
+    pairing_.checker.note(
+        "updates were not checked by replay where the reference's own are not those of SGD, Adam "
+        "or AdamW alone, but only roughly against the reference's");
+    if (root_of(own) == nullptr) {
+      if (auto outcome = omission(plain)) return std::move(*outcome);
+    }
+    UpdateOutcome outcome = roughly();
+    for (Judgement& judgement : own) {
+      const Measurement& state = judgement.measurement;
+      const bool replay_holds = std::ranges::any_of(of_reference, [&](const Judgement& other) {
+        return other.passed() && other.measurement.name == state.name;
+      });
+      if (state.kind == Kind::State && replay_holds) {
+        outcome.judgements.push_back(std::move(judgement));
+      }
+    }
+    return outcome;
+  }
+
+ private:
+  Subject subject(const std::string& slot = "") const {
+    if (slot.empty()) return {entry_.step, Kind::Update, entry_.name};
+    return {entry_.step, Kind::State, child_of(entry_.name, slot)};
+  }
+
+  /// The reference's optimizer, replayed on `update`'s run. Without one, the weight stays put.
+  Slots<Expected> expect(const Update& update) const {
+    const Slots<Replayed> replayed =
+        theirs_.settings ? replay(*theirs_.settings, update.before, update.gradient)
+                         : Slots<Replayed>{{"", {Tiling(update.before.at("")).read_all()}}};
+    Slots<Expected> expected;
+    for (const auto& [slot, result] : replayed) {
+      const auto after = update.after.find(slot);
+      if (after == update.after.end()) continue;
+      Rule rule{.degrees = pairing_.allowances.degrees()};
+      if (update.before.contains(slot)) rule.before = Tiling(update.before.at(slot)).read_all();
+      if (theirs_.settings != nullptr) {
+        const TensorView* before = rule.before ? &*rule.before : nullptr;
+        rule.allowed = result.slack + replay_allowance(result.values, before, after->second.dtype);
+      }
+      expected[slot] = {result.values, std::move(rule)};
+    }
+    return expected;
+  }
+
+  Judgements against(const Slots<Expected>& expected, const Update& update) const {
+    Judgements judgements;
+    for (const auto& [slot, one] : expected) {
+      judgements.push_back(judge(subject(slot), update.after.at(slot), one.values, one.rule));
+    }
+    return judgements;
+  }
+
+  /// A replay starts from the state that its run has, so it passes a run that has dropped it.
+  UpdateOutcome with_state(Judgements own, const Slots<Expected>& plain) const {
+    if (auto& finding = own.front().finding) {
+      finding->detail += differences(ours_.settings, theirs_.settings);
+    }
+    const bool are_alike = ours_.settings && theirs_.settings && is_replayable(*ours_.settings) &&
+                           differences(ours_.settings, theirs_.settings).empty();
+    if (root_of(own) != nullptr || !are_alike) return {std::move(own)};
+    for (const auto& [slot, expected] : plain) {
+      if (ours_.after.contains(slot)) continue;
+      own.push_back(failure(subject(slot), Cause::Missing, "is in the reference, but on no rank"));
+    }
+    const bool keeps_more = ours_.after.size() > theirs_.after.size();
+    return {std::move(own), keeps_more ? "leaves optimizer state that the reference lacks" : ""};
+  }
+
+  /// For a candidate that did only what the optimizer does. Nothing if the reference did so little
+  /// more that it may be rounding.
+  std::optional<UpdateOutcome> omission(const Slots<Expected>& plain) const {
+    for (const auto& [slot, expected] : plain) {
+      const auto own = ours_.after.find(slot);
+      if (own == ours_.after.end()) continue;
+      const ShardedTensor& reference = theirs_.after.at(slot);
+      const ShardedTensor replayed = ShardedTensor::of(expected.values);
+      Rule rule = expected.rule;
+      rule.allowed =
+          std::max(rule.allowed, replay_allowance(expected.values, nullptr, reference.dtype) / 4);
+      if (distance(reference, replayed) <= kBeyondDoubt * rule.allowed) continue;
+      if (4 * distance(own->second, replayed) >= distance(own->second, reference)) {
+        return UpdateOutcome{.doubt = "seems to lack a change that the reference makes by hand"};
+      }
+      Judgement judgement = judge(subject(slot), own->second, Tiling(reference).read_all(), rule);
+      if (judgement.finding) {
+        judgement.finding->detail += "; only the reference changes it outside the optimizer";
+      }
+      return UpdateOutcome{{std::move(judgement)}};
+    }
+    return std::nullopt;
+  }
+
+  /// The update must happen, alike on every replica, and near the reference's.
+  UpdateOutcome roughly() const {
+    // Honest ratios of an updated weight's error to its noise reach 64.
+    constexpr double kMultiple = 256;
+    const Allowances& allowances = pairing_.allowances;
+    const TensorView reference = pairing_.reference.values(entry_);
+    const TensorView before = Tiling(ours_.before.at("")).read_all();
+    const double change = compare(before, reference).distance();
+    const double rounding = replay_allowance(reference, &before, entry_.dtype);
+    const double noise = allowances.noise(entry_).distance;
+    const Entry* gradient = pairing_.reference.find(Role::Gradient, entry_.step, 0, entry_.name);
+    // A weight without a gradient may be a running mean of one that rounding alone moves.
+    const bool is_noise = gradient ? allowances.gradient_rule(*gradient).below_noise
+                                   : pairing_.twin && 4 * (noise - rounding) > change;
+    if (!is_noise && stands_still()) {
+      return {{failure(subject(), Cause::NotUpdated,
+                       "did not happen, though the reference's weight moves")}};
+    }
+    const double allowed = is_noise ? kMultiple * (change + noise)
+                                    : std::min(kMultiple * noise, change / 3) + rounding;
+    Judgement judgement =
+        judge(subject(), ours_.after.at(""), reference,
+              {.allowed = allowed, .before = before, .degrees = allowances.degrees()});
+    if (judgement.passed() || judgement.finding->cause != Cause::Unknown ||
+        is_off_throughout(reference, std::max(kMultiple * noise, change / 3) + rounding)) {
+      return {{std::move(judgement)}};
+    }
+    return {.doubt = fmt::format(
+                "could not be replayed, and is {:.1e} from the reference's, where rounding "
+                "usually stays under {:.1e}",
+                judgement.finding->error, judgement.finding->allowed)};
+  }
+
+  /// An optimizer may magnify rounding into a whole step, but not in most elements at once.
+  bool is_off_throughout(const TensorView& reference, double limit) const {
+    const auto count = static_cast<double>(reference.numel());
+    const Comparison comparison = compare(Tiling(ours_.after.at("")).read_all(), reference,
+                                          {.atol = limit / std::sqrt(count)});
+    return comparison.outside >= std::max<double>(kBeyondDoubt, count / 2);
+  }
+
+  /// In bf16 a whole update may lie within the rounding, but it still tips some elements.
+  bool stands_still() const {
+    const auto moved = [](const Update& update) {
+      return compare(Tiling(update.after.at("")), Tiling(update.before.at(""))).outside;
+    };
+    return moved(ours_) == 0 && moved(theirs_) >= kBeyondDoubt;
+  }
+
+  const Pairing& pairing_;
+  const Entry& entry_;
+  const Update& ours_;
+  const Update& theirs_;
+};
+
+}  // namespace
+
+UpdateOutcome judge_values(const Pairing& pairing, const Entry& entry, const Update& ours,
+                           const Update& theirs) {
+  return ValuesJudge(pairing, entry, ours, theirs).run();
+}
+
+}  // namespace rankwise::recording

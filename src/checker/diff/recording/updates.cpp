@@ -1,0 +1,75 @@
+#include "checker/diff/recording/updates.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <iterator>
+
+#include "checker/diff/recording/update_settings.h"
+#include "checker/diff/recording/update_values.h"
+#include "checker/judge/tiling.h"
+#include "common/base/text.h"
+#include "common/sharding/shares.h"
+
+namespace rankwise::recording {
+namespace {
+
+UpdateOutcome judge_update(const Pairing& pairing, const Weight& weight, const Entry& entry) {
+  const Subject subject{entry.step, Kind::Update, weight.name()};
+  const Weight itself{weight.reference, {{weight.reference, whole_shard(entry.shape)}}};
+  const Update theirs = update_in(pairing.reference, itself, entry.step);
+  const Update ours = update_in(pairing.candidate, weight, entry.step);
+  if (!ours.before.contains("") || !ours.after.contains("") || !theirs.before.contains("") ||
+      !theirs.after.contains("") || ours.is_misshapen) {
+    pairing.checker.inconclusive(fmt::format(
+        "some updates were not checked, as the candidate did not record them in step {}",
+        entry.step));
+    return {};
+  }
+  const Tiling after(ours.after.at(""));
+  const Tiling reference(theirs.after.at(""));
+  pairing.allowances.note_drift(entry, compare(after, reference).distance());
+  if (pairing.has_strangers && ours.settings == nullptr && theirs.settings != nullptr) return {};
+
+  UpdateOutcome outcome = judge_values(pairing, entry, ours, theirs);
+  if (root_of(outcome.judgements) != nullptr || theirs.settings == nullptr) return outcome;
+  auto misset = judge_settings(pairing, subject, weight, ours, *theirs.settings);
+  return misset ? UpdateOutcome{{std::move(*misset)}} : outcome;
+}
+
+}  // namespace
+
+Judgements judge_updates(const Pairing& pairing, int step) {
+  Judgements judgements;
+  std::vector<std::string> doubts;
+  for (const Weight& weight : pairing.weights) {
+    const Entry* entry = pairing.reference.find(Role::Weight, step, 0, weight.name());
+    if (entry == nullptr) continue;
+    UpdateOutcome outcome = judge_update(pairing, weight, *entry);
+    std::ranges::move(outcome.judgements, std::back_inserter(judgements));
+    if (!outcome.doubt.empty()) doubts.push_back(weight.name() + " " + outcome.doubt);
+  }
+  if (!doubts.empty()) {
+    const int64_t others = std::ssize(doubts) - 1;
+    pairing.checker.inconclusive(
+        fmt::format("step {}: the update of {}{}", step, doubts.front(),
+                    others > 0 ? fmt::format(" ({} in doubt too)", counted(others, "other")) : ""));
+  }
+  return judgements;
+}
+
+bool is_idle(const Pairing& pairing, const Weight& weight, int step) {
+  const auto is_held = [&](const Run& run, const Entry& initial) {
+    const Entry* gradient = run.find(Role::Gradient, step, initial.rank, initial.name);
+    return gradient != nullptr && gradient->optimizer.has_value();
+  };
+  return !is_held(pairing.reference, *weight.reference) &&
+         std::ranges::none_of(weight.holdings,
+                              [&](const Holding& holding) {
+                                return is_held(pairing.candidate, *holding.initial);
+                              }) &&
+         has_optimizer(pairing.reference, step) &&
+         moves_in(pairing.reference, weight, step) == false;
+}
+
+}  // namespace rankwise::recording

@@ -1,0 +1,370 @@
+#include "checker/diff/recording/weights.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "checker/diff/recording/locate.h"
+#include "checker/judge/tiling.h"
+#include "common/numeric/convert.h"
+#include "common/sharding/shares.h"
+
+namespace rankwise::recording {
+namespace {
+
+bool is_constant(const TensorView& values) {
+  TensorView first = values;
+  std::ranges::fill(first.strides, 0);
+  return values.numel() == 0 || compare(values, first, {.equal_nan = true}).outside == 0;
+}
+
+double cast_tolerance(DType a, DType b) {
+  return a == b ? 0 : 2 * std::max(unit_roundoff(a), unit_roundoff(b));
+}
+
+/// The length of the innermost module's name that both lie in.
+size_t shared_module(const std::string& a, const std::string& b) {
+  std::string module = parent_of(a);
+  while (!is_within(b, module)) module = parent_of(module);
+  return module.size();
+}
+
+/// The reference's weights, by what a candidate's may have in common with them.
+struct Catalogue {
+  explicit Catalogue(const Run& reference) : run(reference), weights(run.all(Role::Weight, 0)) {
+    std::map<std::pair<Shape, std::vector<double>>, std::vector<size_t>> by_start;
+    for (size_t index = 0; index < weights.size(); ++index) {
+      const Entry& weight = *weights[index];
+      by_name.emplace(run.bare(weight.name), index);
+      for (const std::string& alias : weight.aliases) by_name.emplace(run.bare(alias), index);
+      const TensorView values = run.values(weight);
+      std::vector<double> start(std::min<int64_t>(values.numel(), 16));
+      to_doubles(values, start, (values.numel() - std::ssize(start)) / 2);
+      std::erase_if(start, [](double value) { return std::isnan(value); });
+      auto& alike = by_start[{weight.shape, start}];
+      const auto twin = std::ranges::find_if(
+          alike, [&](size_t other) { return identical(values, run.values(*weights[other])); });
+      original.push_back(twin == alike.end() ? index : *twin);
+      if (twin == alike.end()) alike.push_back(index);
+    }
+  }
+
+  std::optional<size_t> named(const std::string& name) const {
+    const auto found = by_name.find(name);
+    return found == by_name.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  const Run& run;
+  const Entries& weights;
+  std::map<std::string, size_t> by_name;
+  /// For each weight, the first with the same values. Cloned layers start out alike.
+  std::vector<size_t> original;
+};
+
+/// One of a rank's weights, and what is known of it so far.
+struct Local {
+  const Entry* entry = nullptr;
+  std::string name;
+  bool is_constant = false;
+  std::optional<size_t> weight;
+  std::optional<Shard> shard;
+  /// The reference's name for it, if its values told which weight it is.
+  std::optional<std::string> anchor;
+};
+
+/// Aligns one rank: first the weights whose values tell which they are, then the others by them.
+class RankAligner {
+ public:
+  RankAligner(const Catalogue& catalogue, const Run& candidate, const Declarations& declared,
+              int rank)
+      : catalogue_(catalogue), candidate_(candidate), declared_(declared) {
+    std::set<size_t> named;
+    for (const Entry* entry : candidate.all(Role::Weight, 0)) {
+      if (entry->rank != rank) continue;
+      locals_.push_back(
+          {entry, candidate.bare(entry->name), is_constant(candidate.values(*entry))});
+      if (const auto index = catalogue.named(locals_.back().name)) named.insert(*index);
+    }
+    has_every_name_ = named.size() == catalogue.weights.size();
+  }
+
+  std::vector<Local> align() && {
+    for (Local& local : locals_) {
+      if (!local.is_constant) match_by_value(local);
+    }
+    for (Local& local : locals_) {
+      if (!local.weight) match_by_neighbours(local);
+    }
+    return std::move(locals_);
+  }
+
+ private:
+  TensorView whole(size_t index) const { return catalogue_.run.values(*catalogue_.weights[index]); }
+
+  std::optional<Shard> declared(const Local& local, size_t index) const {
+    return declared_.shard(*local.entry, local.name, catalogue_.weights[index]->shape);
+  }
+
+  bool holds(const Local& local, size_t index, const Shard& shard) const {
+    return resembles(candidate_.values(*local.entry), whole(index), shard,
+                     cast_tolerance(local.entry->dtype, catalogue_.weights[index]->dtype));
+  }
+
+  std::optional<Shard> find_in(const Local& local, size_t index) const {
+    const Entry& weight = *catalogue_.weights[index];
+    if (weight.shape.size() != local.entry->shape.size()) return std::nullopt;
+    if (auto shard = declared(local, index)) {
+      return holds(local, index, *shard) ? shard : std::nullopt;
+    }
+    return locate(candidate_.values(*local.entry), whole(index),
+                  {.tolerance = cast_tolerance(local.entry->dtype, weight.dtype)});
+  }
+
+  /// Whether a match with a weight of another name could hardly be chance. The elements of a vector
+  /// in a narrow dtype can each be found in any long vector.
+  static bool is_convincing(const Local& local, const Shard& shard) {
+    const Shape held = shard.local_shape();
+    if (2 * element_count(held) < element_count(local.entry->shape)) return false;
+    return held.size() != 1 || shard.ranges[0].size() == 1 ||
+           std::ssize(shard.ranges[0]) * 4 <= held[0];
+  }
+
+  void match_by_value(Local& local) const {
+    const std::optional<size_t> namesake = catalogue_.named(local.name);
+    std::optional<size_t> found = namesake;
+    std::optional<Shard> shard = namesake ? find_in(local, *namesake) : std::nullopt;
+    // A rank with all of the reference's names has renumbered nothing.
+    const bool may_be_renamed = !(namesake && has_every_name_);
+    for (size_t index = 0; !shard && may_be_renamed && index < catalogue_.weights.size(); ++index) {
+      if (catalogue_.original[index] != index || index == namesake) continue;
+      found = index;
+      shard = find_in(local, index);
+      if (shard && !is_convincing(local, *shard)) shard.reset();
+    }
+    if (shard && may_be_renamed) found = among_clones(local, *found, *shard);
+    if (!shard || !found) return;
+    local.weight = found;
+    local.shard = shard;
+    local.anchor = found == namesake ? local.name : name_like(local, *found);
+  }
+
+  /// Of a tied weight's names, the one that ends most like the rank's.
+  std::string name_like(const Local& local, size_t index) const {
+    const Entry& weight = *catalogue_.weights[index];
+    for (const std::string& alias : weight.aliases) {
+      const std::string name = catalogue_.run.bare(alias);
+      if (leaf_of(parent_of(name)) == leaf_of(parent_of(local.name))) return name;
+    }
+    return catalogue_.run.bare(weight.name);
+  }
+
+  /// Layers that start out alike are told apart by their first gradients.
+  std::optional<size_t> among_clones(const Local& local, size_t index, const Shard& shard) const {
+    const size_t original = catalogue_.original[index];
+    if (std::ranges::count(catalogue_.original, original) == 1) return index;
+    const Entry* ours = candidate_.find(Role::Gradient, 1, local.entry->rank, local.entry->name);
+    if (ours == nullptr || ours->shape != local.entry->shape) return std::nullopt;
+    std::optional<size_t> best;
+    double greatest = 0;
+    for (size_t clone = 0; clone < catalogue_.weights.size(); ++clone) {
+      if (catalogue_.original[clone] != original) continue;
+      const Entry* theirs =
+          catalogue_.run.find(Role::Gradient, 1, 0, catalogue_.weights[clone]->name);
+      if (theirs == nullptr || theirs->shape != shard.whole) continue;
+      const double cosine =
+          likeness(candidate_.values(*ours), catalogue_.run.values(*theirs), shard);
+      if (cosine > greatest) {
+        greatest = cosine;
+        best = clone;
+      }
+    }
+    // A gradient that is all rounding, as a key's bias has, resembles none.
+    return greatest > 0.9 ? best : std::nullopt;
+  }
+
+  /// The weights that are placed already, from the nearest in the module tree outward.
+  std::vector<const Local*> neighbours_of(const Local& local) const {
+    std::vector<const Local*> neighbours;
+    for (const Local& other : locals_) {
+      if (other.shard) neighbours.push_back(&other);
+    }
+    std::ranges::stable_sort(neighbours, {}, [&](const Local* other) {
+      return std::pair(-static_cast<int64_t>(shared_module(local.name, other->name)),
+                       std::abs(other - &local));
+    });
+    return neighbours;
+  }
+
+  /// The weights that `local` may be, the likeliest first.
+  std::vector<size_t> guesses_for(const Local& local) const {
+    std::vector<size_t> guesses;
+    const auto guess = [&](std::optional<size_t> index) {
+      if (index && std::ranges::count(guesses, *index) == 0) guesses.push_back(*index);
+    };
+    const auto is_renamed = [](const Local& other) {
+      return other.anchor && other.anchor != other.name;
+    };
+    if (std::ranges::none_of(locals_, is_renamed)) guess(catalogue_.named(local.name));
+    for (const Local* other : neighbours_of(local)) {
+      if (!other->anchor) continue;
+      // It is renamed as its neighbour is, or else stands as far from it as in the reference.
+      const size_t shared = shared_module(local.name, other->name);
+      const size_t skipped = shared == 0 ? 0 : shared + 1;
+      const std::string tail = "." + other->name.substr(skipped);
+      if (const std::string anchor = "." + *other->anchor; anchor.ends_with(tail)) {
+        const std::string head = anchor.substr(1, anchor.size() - tail.size());
+        guess(catalogue_.named(head + local.name.substr(skipped)));
+      }
+      const int64_t index = static_cast<int64_t>(*other->weight) + (&local - other);
+      if (index >= 0 && index < std::ssize(catalogue_.weights) && is_renamed(*other) &&
+          leaf_of(catalogue_.weights[index]->name) == leaf_of(local.name)) {
+        guess(index);
+      }
+    }
+    guess(catalogue_.named(local.name));
+    std::erase_if(guesses, [&](size_t index) {
+      return index != catalogue_.named(local.name) &&
+             std::ranges::count(locals_, std::optional(index), &Local::weight) > 0;
+    });
+    return guesses;
+  }
+
+  /// How the nearest weight that is cut in the same proportion cuts `whole` indices to `length`.
+  std::optional<std::vector<Range>> cut_like_neighbour(const Local& local, int64_t length,
+                                                       int64_t whole) const {
+    for (const Local* other : neighbours_of(local)) {
+      for (Cut cut : cuts_of(*other->shard, other->entry->shape)) {
+        if (whole == 0 || cut.whole % whole != 0 || cut.whole / whole * length != cut.local) {
+          continue;
+        }
+        const int64_t unit = cut.whole / whole;
+        const auto is_whole_units = [&](Range r) {
+          return r.begin % unit == 0 && r.end % unit == 0;
+        };
+        if (!std::ranges::all_of(cut.ranges, is_whole_units)) continue;
+        for (Range& range : cut.ranges) range = {range.begin / unit, range.end / unit};
+        return cut.ranges;
+      }
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Shard> place_in(const Local& local, size_t index) const {
+    if (auto shard = declared(local, index)) return shard;
+    const Shape& shape = local.entry->shape;
+    Shard shard = whole_shard(catalogue_.weights[index]->shape);
+    if (shape == shard.whole) return shard;
+    if (shape.size() != shard.whole.size()) return std::nullopt;
+    if (!local.is_constant) return find_in(local, index);
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+      if (shape[dim] == shard.whole[dim]) continue;
+      const auto ranges = shape[dim] == 0 ? std::vector<Range>()
+                                          : cut_like_neighbour(local, shape[dim], shard.whole[dim]);
+      if (!ranges) return std::nullopt;
+      shard.ranges[dim] = *ranges;
+    }
+    return shard;
+  }
+
+  void match_by_neighbours(Local& local) const {
+    const std::vector<size_t> guesses = guesses_for(local);
+    for (const size_t index : guesses) {
+      local.shard = place_in(local, index);
+      local.weight = index;
+      if (local.shard && holds(local, index, *local.shard)) return;
+      local.shard.reset();
+      local.weight.reset();
+    }
+    // Its values are not the reference's, which the comparison will then say.
+    if (guesses.empty()) return;
+    local.shard = place_in(local, guesses.front());
+    local.weight = guesses.front();
+  }
+
+  const Catalogue& catalogue_;
+  const Run& candidate_;
+  const Declarations& declared_;
+  std::vector<Local> locals_;
+  bool has_every_name_ = false;
+};
+
+/// A pipeline stage may keep layers that it never runs, and whose values go stale.
+void drop_idle_copies(const Run& candidate, Weight& weight) {
+  Weight used = weight;
+  std::erase_if(used.holdings, [&](const Holding& holding) {
+    const Entry& entry = *holding.initial;
+    for (int step = 1; step <= candidate.steps(); ++step) {
+      if (candidate.find(Role::Gradient, step, entry.rank, entry.name) != nullptr ||
+          candidate.find(Role::Activation, step, entry.rank, parent_of(entry.name)) != nullptr) {
+        return false;
+      }
+    }
+    return true;
+  });
+  if (used.holdings.size() == weight.holdings.size() || used.holdings.empty()) return;
+  if (Tiling(assemble(candidate, used, Role::Weight, 0).tensor).gap() == nullptr) weight = used;
+}
+
+int depth_of(const Entry& entry) { return entry.optimizer ? entry.optimizer->depth : -1; }
+
+}  // namespace
+
+Alignment align_weights(const Run& reference, const Run& candidate, const Declarations& declared) {
+  const Catalogue catalogue(reference);
+  Alignment alignment;
+  for (const Entry* entry : catalogue.weights) alignment.weights.push_back({entry});
+  for (int rank = 0; rank < candidate.world(); ++rank) {
+    for (Local& local : RankAligner(catalogue, candidate, declared, rank).align()) {
+      if (!local.weight) {
+        alignment.unknown.push_back(local.entry);
+      } else if (local.shard) {
+        alignment.weights[*local.weight].holdings.push_back({local.entry, std::move(*local.shard)});
+      } else {
+        alignment.weights[*local.weight].strays.push_back(local.entry);
+      }
+    }
+  }
+  for (Weight& weight : alignment.weights) drop_idle_copies(candidate, weight);
+  return alignment;
+}
+
+bool Assembly::is_zero() const {
+  return std::ranges::all_of(tensor.pieces, [](const Piece& piece) {
+    const Comparison itself = compare(piece.values, piece.values);
+    return itself.reference_norm() == 0 && itself.reference_nonfinite == 0;
+  });
+}
+
+Assembly assemble(const Run& candidate, const Weight& weight, Role role, int step,
+                  const std::string& slot, bool deepest) {
+  std::vector<std::pair<const Holding*, const Entry*>> found;
+  int depth = -1;
+  for (const Holding& holding : weight.holdings) {
+    const Entry& initial = *holding.initial;
+    if (const Entry* entry = candidate.find(role, step, initial.rank, initial.name, slot)) {
+      found.emplace_back(&holding, entry);
+      depth = std::max(depth, depth_of(*entry));
+    }
+  }
+  Assembly assembly{.tensor = {weight.reference->shape, weight.reference->dtype}};
+  for (const auto& [holding, entry] : found) {
+    if (deepest && depth_of(*entry) < depth) continue;
+    Shard shard = holding->shard;
+    const std::optional<Shard>& of_weight = holding->initial->shard;
+    const bool is_placed_otherwise =
+        entry->shard && (!of_weight || entry->shard->ranges != of_weight->ranges);
+    if (is_placed_otherwise && entry->shard->whole == shard.whole) {
+      shard = *entry->shard;
+    } else if (entry->shape != holding->initial->shape) {
+      assembly.is_misshapen = true;
+      continue;
+    }
+    shard.term = entry->shard ? entry->shard->term : 0;
+    add_unpadded(assembly.tensor, entry->rank, shard, candidate.values(*entry));
+    assembly.entries.push_back(entry);
+  }
+  return assembly;
+}
+
+}  // namespace rankwise::recording

@@ -1,0 +1,166 @@
+#include "checker/diff/recordings.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+#include <set>
+
+#include "checker/diff/recording/blame.h"
+#include "checker/diff/recording/gradients.h"
+#include "checker/diff/recording/stall.h"
+#include "checker/diff/recording/start.h"
+#include "checker/diff/recording/updates.h"
+#include "common/base/fail.h"
+#include "common/base/text.h"
+
+namespace rankwise {
+namespace {
+
+using namespace recording;
+
+/// The counts that a wrong scale is likely to be, as far as the recording shows them.
+std::vector<Degree> degrees_of(const Run& candidate, const Alignment& alignment) {
+  std::set<int> replicas;
+  std::set<int> shards;
+  for (const Weight& weight : alignment.weights) {
+    if (weight.holdings.empty()) continue;
+    const auto copies = std::ranges::count_if(weight.holdings, [&](const Holding& holding) {
+      return holding.shard.ranges == weight.holdings[0].shard.ranges;
+    });
+    replicas.insert(static_cast<int>(copies));
+    shards.insert(static_cast<int>(std::ssize(weight.holdings) / copies));
+  }
+  const int world = candidate.world();
+  std::vector<Degree> degrees;
+  const auto add = [&](const char* meaning, int count) {
+    if (count > 1 && (count != world || degrees.empty())) degrees.push_back({meaning, count});
+  };
+  add("the number of ranks", world);
+  if (!replicas.empty()) add("the number of replicas", *replicas.begin());
+  if (!shards.empty()) add("the number of shards", *shards.rbegin());
+  const Entries& losses = candidate.all(Role::Loss, 1);
+  if (!losses.empty()) {
+    const auto passes = std::ranges::count(losses, losses[0]->rank, &Entry::rank);
+    if (passes > 1) degrees.push_back({"the number of microbatches", static_cast<int>(passes)});
+  }
+  return degrees;
+}
+
+void account_for_steps(const Run& reference, const Run& candidate, Checker& checker) {
+  for (const auto& [run, other] : {std::pair(&reference, &candidate), {&candidate, &reference}}) {
+    const std::string which = run == &reference ? "the reference" : "the candidate";
+    const std::string length = counted(run->steps(), "step");
+    if (run->ending() < Ending::Finished && run->steps() <= other->steps()) {
+      checker.inconclusive(fmt::format("{} stops after {} ({})", which, length, run->reason()));
+    } else if (run->steps() == 0) {
+      checker.inconclusive(fmt::format(
+          "{} has no step: the recorded process ran no module with gradients. If it starts the "
+          "ranks itself, use rankwise.record in each",
+          which));
+    } else if (run->steps() < other->steps()) {
+      const std::string text =
+          fmt::format("{} has {}, and the other {}", which, length, other->steps());
+      const bool is_intended = run == &reference || run->ending() == Ending::Limit;
+      is_intended ? checker.note(text) : checker.inconclusive(text);
+    }
+  }
+}
+
+void judge_steps(const Pairing& pairing) {
+  Checker& checker = pairing.checker;
+  const int steps = std::min(pairing.reference.steps(), pairing.candidate.steps());
+  std::vector<std::string> unaligned;
+  int step = 1;
+  for (bool goes_on = true; step <= steps && goes_on && !checker.diverged(); ++step) {
+    for (Judgement& judgement : judge_stall(pairing, step)) checker.add(std::move(judgement));
+    if (checker.diverged()) break;
+    pairing.allowances.begin_step(step);
+    Forward forward = judge_forward(pairing, step);
+    Judgements gradients = judge_gradients(pairing, step);
+    if (step == 1 && gradients.empty() && forward.named.empty()) {
+      checker.inconclusive("no gradient was compared");
+    }
+    for (const Output& output : forward.outputs) {
+      if (step == 1 && output.match == Match::Absent && !output.module.empty()) {
+        unaligned.push_back(output.module);
+      }
+    }
+    StepOutcome outcome =
+        assign_blame(std::move(forward), std::move(gradients), pairing.has_strangers);
+    if (step == 1) std::ranges::move(outcome.unaligned, std::back_inserter(unaligned));
+    if (!outcome.doubt.empty()) {
+      checker.inconclusive(fmt::format("step {}: {}", step, outcome.doubt));
+      std::erase_if(outcome.judgements, [](const Judgement& j) { return !j.passed(); });
+      goes_on = false;
+    } else if (root_of(outcome.judgements) != nullptr) {
+      Judgements overrun = judge_overrun(pairing, step);
+      goes_on = overrun.empty();
+      if (!goes_on) outcome.judgements = std::move(overrun);
+    }
+    for (Judgement& judgement : outcome.judgements) checker.add(std::move(judgement));
+    if (!goes_on) continue;
+    for (Judgement& judgement : judge_updates(pairing, step)) checker.add(std::move(judgement));
+    if (const auto drift = pairing.allowances.runaway_drift(); drift && !checker.diverged()) {
+      checker.inconclusive(
+          fmt::format("step {} leaves the weights {:.0f}% apart, far more than rounding moves the "
+                      "reference's, so the comparison ends there",
+                      step, 100 * *drift));
+      goes_on = false;
+    }
+  }
+  if (!unaligned.empty() && !checker.diverged()) {
+    checker.note(
+        fmt::format("not aligned, and so checked only through the gradients (add them by name with "
+                    "rankwise.record to check them too): {}",
+                    some_of(unaligned)));
+  }
+}
+
+}  // namespace
+
+Report diff_recordings(const std::filesystem::path& reference_folder,
+                       const std::filesystem::path& candidate_folder,
+                       const RecordingDiffOptions& options) {
+  for (const double limit : {options.rtol.value_or(0), options.atol.value_or(0)}) {
+    if (limit < 0 || !std::isfinite(limit)) fail("a tolerance is {}: give a number from 0", limit);
+  }
+  const NameRules rules(options.ignore, options.rename);
+  const Declarations declared(options.place);
+  const Run reference(reference_folder);
+  const Run candidate(candidate_folder, rules);
+  if (reference.world() != 1) {
+    fail("the reference {} is a run of {} ranks: name the serial run first",
+         printable(reference_folder.string()), reference.world());
+  }
+  std::optional<Run> twin;
+  if (!options.calibrate.empty()) require_fair_twin(reference, twin.emplace(options.calibrate));
+  const Run* calibration = twin ? &*twin : nullptr;
+
+  const Alignment alignment = align_weights(reference, candidate, declared);
+  Allowances allowances(reference, calibration, options, degrees_of(candidate, alignment));
+  Checker checker({allowances.precision(), allowances.degrees()});
+  const int steps = std::min(reference.steps(), candidate.steps());
+  // A job that died early may lack weights that it would have recorded.
+  if (steps > 0) {
+    const Start start = judge_start(reference, candidate, alignment, rules, checker);
+    const std::vector<ModuleNames> modules = align_modules(reference, candidate, alignment);
+    judge_steps({reference, candidate, calibration, rules, start.weights, modules,
+                 start.has_strangers, allowances, checker});
+  }
+  account_for_steps(reference, candidate, checker);
+
+  if (reference.filtered()) checker.note("the reference recorded only some of its tensors");
+  if (!options.rtol && !options.atol && (!twin || twin->steps() < steps)) {
+    checker.note(fmt::format(
+        "{} allowance is a bound from {}, which is blunter than the noise that a float64 run shows",
+        twin ? "past the calibrating run's last step, the" : "without --calibrate, the",
+        name_of(allowances.precision())));
+  }
+  Report report = checker.report();
+  if (report.sensitivity > kBluntest && std::ranges::any_of(reference.entries(), &Entry::random)) {
+    report.notes.emplace_back("the reference drew random numbers: try --no-dropout for all runs");
+  }
+  return report;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "common/numeric/view.h"
+
+// How far an honest tensor may lie from its reference. docs/verdicts.md gives the reasons.
+namespace rankwise {
+
+/// Above this sensitivity a check is too blunt to say `equal`.
+inline constexpr double kBluntest = 0.25;
+
+/// How far rounding alone moves a tensor.
+struct Noise {
+  /// L2, absolute.
+  double distance = 0;
+  /// The tensor's own L2 norm, as well as it is known.
+  double norm = 0;
+
+  /// Whether there is little in the tensor but rounding, as in the gradient of a key's bias.
+  bool drowns_tensor() const { return !(norm > 4 * distance); }
+};
+
+/// Over the values that are finite.
+double norm_of(const TensorView& tensor);
+
+/// `twin` is `reference` in float64 or, where `precision` is float64, in float32.
+Noise measure_noise(const TensorView& reference, const TensorView& twin, DType precision);
+
+/// How many times its noise a tensor of `elements` may be off in `step`.
+double noise_multiple(int step, int64_t elements);
+
+/// The L2 distance that a computation in `stored` may be from its exact `replay`. `before` is the
+/// value that it started from, or null.
+double replay_allowance(const TensorView& replay, const TensorView* before, DType stored);
+
+}  // namespace rankwise

@@ -1,0 +1,154 @@
+#include "checker/judge/checker.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+namespace rankwise {
+namespace {
+
+/// The gradients of one step.
+struct Sharpness {
+  double greatest_allowance = 0;
+  int64_t above_noise = 0;
+  int64_t below_noise = 0;
+  /// Those below their noise that are not exactly zero.
+  int64_t drowned = 0;
+
+  /// Where most gradients are noise, the few others say little about the check.
+  double sensitivity() const {
+    return above_noise == 0 || drowned > above_noise ? std::max(greatest_allowance, 1.0)
+                                                     : greatest_allowance;
+  }
+};
+
+void add_once(std::vector<std::string>& texts, std::string text) {
+  if (std::ranges::find(texts, text) == texts.end()) texts.push_back(std::move(text));
+}
+
+}  // namespace
+
+struct Checker::State {
+  CheckerOptions options;
+  Report report;
+  std::map<int, Sharpness> steps;
+  std::vector<std::string> doubts;
+  bool reference_is_finite = true;
+};
+
+Checker::Checker(CheckerOptions options) : state_(std::make_unique<State>()) {
+  state_->options = std::move(options);
+}
+
+Checker::~Checker() = default;
+
+void Checker::identical(const Subject& subject, const ShardedTensor& candidate,
+                        const TensorView& reference) {
+  add(judge(subject, candidate, reference, {.degrees = state_->options.degrees}));
+}
+
+void Checker::within_noise(const Subject& subject, const ShardedTensor& candidate,
+                           const TensorView& reference, const TensorView& twin) {
+  within_noise(subject, candidate, reference,
+               measure_noise(reference, twin, state_->options.precision));
+}
+
+void Checker::within_noise(const Subject& subject, const ShardedTensor& candidate,
+                           const TensorView& reference, const Noise& noise) {
+  add(judge(subject, candidate, reference,
+            {.allowed = noise_multiple(subject.step, reference.numel()) * noise.distance,
+             .below_noise = noise.drowns_tensor(),
+             .degrees = state_->options.degrees}));
+}
+
+void Checker::replayed(const Subject& subject, const ShardedTensor& candidate,
+                       const TensorView& replay, const std::optional<TensorView>& before) {
+  add(judge(subject, candidate, replay,
+            {.allowed = replay_allowance(replay, before ? &*before : nullptr, candidate.dtype),
+             .before = before,
+             .degrees = state_->options.degrees}));
+}
+
+void Checker::add(Judgement judgement) {
+  Report& report = state_->report;
+  const Measurement& measurement = judgement.measurement;
+  if (measurement.kind == Kind::Gradient) {
+    Sharpness& step = state_->steps[measurement.step];
+    if (judgement.below_noise) {
+      ++step.below_noise;
+      step.drowned += measurement.allowed > 0 ? 1 : 0;
+    } else {
+      ++step.above_noise;
+      step.greatest_allowance = std::max(step.greatest_allowance, measurement.allowed);
+    }
+  }
+  // Masks put infinities into inputs and activations on purpose.
+  const bool may_be_masked =
+      measurement.kind == Kind::Input || measurement.kind == Kind::Activation;
+  if (!judgement.reference_is_finite && !may_be_masked && state_->reference_is_finite) {
+    state_->reference_is_finite = false;
+    inconclusive(
+        fmt::format("the reference itself has NaN or infinite values, first in {} at step {}",
+                    measurement.name, measurement.step));
+  }
+  if (judgement.finding) {
+    if (report.findings.empty()) report.error_map = std::move(judgement.error_map);
+    report.findings.push_back(std::move(*judgement.finding));
+  }
+  report.measurements.push_back(std::move(judgement.measurement));
+}
+
+void Checker::missing(const Subject& subject) {
+  add(failure(subject, Cause::Missing, "is in the reference, but on no rank"));
+}
+
+void Checker::inconclusive(std::string reason) { add_once(state_->doubts, std::move(reason)); }
+
+void Checker::note(std::string text) { add_once(state_->report.notes, std::move(text)); }
+
+void Checker::retract(int step) {
+  Report& report = state_->report;
+  std::erase_if(report.measurements, [&](const Measurement& m) { return m.step == step; });
+  std::erase_if(report.findings, [&](const Finding& finding) { return finding.step == step; });
+  if (report.findings.empty()) report.error_map.reset();
+  state_->steps.erase(step);
+}
+
+bool Checker::diverged() const { return !state_->report.findings.empty(); }
+
+Report Checker::report() const {
+  Report report = state_->report;
+  report.checked = std::ssize(report.measurements);
+  for (const auto& [step, sharpness] : state_->steps) {
+    report.steps.push_back({step, sharpness.sensitivity(), sharpness.below_noise});
+  }
+  if (!report.steps.empty()) report.sensitivity = report.steps.front().sensitivity;
+
+  std::vector<std::string> doubts = state_->doubts;
+  if (report.checked == 0) doubts.emplace_back("nothing was compared");
+  if (!(report.sensitivity <= kBluntest) && !diverged()) {
+    doubts.push_back(
+        fmt::format("the reference is so noisy that a gradient could be {:.0f}% wrong and pass: "
+                    "compare runs in a wider dtype",
+                    100 * report.sensitivity));
+  }
+  std::vector<std::string> blunt;
+  for (const auto& step : report.steps) {
+    if (step.sensitivity <= kBluntest) continue;
+    blunt.push_back(fmt::format("{:.0f}% in step {}", 100 * step.sensitivity, step.step));
+  }
+  if (!blunt.empty() && report.sensitivity <= kBluntest && !diverged()) {
+    report.notes.push_back(fmt::format(
+        "later steps were checked only bluntly: a gradient could pass though wrong by {}",
+        fmt::join(blunt, ", ")));
+  }
+  report.notes.insert(report.notes.begin(), doubts.begin(), doubts.end());
+  report.verdict = diverged()       ? Verdict::Diverged
+                   : doubts.empty() ? Verdict::Equal
+                                    : Verdict::Inconclusive;
+  return report;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checker/judge/diagnose.h"
+#include "common/sharding/sharded_tensor.h"
+#include "rankwise/report.h"
+
+namespace rankwise {
+
+/// Which tensor is being judged.
+struct Subject {
+  int step = 0;
+  Kind kind = Kind::Tensor;
+  std::string name;
+};
+
+/// What a tensor must meet.
+struct Rule {
+  /// The L2 distance from the reference, absolute.
+  double allowed = 0;
+  /// The tensor is mostly rounding, so it says nothing about the sensitivity.
+  bool below_noise = false;
+  /// If not, each replica need only be as near to the reference as any tensor.
+  bool identical_replicas = true;
+  /// The value before the optimizer's step, for an update.
+  std::optional<TensorView> before;
+  std::vector<Degree> degrees;
+};
+
+struct Judgement {
+  Measurement measurement;
+  /// Set exactly when the tensor did not pass.
+  std::optional<Finding> finding;
+  std::optional<ErrorMap> error_map;
+  bool below_noise = false;
+  bool reference_is_finite = true;
+
+  bool passed() const { return !finding; }
+};
+
+/// Copies nothing of a tensor that passes, apart from summing partial terms a block at a time.
+Judgement judge(const Subject& subject, const ShardedTensor& candidate, const TensorView& reference,
+                const Rule& rule);
+
+/// A failure for which there are no values to compare.
+Judgement failure(const Subject& subject, Cause cause, std::string detail,
+                  std::vector<int> ranks = {});
+
+/// "rank 3", "ranks 0 and 1", "ranks 0-7, 9 and 11"
+std::string list_ranks(const std::vector<int>& ranks);
+
+}  // namespace rankwise

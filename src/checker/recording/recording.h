@@ -1,0 +1,156 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/weights/safetensors.h"
+#include "rankwise/placement.h"
+
+// A recording is a folder with one folder for each rank, which holds numbered safetensors files and
+// manifest.jsonl. A line is added to the manifest only once the file that it names is whole, so a
+// job that dies leaves a recording that can be read up to there.
+namespace rankwise {
+
+/// Whether `path` is the folder of a recording, whole or not.
+bool is_recording(const std::filesystem::path& path);
+
+}  // namespace rankwise
+
+namespace rankwise::recording {
+
+inline constexpr int kRecordingVersion = 1;
+
+/// What a recorded tensor was to the run.
+enum class Role {
+  /// At the end of its step, or in step 0 at the start.
+  Weight,
+  Input,
+  Activation,
+  /// Added by the user.
+  Named,
+  Loss,
+  /// A gradient that is about to be clipped.
+  Unclipped,
+  GradNorm,
+  /// As the optimizer found it.
+  Gradient,
+  /// The optimizer's, at the end of its step, or in step 0 at the start.
+  State,
+};
+
+std::string_view name_of(Role role);
+
+/// How an optimizer stepped one weight.
+struct OptimizerSettings {
+  /// "SGD", "Adam" or "AdamW" for those and their subclasses; otherwise the class.
+  std::string algorithm;
+  /// How many optimizers' steps this one's was called from.
+  int depth = 0;
+  /// "lr", "beta1", "nesterov", and "step" for the steps that it had taken before.
+  std::map<std::string, double> numbers;
+};
+
+/// An operation in the run whose gradient jumps.
+struct Kink {
+  /// A choice of the `kept` greatest among `width` values; both are 0 for a jump at zero.
+  int64_t width = 0;
+  int64_t kept = 0;
+};
+
+/// One line of a manifest that describes a tensor.
+struct Entry {
+  Role role = Role::Named;
+  int rank = 0;
+  int step = 0;
+  std::string name;
+  DType dtype = DType::Float32;
+  Shape shape;
+  /// Where it lies in a whole tensor, if the run knew.
+  std::optional<Shard> shard;
+  /// Of a weight: the other names that it is tied to.
+  std::vector<std::string> aliases;
+  /// Of state: "exp_avg".
+  std::string slot;
+  /// Of an activation: how often its module had already been called in this pass.
+  int call = 0;
+  /// Its module drew random numbers itself or, for a loss, one whose output was not recorded did.
+  bool random = false;
+  /// Of a gradient, if an optimizer holds its weight.
+  std::optional<OptimizerSettings> optimizer;
+  /// Of a norm: what the gradients were clipped to, and the power in which its terms add up.
+  double limit = 0;
+  double power = 1;
+  /// Of a loss.
+  std::vector<Kink> kinks;
+
+  int64_t file = 0;
+  std::string key;
+};
+
+/// Why a rank stopped recording.
+enum class Ending { Died, Failed, Finished, Limit };
+
+/// Streams one rank's part of a recording, and replaces what that rank recorded there before.
+class RecordingWriter {
+ public:
+  /// `filtered` says that the caller leaves tensors out on purpose.
+  RecordingWriter(const std::filesystem::path& folder, int rank, int world, bool filtered);
+  ~RecordingWriter();
+
+  /// `line` has the fields that docs/checking.md lists. Copies or writes `values` at once.
+  void add(nlohmann::json line, const TensorView& values);
+  /// Makes all that was added readable.
+  void flush();
+  void finish_step(int step);
+  /// `reason` tells the reader why a recording that `Failed` did.
+  void end(Ending ending, const std::string& reason = "");
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// A recording's manifests. Tensors are mapped when asked for, and for no longer than needed.
+class Recording {
+ public:
+  explicit Recording(std::filesystem::path folder);
+
+  const std::filesystem::path& folder() const { return folder_; }
+  int world() const { return world_; }
+  bool filtered() const { return filtered_; }
+  /// The steps that every rank finished.
+  int steps() const { return steps_; }
+  /// The worst among the ranks, and what it was in words.
+  Ending ending() const { return ending_; }
+  const std::string& reason() const { return reason_; }
+  /// Rank by rank, each in execution order.
+  const std::vector<Entry>& entries() const { return entries_; }
+
+  TensorView values(const Entry& entry) const;
+
+ private:
+  void read_rank(int rank);
+
+  struct OpenFile {
+    std::filesystem::path path;
+    Safetensors contents;
+  };
+  std::filesystem::path folder_;
+  int world_ = 0;
+  bool filtered_ = false;
+  int steps_ = 0;
+  Ending ending_ = Ending::Limit;
+  std::string reason_;
+  std::vector<Entry> entries_;
+  mutable std::deque<OpenFile> recent_;
+};
+
+}  // namespace rankwise::recording

@@ -1,0 +1,141 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "checker/judge/judge.h"
+#include "checker/report/render.h"
+
+namespace rankwise {
+namespace {
+
+std::string subject_of(const Finding& finding) {
+  switch (finding.kind) {
+    case Kind::Weight:
+      return "the weight " + finding.name;
+    case Kind::Input:
+      return "the input " + finding.name;
+    case Kind::Activation:
+      return "the output of " + finding.name;
+    case Kind::Loss:
+      return "the loss";
+    case Kind::Gradient:
+      return "the gradient of " + finding.name;
+    case Kind::GradNorm:
+      return "the gradient norm";
+    case Kind::Update:
+      return "the update of " + finding.name;
+    case Kind::State:
+      return "the optimizer's " + finding.name;
+    case Kind::Tensor:
+      break;
+  }
+  return finding.name;
+}
+
+std::string_view noun_of(Kind kind) {
+  switch (kind) {
+    case Kind::GradNorm:
+      return "norm";
+    case Kind::State:
+      return "optimizer state";
+    default:
+      return name_of(kind);
+  }
+}
+
+std::string headline(const Report& report, const Palette& palette) {
+  const std::string_view word = name_of(report.verdict);
+  std::string line = report.verdict == Verdict::Equal      ? palette.good(word)
+                     : report.verdict == Verdict::Diverged ? palette.bad(word)
+                                                           : palette.unsure(word);
+  line += fmt::format(": {} checked", counted(report.checked, "tensor"));
+  if (report.steps.empty()) return line + "\n";
+  const auto bluntest = std::ranges::max(report.steps, {}, &StepSensitivity::sensitivity);
+  line += fmt::format(" in {}, sensitivity {:.1e}", counted(std::ssize(report.steps), "step"),
+                      report.sensitivity);
+  if (bluntest.sensitivity > 4 * report.sensitivity) {
+    line += fmt::format(" ({:.1e} in step {})", bluntest.sensitivity, bluntest.step);
+  }
+  return line + "\n";
+}
+
+std::string root_and_consequences(const std::vector<Finding>& findings, const Palette& palette) {
+  const Finding& root = findings.front();
+  std::string text = fmt::format("\n  {}\n  cause: {}", palette.bold(printable(describe(root))),
+                                 name_of(root.cause));
+  if (!root.ranks.empty()) text += ", on " + list_ranks(root.ranks);
+  if (std::isfinite(root.error)) {
+    text += fmt::format("; error {:.2g}, allowed {:.2g}", root.error, root.allowed);
+  }
+  text += "\n";
+  if (findings.size() == 1) return text;
+
+  std::map<Kind, int64_t> counts;
+  for (size_t i = 1; i < findings.size(); ++i) ++counts[findings[i].kind];
+  std::vector<std::string> parts;
+  parts.reserve(counts.size());
+  for (const auto& [kind, count] : counts) {
+    const bool is_losses = kind == Kind::Loss && count > 1;
+    parts.push_back(is_losses ? fmt::format("{} losses", count) : counted(count, noun_of(kind)));
+  }
+  const std::string rest =
+      fmt::format("{} after it: {}",
+                  findings.size() == 2 ? "1 more differs"
+                                       : with_commas(std::ssize(findings) - 1) + " more differ",
+                  fmt::join(parts, ", "));
+  return text + "  " + palette.faint(rest) + "\n";
+}
+
+std::string grouped_by_cause(const std::vector<Finding>& findings, const Palette& palette) {
+  std::string text;
+  std::set<Cause> shown;
+  for (const Finding& leader : findings) {
+    if (!shown.insert(leader.cause).second) continue;
+    const auto count = std::ranges::count(findings, leader.cause, &Finding::cause);
+    const std::string_view title =
+        leader.cause == Cause::Unknown ? "values" : name_of(leader.cause);
+    text += fmt::format("\n{} ({})\n", palette.bold(title), counted(count, "tensor"));
+    for (const Finding& finding : findings) {
+      if (finding.cause != leader.cause) continue;
+      text += "  " + printable(describe(finding));
+      if (std::isfinite(finding.error) && finding.error > 0) {
+        text += palette.faint(fmt::format("  (error {:.2g})", finding.error));
+      }
+      text += "\n";
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string describe(const Finding& finding) {
+  const std::string when = finding.kind == Kind::Tensor ? ""
+                           : finding.step == 0          ? "before step 1: "
+                                                        : fmt::format("step {}: ", finding.step);
+  return fmt::format("{}{} {}", when, subject_of(finding), finding.detail);
+}
+
+std::string to_text(const Report& report, const Palette& palette) {
+  std::string text = headline(report, palette);
+  if (!report.findings.empty()) {
+    text += report.findings.front().kind == Kind::Tensor
+                ? grouped_by_cause(report.findings, palette)
+                : root_and_consequences(report.findings, palette);
+    if (!report.notes.empty()) text += "\n";
+  }
+  for (const std::string& note : report.notes) {
+    text += fmt::format("  {} {}\n", palette.faint("note:"), printable(note));
+  }
+  return text;
+}
+
+int exit_code(Verdict verdict) {
+  return verdict == Verdict::Equal ? 0 : verdict == Verdict::Diverged ? 1 : 3;
+}
+
+}  // namespace rankwise

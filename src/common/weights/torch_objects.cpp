@@ -1,0 +1,337 @@
+#include "common/weights/torch_objects.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "common/base/fail.h"
+#include "common/base/text.h"
+#include "common/files/limits.h"
+
+namespace rankwise {
+namespace {
+
+using pickle::Type;
+using pickle::Value;
+using Values = std::span<const Value* const>;
+
+struct TypeNames {
+  std::string_view dtype;
+  std::string_view storage;
+  TorchType type;
+};
+
+constexpr std::array<TypeNames, 21> kTypes = {{
+    {"float64", "DoubleStorage", {DType::Float64}},
+    {"float32", "FloatStorage", {DType::Float32}},
+    {"bfloat16", "BFloat16Storage", {DType::BFloat16}},
+    {"float16", "HalfStorage", {DType::Float16}},
+    {"float8_e4m3fn", "", {DType::Float8E4M3}},
+    {"float8_e5m2", "", {DType::Float8E5M2}},
+    {"float8_e4m3fnuz", "", {DType::Float8E4M3Fnuz}},
+    {"float8_e5m2fnuz", "", {DType::Float8E5M2Fnuz}},
+    {"float8_e8m0fnu", "", {DType::Float8E8M0}},
+    {"int64", "LongStorage", {DType::Int64}},
+    {"int32", "IntStorage", {DType::Int32}},
+    {"int16", "ShortStorage", {DType::Int16}},
+    {"int8", "CharStorage", {DType::Int8}},
+    {"uint64", "", {DType::UInt64}},
+    {"uint32", "", {DType::UInt32}},
+    {"uint16", "", {DType::UInt16}},
+    {"uint8", "ByteStorage", {DType::UInt8}},
+    {"bool", "BoolStorage", {DType::Bool}},
+    {"complex128", "ComplexDoubleStorage", {DType::Float64, true}},
+    {"complex64", "ComplexFloatStorage", {DType::Float32, true}},
+    {"complex32", "", {DType::Float16, true}},
+}};
+
+// A small pickle can use one value many times over, or expand one number into a huge tensor.
+constexpr int64_t kMaxRepeatedElements = int64_t{1} << 32;
+constexpr int64_t kMaxVisits = 4 * kMaxEntries;
+constexpr int64_t kMaxTextBytes = 256'000'000;
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::count(names, name) > 0;
+}
+
+template <typename T>
+TensorView scalar(T value, DType dtype) {
+  const auto owner = std::make_shared<T>(value);
+  return TensorView::contiguous(owner.get(), dtype, {}, owner);
+}
+
+std::optional<Plain> plain_scalar(const Value& value) {
+  switch (value.type) {
+    case Type::None:
+      return Plain{"None"};
+    case Type::Bool:
+      return Plain{value.integer != 0 ? "True" : "False", scalar(value.integer != 0, DType::Bool)};
+    case Type::Int:
+      return Plain{std::to_string(value.integer), scalar(value.integer, DType::Int64)};
+    case Type::Float:
+      return Plain{fmt::format("{}", value.real), scalar(value.real, DType::Float64)};
+    case Type::BigInt: {
+      const std::vector<uint8_t> bytes(value.text.rbegin(), value.text.rend());
+      return Plain{fmt::format("0x{:02x}", fmt::join(bytes, ""))};
+    }
+    case Type::String:
+      return Plain{fmt::format("'{}'", value.text)};
+    case Type::Bytes:
+      return Plain{fmt::format("b'{}'", value.text)};
+    case Type::Global:
+      return Plain{value.class_name()};
+    default:
+      return std::nullopt;
+  }
+}
+
+/// Protocol 2 writes bytes as the text that they are in Latin-1.
+std::string latin1_bytes(std::string_view utf8) {
+  std::string bytes;
+  for (size_t i = 0; i < utf8.size(); ++i) {
+    const auto first = static_cast<uint8_t>(utf8[i]);
+    const bool pair = first >= 0x80 && i + 1 < utf8.size();
+    bytes += static_cast<char>(pair ? first << 6 | (utf8[++i] & 0x3f) : first);
+  }
+  return bytes;
+}
+
+class Flattener {
+ public:
+  Flattener(const Bytes& file, const FindStorage& find_storage)
+      : file_(file), find_storage_(find_storage) {}
+
+  void visit(const Value& value, const std::string& name, int depth) {
+    enter(name.size(), depth);
+    if (auto plain = plain_scalar(value)) {
+      add(name, std::move(*plain));
+    } else if (value.is_sequence()) {
+      for (size_t i = 0; i < value.items.size(); ++i) {
+        visit(*value.items[i], joined(name, std::to_string(i)), depth + 1);
+      }
+    } else if (value.type == Type::Dict) {
+      visit_pairs(value.items, name, depth);
+    } else if (value.type == Type::Set) {
+      add_set(value.items, name, depth);
+    } else if (value.type == Type::Object) {
+      visit_call(value.class_name(), value.items[1]->items, Values(value.items).subspan(2), name,
+                 depth);
+    } else {
+      add(name, Opaque{"a bare storage"});
+    }
+  }
+
+  Contents take() { return std::move(contents_); }
+
+ private:
+  static std::string joined(const std::string& name, const std::string& key) {
+    return name.empty() ? key : name + "." + key;
+  }
+
+  void enter(size_t text_bytes, int depth) {
+    if (depth > kMaxNesting) {
+      fail("{} nests deeper than {} levels, or contains itself", file_.name, kMaxNesting);
+    }
+    if (++visits_ > kMaxVisits) require_entry_count(visits_, file_.name);
+    text_bytes_ += static_cast<int64_t>(text_bytes);
+    if (text_bytes_ > kMaxTextBytes) {
+      fail("{} holds more than {} of names and text, which is the limit", file_.name,
+           human_bytes(kMaxTextBytes));
+    }
+  }
+
+  void add(const std::string& name, Stored entry) {
+    if (const auto* plain = std::get_if<Plain>(&entry)) enter(plain->text.size(), 0);
+    std::string unique = name.empty() ? "(root)" : name;
+    // Different paths can spell one name: {"a.b": x, "a": {"b": y}}.
+    while (contents_.entries.contains(unique)) {
+      unique = fmt::format("{}#{}", name, ++repeats_[name] + 1);
+    }
+    contents_.entries.emplace(std::move(unique), std::move(entry));
+    require_entry_count(contents_.entries.size(), file_.name);
+  }
+
+  /// The text of a scalar or a tuple of them; nothing for other values.
+  std::optional<std::string> literal(const Value& value, int depth) {
+    enter(value.text.size(), depth);
+    if (auto plain = plain_scalar(value)) return std::move(plain->text);
+    if (value.type == Type::Tuple) return literals(value.items, false, depth);
+    return std::nullopt;
+  }
+
+  std::optional<std::string> literals(Values values, bool as_set, int depth) {
+    std::vector<std::string> texts;
+    for (const Value* value : values) {
+      auto text = literal(*value, depth + 1);
+      if (!text) return std::nullopt;
+      texts.push_back(std::move(*text));
+    }
+    if (!as_set) return fmt::format("({})", fmt::join(texts, ", "));
+    std::ranges::sort(texts);
+    return fmt::format("{{{}}}", fmt::join(texts, ", "));
+  }
+
+  void add_set(Values items, const std::string& name, int depth) {
+    const auto text = literals(items, true, depth);
+    add(name, text ? Stored(Plain{*text}) : Opaque{"a set of objects"});
+  }
+
+  void visit_pairs(Values pairs, const std::string& name, int depth) {
+    if (pairs.size() % 2 != 0) fail("{} is damaged: a key has no value", file_.name);
+    for (size_t i = 0; i < pairs.size(); i += 2) {
+      const Value& key = *pairs[i];
+      const auto text = key.type == Type::String ? std::string(key.text) : literal(key, depth + 1);
+      if (text) {
+        visit(*pairs[i + 1], joined(name, *text), depth + 1);
+      } else {
+        add(joined(name, std::to_string(i / 2)), Opaque{"a value whose key is an object"});
+      }
+    }
+  }
+
+  /// `added` are the keys and values that were set in the call's result.
+  void visit_call(const std::string& callable, Values arguments, Values added,
+                  const std::string& name, int depth) {
+    const Value* first = arguments.empty() ? nullptr : arguments[0];
+    if (is_one_of(callable,
+                  {"collections.OrderedDict", "collections.defaultdict", "collections.Counter"})) {
+      if (first != nullptr && first->type == Type::Dict) visit_pairs(first->items, name, depth);
+      if (first != nullptr && first->is_sequence()) {
+        for (const Value* pair : first->items) {
+          enter(0, depth);
+          visit_pairs(pair->items, name, depth);
+        }
+      }
+      visit_pairs(added, name, depth);
+    } else if (callable.starts_with("torch._utils._rebuild_tensor")) {
+      add(name, tensor(callable, arguments, name));
+    } else if (first != nullptr &&
+               is_one_of(callable, {"torch.Size", "torch._utils._rebuild_parameter",
+                                    "torch._utils._rebuild_parameter_with_state",
+                                    "torch._utils._rebuild_device_tensor_from_cpu_tensor"})) {
+      visit(*first, name, depth + 1);
+    } else if (callable == "torch._tensor._rebuild_from_type_v2" && arguments.size() == 4) {
+      // A subclass of Tensor. Unless it only wraps others, its values are a plain tensor's.
+      if (first->class_name().starts_with("torch._utils._rebuild_tensor")) {
+        add(name, tensor(first->class_name(), arguments[2]->items, name));
+      } else {
+        add(name, Opaque{"a tensor of type " + arguments[1]->class_name()});
+      }
+    } else if (first != nullptr && first->is_sequence() &&
+               is_one_of(callable, {"__builtin__.set", "__builtin__.frozenset", "builtins.set",
+                                    "builtins.frozenset"})) {
+      add_set(first->items, name, depth);
+    } else if (callable == "_codecs.encode" && arguments.size() == 2 &&
+               arguments[1]->text == "latin1") {
+      add(name, Plain{fmt::format("b'{}'", latin1_bytes(first->text))});
+    } else if (const auto text =
+                   callable == "torch.device" ? literals(arguments, false, depth) : std::nullopt) {
+      add(name, Plain{callable + *text});
+    } else {
+      add(name, Opaque{callable.empty() ? "an object" : "an object made by " + callable});
+    }
+  }
+
+  /// The arguments are storage, offset, shape, strides, requires_grad, hooks, [dtype,] [flags].
+  Stored tensor(const std::string& callable, Values arguments, const std::string& name) {
+    const std::string tensor = fmt::format("tensor \"{}\"", printable(name));
+    const std::string what = fmt::format("{}: {}", file_.name, tensor);
+    const bool has_dtype = callable.ends_with("_v3");
+    const auto id =
+        arguments.size() >= (has_dtype ? 7 : 4) ? storage_id(*arguments[0]) : std::nullopt;
+    if (!id || arguments[1]->type != Type::Int) fail("{} is damaged: it has no storage", what);
+    const auto type = has_dtype ? torch_type(*arguments[6]) : id->type;
+    if (!type) return Opaque{"a tensor of a packed or unknown dtype"};
+    const size_t flags = has_dtype ? 7 : 6;
+    if (arguments.size() > flags && !arguments[flags]->items.empty()) {
+      return Opaque{"a lazily negated or conjugated tensor"};
+    }
+
+    const Bytes storage = find_storage_(id->key, tensor);
+    TensorView view{.dtype = type->dtype,
+                    .shape = pickle::integers_of(arguments[2], what),
+                    .strides = pickle::integers_of(arguments[3], what),
+                    .owner = storage.owner};
+    require_sane_shape(view.shape, what);
+    const int64_t offset = arguments[1]->integer;
+    const int64_t stored = storage.size() / type->width();
+    if (!stays_within(view, offset, stored)) {
+      fail(
+          "{} is damaged: shape {} with strides {} from element {} does not fit in its storage "
+          "of {}",
+          what, view.shape, view.strides, offset, counted(stored, "element"));
+    }
+    repeated_elements_ += std::max<int64_t>(0, view.numel() - stored);
+    if (repeated_elements_ > kMaxRepeatedElements) {
+      fail("{} expands {} to shape {}, and the limit is 2^32 repeated elements a file", what,
+           counted(stored, "element"), view.shape);
+    }
+    for (size_t d = 0; d < view.shape.size(); ++d) {
+      if (view.shape[d] == 1 || view.numel() == 0) view.strides[d] = 0;  // Unused, so unchecked.
+      if (type->complex) view.strides[d] *= 2;
+    }
+    view.data = reinterpret_cast<const std::byte*>(storage.data.data());
+    if (view.numel() > 0) view.data += offset * type->width();
+    if (type->complex) {
+      view.shape.push_back(2);
+      view.strides.push_back(1);
+    }
+    return tensor_entry(std::move(view));
+  }
+
+  static bool stays_within(const TensorView& view, int64_t offset, int64_t stored) {
+    if (view.strides.size() != view.shape.size()) return false;
+    if (view.numel() == 0) return true;
+    if (offset < 0 || offset >= stored) return false;
+    int64_t room = stored - 1 - offset;
+    for (size_t d = 0; d < view.shape.size(); ++d) {
+      const int64_t steps = view.shape[d] - 1;
+      if (steps == 0) continue;
+      if (view.strides[d] < 0 || view.strides[d] > room / steps) return false;
+      room -= steps * view.strides[d];
+    }
+    return true;
+  }
+
+  const Bytes& file_;
+  const FindStorage& find_storage_;
+  Contents contents_;
+  std::map<std::string, int> repeats_;
+  int64_t visits_ = 0;
+  int64_t text_bytes_ = 0;
+  int64_t repeated_elements_ = 0;
+};
+
+}  // namespace
+
+std::optional<TorchType> torch_type(const Value& global) {
+  if (global.type != Type::Global || !global.items[0]->text.starts_with("torch")) return {};
+  const std::string_view name = global.items[1]->text;
+  if (name == "UntypedStorage") return TorchType{DType::UInt8};
+  for (const TypeNames& known : kTypes) {
+    if (!name.empty() && (name == known.dtype || name == known.storage)) return known.type;
+  }
+  return std::nullopt;
+}
+
+std::optional<StorageId> storage_id(const Value& persistent) {
+  if (persistent.type != Type::Persistent) return std::nullopt;
+  // ("storage", class, key, device, elements[, view]); views of storages ended with torch 0.4.
+  const auto& id = persistent.items[0]->items;
+  if (id.size() < 5 || id[0]->text != "storage" || id[2]->type != Type::String ||
+      id[4]->type != Type::Int || (id.size() > 5 && id[5]->type != Type::None)) {
+    return std::nullopt;
+  }
+  return StorageId{id[2]->text, torch_type(*id[1]), id[4]->integer};
+}
+
+Contents flatten(const Value& value, const std::string& root, const Bytes& file,
+                 const FindStorage& find_storage) {
+  Flattener flattener(file, find_storage);
+  flattener.visit(value, root, 0);
+  return flattener.take();
+}
+
+}  // namespace rankwise

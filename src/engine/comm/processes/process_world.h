@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "engine/comm/processes/socket.h"
+#include "engine/comm/rank.h"
+
+namespace rankwise {
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+
+/// Connects to a key-value store, which this process also serves if `listener` is open.
+StorePtr open_store(const std::string& host, int port, Socket listener, Seconds timeout);
+
+/// A rank that is a process, whose groups find each other through a store.
+class ProcessWorld : public SeatedWorld {
+ public:
+  /// `address` is as for `gloo_backend`.
+  ProcessWorld(Seat seat, const LaunchOptions& options, StorePtr store, std::string address)
+      : SeatedWorld(seat, options), store_(std::move(store)), address_(std::move(address)) {}
+
+  c10::intrusive_ptr<c10d::Backend> connect(const std::string& name,
+                                            const std::vector<int>& members,
+                                            Seconds timeout) override;
+
+ private:
+  /// The latest backend of a name outlives its group. Closing it would fail a peer's last call,
+  /// and hide this rank's own error behind that one.
+  struct Namesakes {
+    int count = 0;
+    c10::intrusive_ptr<c10d::Backend> latest;
+  };
+
+  StorePtr store_;
+  std::string address_;
+  std::map<std::string, Namesakes> groups_;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,97 @@
+#include "engine/comm/tracing/traced_work.h"
+
+namespace rankwise {
+namespace {
+
+using c10::ivalue::Future;
+
+/// Gloo turns down an unsupported dtype or reduce op only once the call has its number. That ends
+/// the call and leaves the group whole, so a program may catch the error and go on.
+Status status_after(const std::exception_ptr& error) {
+  if (!error) return Status::Done;
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& thrown) {
+    return is_argument_check(thrown) ? Status::Done : Status::Failed;
+  } catch (...) {
+    return Status::Failed;
+  }
+}
+
+class TracedWork : public c10d::Work {
+ public:
+  TracedWork(c10::intrusive_ptr<Work> work, Ticket ticket, bool on_device, bool from_any_rank)
+      : Work(-1, work->retrieveOpType()),
+        work_(std::move(work)),
+        ticket_(std::move(ticket)),
+        on_device_(on_device),
+        from_any_rank_(from_any_rank) {}
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    ticket_.mark(Status::Waiting);
+    try {
+      const bool completed = work_->wait(timeout);
+      if (completed && from_any_rank_) ticket_.set_source(work_->sourceRank());
+      ticket_.mark(completed && (!on_device_ || work_->isCompleted()) ? Status::Done
+                                                                      : Status::Started);
+      return completed;
+    } catch (...) {
+      const auto error = work_->exception();  // none if only this wait timed out
+      ticket_.mark(error ? status_after(error) : Status::Failed);
+      throw;
+    }
+  }
+
+  c10::intrusive_ptr<Future> getFuture() override {
+    auto future = work_->getFuture();
+    ticket_.mark(Status::Promised);
+    if (on_device_) return future;
+    future->addCallback(
+        [ticket = ticket_](Future& done) { ticket.mark(status_after(done.exception_ptr())); },
+        /*uses_future=*/false);
+    return future;
+  }
+
+  /// A rank that polls is waiting too, though it may do other things between polls.
+  bool isCompleted() override {
+    const bool completed = work_->isCompleted();
+    ticket_.mark(completed ? status_after(work_->exception()) : Status::Promised);
+    return completed;
+  }
+
+  bool isSuccess() const override { return work_->isSuccess(); }
+  std::exception_ptr exception() const override { return work_->exception(); }
+  int sourceRank() const override { return work_->sourceRank(); }
+  std::vector<at::Tensor> result() override { return work_->result(); }
+  void synchronize() override { work_->synchronize(); }
+  void blockCurrentStream() override { work_->blockCurrentStream(); }
+  void abort() override { work_->abort(); }
+  c10::intrusive_ptr<Future> getFutureResult() override { return work_->getFutureResult(); }
+  float getDuration() const override { return work_->getDuration(); }
+  uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
+  std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
+
+ private:
+  c10::intrusive_ptr<Work> work_;
+  Ticket ticket_;
+  bool on_device_;
+  bool from_any_rank_;
+};
+
+}  // namespace
+
+bool is_argument_check(const std::exception& error) {
+  return (dynamic_cast<const c10::Error*>(&error) != nullptr &&
+          dynamic_cast<const c10::DistError*>(&error) == nullptr) ||
+         dynamic_cast<const std::logic_error*>(&error) != nullptr;
+}
+
+c10::intrusive_ptr<c10d::Work> traced_work(c10::intrusive_ptr<c10d::Work> work, Ticket ticket,
+                                           bool on_device, bool from_any_rank) {
+  if (!work && !on_device) ticket.mark(Status::Done);
+  if (!work || ticket.empty()) return work;
+  return c10::make_intrusive<TracedWork>(std::move(work), std::move(ticket), on_device,
+                                         from_any_rank);
+}
+
+}  // namespace rankwise

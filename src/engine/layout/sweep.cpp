@@ -1,0 +1,136 @@
+#include "engine/layout/sweep.h"
+
+#include <algorithm>
+#include <array>
+#include <bitset>
+
+#include "common/base/fail.h"
+
+namespace rankwise {
+namespace {
+
+constexpr int kLargestSweep = 64;
+constexpr size_t kFactors = 12;
+constexpr size_t kLevels = 5;
+
+/// One bit for each pair of (factor, level) that a layout has.
+using Pairs = std::bitset<kFactors * kLevels * kFactors * kLevels>;
+
+Pairs pairs_of(const Layout& l) {
+  const auto none_some_all = [&](int count) { return count == 1 ? 0 : count < l.dp ? 1 : 2; };
+  const std::array<int, kFactors> levels = {l.dp > 1,
+                                            std::min(l.pp - 1, 2),
+                                            l.tp == 1 ? 0 : 1 + static_cast<int>(l.mode),
+                                            l.sp,
+                                            none_some_all(l.ep),
+                                            l.microbatches == 0          ? 0
+                                            : l.microbatches == 2 * l.pp ? 1
+                                                                         : 2,
+                                            l.chunks > 1,
+                                            static_cast<int>(l.schedule),
+                                            l.overlap,
+                                            l.scatter,
+                                            l.balance,
+                                            none_some_all(l.zero_size())};
+  Pairs pairs;
+  for (size_t a = 0; a < kFactors; ++a) {
+    for (size_t b = 0; b < a; ++b) {
+      pairs.set(((a * kLevels + levels[a]) * kFactors + b) * kLevels + levels[b]);
+    }
+  }
+  return pairs;
+}
+
+/// Replaces each layout by one for each of `values` that works.
+template <typename T>
+void vary(std::vector<Layout>& layouts, T Layout::* member, const std::vector<T>& values,
+          const Capacity& capacity) {
+  std::vector<Layout> varied;
+  for (Layout layout : layouts) {
+    for (const T value : values) {
+      layout.*member = value;
+      if (works(layout, capacity)) varied.push_back(layout);
+    }
+  }
+  layouts = std::move(varied);
+}
+
+std::vector<Layout> tensor_splits(int tp) {
+  std::vector<Layout> splits{{.tp = tp}};
+  const auto add = [&](TensorMode mode, int depth) {
+    const Layout layout{.tp = tp, .mode = mode, .depth = depth};
+    if (tp > 1 && grid_side(layout) > 0) splits.push_back(layout);
+  };
+  add(TensorMode::TwoD, 1);
+  for (int depth = 1; depth <= tp; ++depth) add(TensorMode::TwoAndHalfD, depth);
+  add(TensorMode::ThreeD, 1);
+  return splits;
+}
+
+/// `split` with every choice of the options that mean something for it.
+std::vector<Layout> options_of(const Layout& split, const Capacity& capacity) {
+  std::vector<Layout> layouts{split};
+  const std::vector<bool> both{false, true};
+  if (split.tp > 1) vary(layouts, &Layout::sp, both, capacity);
+  vary(layouts, &Layout::microbatches, {0, 2 * split.pp, split.pp + 2}, capacity);
+  vary(layouts, &Layout::chunks, {1, 2}, capacity);
+  vary(layouts, &Layout::schedule, {Schedule::OneFOneB, Schedule::GPipe}, capacity);
+  if (split.pp > 1) vary(layouts, &Layout::overlap, both, capacity);
+  if (split.pp > 1) vary(layouts, &Layout::balance, both, capacity);
+  if (split.pp > 1 && split.tp > 1) vary(layouts, &Layout::scatter, both, capacity);
+  if (split.dp > 1) vary(layouts, &Layout::zero, both, capacity);
+  if (split.dp > 2) {
+    vary(layouts, &Layout::zero_group, {0, 2}, capacity);
+    vary(layouts, &Layout::ep, {1, 2, split.dp}, capacity);
+  } else if (split.dp == 2) {
+    vary(layouts, &Layout::ep, {1, 2}, capacity);
+  }
+  return layouts;
+}
+
+class Coverage {
+ public:
+  /// Takes the candidate that brings the most new pairs, and tells whether it brought any.
+  bool take_best(const std::vector<Layout>& candidates) {
+    const Pairs wanted = ~covered_;
+    const auto gain = [&](const Layout& layout) { return (pairs_of(layout) & wanted).count(); };
+    taken.push_back(std::ranges::max(candidates, {}, gain));
+    covered_ |= pairs_of(taken.back());
+    return gain(taken.back()) > 0;
+  }
+
+  std::vector<Layout> taken;
+
+ private:
+  Pairs covered_;
+};
+
+}  // namespace
+
+std::vector<Layout> sweep_layouts(int64_t most_ranks, const Capacity& capacity) {
+  if (most_ranks < 1 || most_ranks > kLargestSweep) {
+    fail("--sweep {} is out of range. Give a number of ranks from 1 to {}.", most_ranks,
+         kLargestSweep);
+  }
+  Coverage coverage;
+  std::vector<Layout> all;
+  for (int tp = 1; tp <= most_ranks; ++tp) {
+    for (Layout split : tensor_splits(tp)) {
+      for (split.pp = 1; split.pp * tp <= most_ranks; ++split.pp) {
+        for (split.dp = 1; split.ranks() <= most_ranks; ++split.dp) {
+          if (!works(split, capacity)) continue;
+          const auto candidates = options_of(split, capacity);
+          coverage.take_best(candidates);
+          all.insert(all.end(), candidates.begin(), candidates.end());
+        }
+      }
+    }
+  }
+  while (coverage.take_best(all)) {
+  }
+  coverage.taken.pop_back();
+  std::ranges::stable_sort(coverage.taken, {}, &Layout::ranks);
+  return coverage.taken;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+
+#include "engine/models/config.h"
+#include "rankwise/layers.h"
+
+namespace rankwise {
+
+/// A causal language model. Its batches have "tokens" and "labels", both [sequences, length].
+struct LanguageModel {
+  Model model;
+  nlohmann::json config;
+  int64_t vocabulary = 0;
+  /// The longest sequence, if positions are learned.
+  std::optional<int64_t> positions;
+  /// The name of the embedding layer, if the head is tied to it.
+  std::optional<std::string> tied_to;
+  /// What transformers puts before the names of all parameters but the head's.
+  std::string file_prefix;
+
+  std::string name_in_file(const std::string& parameter) const;
+};
+
+/// The architecture that `config` names, with seeded random weights.
+LanguageModel language_model(const Config& config);
+
+/// The config of the model that is used when none is given.
+Config built_in_config();
+
+/// Makes `language_model` start from the weights in `folder`, if it has any. Throws unless they
+/// are exactly those that the config describes.
+void use_weights_of(const std::filesystem::path& folder, LanguageModel& language_model);
+
+// For the architectures.
+
+LanguageModel gpt2(const Config& config);
+LanguageModel llama(const Config& config);
+LanguageModel mixtral(const Config& config);
+
+/// Adds what all of them end with: the last norm, the head and the loss. The layers' costs must be
+/// set, as the elements of the matrices that a token is multiplied by.
+void add_head(LanguageModel& language_model, int64_t width, double init_std,
+              const std::function<Operation(Builder&)>& make_norm);
+
+}  // namespace rankwise

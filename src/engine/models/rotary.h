@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/models/config.h"
+
+namespace rankwise {
+
+/// Rotary position embedding, with its frequencies as they are, scaled linearly, or as in Llama 3.
+class Rotary {
+ public:
+  Rotary(const Config& config, int64_t head_dim, double default_theta);
+
+  /// Turns `x`, which is [whole sequences of `length` tokens, heads * head_dim].
+  at::Tensor operator()(const at::Tensor& x, int64_t length) const;
+
+ private:
+  std::vector<double> frequencies_;
+};
+
+}  // namespace rankwise

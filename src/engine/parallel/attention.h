@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "engine/parallel/microbatch.h"
+
+namespace rankwise {
+
+/// Causal attention. Under every layout a rank holds whole heads of whole sequences, so it is
+/// local.
+struct Attention {
+  /// Names the dropout mask.
+  std::string name;
+  /// Of queries, in the whole model. Keys and values may have fewer.
+  int64_t heads = 0;
+  int64_t head_dim = 0;
+  double scale = 1;
+  double dropout = 0;
+  /// How many tokens each sees, itself included, if not all.
+  std::optional<int64_t> window;
+
+  /// `inputs` are inner activations: query, key and value, or the three side by side in one.
+  at::Tensor operator()(const Tensors& inputs, const Microbatch& microbatch) const;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,133 @@
+#include "engine/parallel/microbatch.h"
+
+#include <ATen/ATen.h>
+
+#include <ranges>
+
+#include "common/base/fail.h"
+#include "common/base/text.h"
+#include "common/sharding/shares.h"
+#include "engine/parallel/shard_ops.h"
+
+namespace rankwise {
+namespace {
+
+Range rows_at(const MicrobatchState& state, const Side& side, int64_t rows_per_example,
+              int position) {
+  const Shape whole{state.examples * rows_per_example, 0};
+  const auto ranges = state.placement(side, rows_per_example).shard(whole, position).ranges[0];
+  return ranges.empty() ? Range{} : ranges.front();
+}
+
+}  // namespace
+
+Placement MicrobatchState::placement(const Side& side, int64_t rows, int64_t unit) const {
+  const Axis microbatches{mesh().layout.microbatch_count(), mesh().world.size};
+  Placement placement{{{mesh().data, 0, rows}, {microbatches, 0, rows}}};
+  for (const Axis axis : side.tokens) {
+    placement.splits.push_back({axis, 0, side.cuts_sequences ? 1 : rows});
+  }
+  if (side.features.size > 1) placement.splits.push_back({side.features, 1, unit});
+  return placement;
+}
+
+Range MicrobatchState::rows(const Side& side) const {
+  return rows_at(*this, side, batch.rows_per_example, position());
+}
+
+Range MicrobatchState::rows_within(const Side& side) const {
+  const Range mine = rows(side);
+  const int64_t first = rows(Side{}).begin;
+  return mine.size() == 0 ? Range{} : Range{mine.begin - first, mine.end - first};
+}
+
+RowCounts MicrobatchState::row_counts() const {
+  const auto counts = [&](const Side& side) {
+    Shape sizes;
+    if (!side.splits_tokens_along(side.exchange)) return sizes;
+    for (const int peer : side.exchange.members(position())) {
+      sizes.push_back(rows_at(*this, side, batch.rows_per_example, peer).size());
+    }
+    return sizes;
+  };
+  return {counts(mesh().stream), counts(mesh().inner)};
+}
+
+Shape MicrobatchState::stream_shape(int64_t width) const {
+  return placement(mesh().stream).shard({whole_rows(), width}, position()).local_shape();
+}
+
+at::Tensor MicrobatchState::dropout_mask(const std::string& name, const Shape& whole,
+                                         const Placement& placed, double probability) const {
+  return random_mask(placed.shard(whole, position()), random.with(name), probability)
+      .to(rank.device());
+}
+
+void MicrobatchState::observe(const std::string& name, const Side& side,
+                              const at::Tensor& activation) const {
+  if (probe == nullptr) return;
+  // A copy, since the next layer may work in place.
+  probe->activations.push_back({name, placement(side), position(), activation.detach().clone()});
+}
+
+at::Tensor MicrobatchState::choose(const std::string& name, const Side& side,
+                                   const at::Tensor& own) const {
+  if (probe == nullptr) return own;
+  probe->choices.push_back({name, placement(side), position(), own});
+  const auto imposed = probe->imposed.find(name);
+  return imposed == probe->imposed.end() ? own : imposed->second.to(own.device());
+}
+
+int64_t count_examples(const Batch& batch) {
+  if (batch.tensors.empty()) fail("the batch has no tensors. Give it at least one.");
+  if (batch.rows_per_example < 1) {
+    fail("the batch has rows_per_example = {}. It must be at least 1.", batch.rows_per_example);
+  }
+  const auto& [first_name, first] = *batch.tensors.begin();
+  for (const auto& [name, tensor] : batch.tensors) {
+    if (tensor.dim() > 0 && tensor.size(0) == first.size(0)) continue;
+    fail(
+        "in the batch, {} has shape {} and {} has {}. Dimension 0 of each must count the examples.",
+        printable(name), tensor.sizes().vec(), printable(first_name), first.sizes().vec());
+  }
+  return first.size(0);
+}
+
+int Microbatch::index() const { return state_->index; }
+int Microbatch::chunk() const { return state_->chunk; }
+bool Microbatch::training() const { return state_->training; }
+
+at::Tensor Microbatch::input(const std::string& name) const {
+  const auto& tensors = state_->batch.tensors;
+  const auto found = tensors.find(name);
+  if (found == tensors.end()) {
+    fail("the batch has no tensor '{}'. It has: {}.", printable(name),
+         fmt::join(std::views::keys(tensors), ", "));
+  }
+  const Range mine = rows_at(*state_, Side{}, 1, state_->position());
+  const auto part = found->second.narrow(0, mine.begin, mine.size());
+  return part.to(state_->rank.device(),
+                 part.is_floating_point() ? state_->dtype : part.scalar_type());
+}
+
+at::Tensor Microbatch::local_input(const std::string& name) const {
+  const Side& stream = state_->mesh().stream;
+  auto whole = input(name);
+  if (state_->batch.rows_per_example > 1) whole = whole.flatten(0, 1);
+  const Range rows = state_->rows_within(stream);
+  auto mine = whole.narrow(0, rows.begin, rows.size());
+  if (mine.dim() < 2) return mine;
+  const Axis axis = stream.features;
+  const Range features = share(mine.size(1), axis.size, axis.coordinate(state_->rank.index()));
+  return mine.narrow(1, features.begin, features.size());
+}
+
+void Microbatch::record(const std::string& name, const at::Tensor& activation) const {
+  if (state_->probe == nullptr) return;
+  const Side& stream = state_->mesh().stream;
+  // Anything else has no place in the global batch, so only its consequences can be checked.
+  if (activation.dim() == 0 || activation.size(0) != state_->rows(stream).size()) return;
+  state_->observe(name, stream, activation);
+}
+
+}  // namespace rankwise

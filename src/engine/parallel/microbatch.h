@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "common/base/random.h"
+#include "engine/parallel/collect.h"
+#include "engine/parallel/rank.h"
+#include "rankwise/model.h"
+
+namespace rankwise {
+
+/// What `verify` sees of a rank's forward passes.
+struct Probe {
+  std::vector<Holding> activations;
+  /// Discrete choices, such as a token's experts, which rounding alone can flip.
+  std::vector<Holding> choices;
+  /// Choices that a reference takes over from the run in place of its own.
+  std::map<std::string, at::Tensor> imposed;
+};
+
+/// What the passes over one batch have in common.
+struct BatchState {
+  Rank& rank;
+  const Batch& batch;
+  int64_t examples;
+  at::ScalarType dtype;
+  bool training;
+  RandomKey random;
+  Probe* probe;
+};
+
+/// The token rows of each rank along a side's exchange axis. Empty where all hold the same rows.
+struct RowCounts {
+  Shape stream, inner;
+};
+
+/// Microbatches are one more axis of the mesh, beyond the ranks. So a placement on that larger
+/// mesh, taken at `position`, says which part of the global batch's activation a tensor is.
+struct MicrobatchState : BatchState {
+  int chunk;
+  int index;
+
+  const Mesh& mesh() const { return rank.mesh(); }
+  int position() const { return rank.index() + index * mesh().world.size; }
+  int64_t whole_rows() const { return examples * batch.rows_per_example; }
+
+  /// Of a matrix with `rows` for each example, whose features are split in runs of `unit`.
+  Placement placement(const Side& side, int64_t rows, int64_t unit = 1) const;
+  Placement placement(const Side& side) const { return placement(side, batch.rows_per_example); }
+  /// This rank's rows, counted in the global batch, and within this microbatch.
+  Range rows(const Side& side) const;
+  Range rows_within(const Side& side) const;
+  RowCounts row_counts() const;
+  Shape stream_shape(int64_t width) const;
+
+  /// Which elements of its part of a tensor this rank keeps, by their place in the whole.
+  at::Tensor dropout_mask(const std::string& name, const Shape& whole, const Placement& placed,
+                          double probability) const;
+  void observe(const std::string& name, const Side& side, const at::Tensor& activation) const;
+  /// `own`, unless this is a reference that is told the run's choice.
+  at::Tensor choose(const std::string& name, const Side& side, const at::Tensor& own) const;
+};
+
+/// The number of examples. Throws unless all tensors agree on it.
+int64_t count_examples(const Batch& batch);
+
+}  // namespace rankwise

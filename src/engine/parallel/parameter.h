@@ -1,0 +1,54 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/layout/mesh.h"
+
+namespace rankwise {
+
+/// How a parameter starts if nobody supplies its value.
+struct Init {
+  double constant = 0;
+  /// If positive, normal values in place of the constant.
+  double std = 0;
+  /// If defined, these values.
+  at::Tensor values;
+};
+
+/// One rank's part of a weight, and all that is needed to train, save and check it.
+struct Parameter {
+  std::string name;
+  Shape shape;
+  /// On the tensor grid.
+  Placement placement;
+  /// The grid axes along which backward leaves one term of the gradient.
+  std::vector<Axis> unreduced;
+  /// The data ranks that hold it, and those among them that share out its optimizer state.
+  Axis replicas, zero;
+  /// The pipeline stages that hold it: several, if it is tied across them.
+  std::vector<int> stages;
+  Init init;
+  bool trainable = true;
+
+  /// In the working dtype.
+  at::Tensor value;
+  /// In the wide dtype; part of a bucket.
+  at::Tensor gradient;
+
+  /// Where master weights and moments lie: each rank's rows, dealt out again along `zero`.
+  Placement state_placement() const;
+  /// Of the ranks of one data replica that hold this shard, whether `rank` is the first.
+  bool is_led_by(int rank, const Mesh& mesh) const;
+  /// Of all ranks that hold this shard of the optimizer's state, whether `rank` is the first.
+  bool state_is_led_by(int rank, const Mesh& mesh) const {
+    return replicas.coordinate(rank) < zero.size && is_led_by(rank, mesh);
+  }
+};
+
+using ParameterPtr = std::shared_ptr<Parameter>;
+
+}  // namespace rankwise

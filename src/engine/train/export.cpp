@@ -1,0 +1,62 @@
+#include "engine/train/export.h"
+
+#include "common/sharding/shares.h"
+#include "common/weights/safetensors.h"
+#include "engine/kernels/precision.h"
+#include "engine/tensors/tensor_view.h"
+
+namespace rankwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+void write_description(const Workload& workload, at::ScalarType dtype, const fs::path& folder) {
+  nlohmann::json config = workload.language_model.config;
+  config.erase("torch_dtype");
+  config["dtype"] = dtype == at::kDouble ? "float64" : "float32";
+  write_file(folder / "config.json", config.dump(2) + "\n");
+  if (!workload.folder) return;
+  for (const char* name : {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+                           "vocab.json", "merges.txt", "special_tokens_map.json",
+                           "added_tokens.json", "tokenizer.model", "chat_template.jinja"}) {
+    if (fs::exists(*workload.folder / name)) fs::copy_file(*workload.folder / name, folder / name);
+  }
+}
+
+}  // namespace
+
+void export_model(EngineCore& engine, const Workload& workload, const fs::path& folder) {
+  Rank& rank = engine.rank;
+  std::vector<Holding> holdings;
+  for (const OptimizerSlot& slot : engine.optimizer.slots()) {
+    const Parameter& parameter = *slot.parameter;
+    if (!parameter.state_is_led_by(rank.index(), rank.mesh())) continue;
+    holdings.push_back({parameter.name, parameter.state_placement(), rank.index(), slot.master});
+  }
+  if (rank.index() != 0) return collect(rank.everyone(), rank.device(), holdings, {}, {});
+
+  const at::ScalarType dtype = wide_type(engine.options.dtype);
+  std::vector<Wanted> wanted;
+  std::vector<TensorEntry> entries;
+  for (const ParameterPtr& parameter : whole_parameters(engine.model)) {
+    wanted.push_back({parameter->name, parameter->shape});
+    entries.push_back(
+        {workload.language_model.name_in_file(parameter->name), dtype_of(dtype), parameter->shape});
+  }
+  const fs::path staging = folder.string() + ".partial";
+  fs::remove_all(staging);
+  fs::create_directories(staging);
+  SafetensorsWriter writer(staging / "model.safetensors", entries, {{"format", "pt"}});
+  collect(rank.everyone(), rank.device(), holdings, wanted,
+          [&](size_t index, const ShardedTensor& tensor) {
+            const auto whole = at::empty(tensor.shape, dtype);
+            read_shard(wanted[index].name, tensor, whole_shard(tensor.shape), whole);
+            writer.write(entries[index].name, view_of(whole));
+          });
+  writer.finish();
+  write_description(workload, dtype, staging);
+  fs::remove_all(folder);
+  fs::rename(staging, folder);
+}
+
+}  // namespace rankwise

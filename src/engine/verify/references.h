@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "checker/judge/allowance.h"
+#include "checker/judge/judge.h"
+#include "rankwise/engine.h"
+
+namespace rankwise {
+
+/// What the reference computed for one tensor, and how far rounding alone moves it.
+struct Expectation {
+  Subject subject;
+  at::Tensor reference;
+  Noise noise;
+};
+
+struct Expectations {
+  /// Activations; then the loss and the gradients. Both in execution order.
+  std::vector<Expectation> forward, backward;
+  double grad_norm = 0;
+  bool drew_random_numbers = false;
+};
+
+/// Two serial runs of a model: the reference, in the run's dtype, and a twin that shows its noise.
+class References {
+ public:
+  References(const Model& model, const EngineOptions& options, c10::Device device);
+  ~References();
+
+  EngineCore& reference() { return reference_.core(); }
+  /// The run's discrete choices, which both take over.
+  std::map<std::string, at::Tensor> choices;
+
+  /// Runs both on `batch`, from the reference's weights.
+  Expectations run(const Batch& batch);
+  /// The same again, with the greatest noise among several further samples.
+  Expectations run_thoroughly(const Batch& batch);
+  /// For parameter `index`, if it is one that the forward pass may change.
+  Expectation expect_buffer(size_t index);
+  void finish_step(double grad_norm);
+
+ private:
+  Expectation expect(Kind kind, const std::string& name, const at::Tensor& own,
+                     const at::Tensor& twin);
+
+  std::unique_ptr<World> alone_;
+  Engine reference_, twin_;
+};
+
+}  // namespace rankwise

@@ -74,17 +74,18 @@ class Watcher {
  public:
   explicit Watcher(Printer print) {
     tap_.emplace();
-    subscription_.emplace([print = std::move(print)](const Call& call, Ticket& /*ticket*/) {
-      std::vector<std::string> frames;
-      for (const auto line : collective_log::split_frames(call.frames)) {
-        frames.push_back(printable(line));
-      }
-      print(call.arguments.op,
-            fmt::format("[rank {}] {} on {} of ranks {}", call.rank,
-                        describe(call.arguments, call.direction, call.peer, call.tag),
-                        printable(call.group->name), call.group->members),
-            frames);
-    });
+    subscription_.emplace(
+        [print = std::move(print)](const Call& call, TracedCall& /*traced_call*/) {
+          std::vector<std::string> frames;
+          for (const auto line : collective_log::split_frames(call.frames)) {
+            frames.push_back(printable(line));
+          }
+          print(call.arguments.op,
+                fmt::format("[rank {}] {} on {} of ranks {}", call.rank,
+                            describe(call.arguments, call.direction, call.peer, call.tag),
+                            printable(call.group->name), call.group->members),
+                frames);
+        });
   }
 
   void close() {

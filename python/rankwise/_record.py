@@ -136,7 +136,7 @@ class Recorder:
         self._first_use: dict[int, int] = {}
         self._unclipped: set[int] = set()
         self._with_gradient: set[int] = set()
-        self._witnesses: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._weights_at_backward: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @property
     def is_on(self) -> bool:
@@ -184,7 +184,7 @@ class Recorder:
         self._writer.flush()
         trained = [p for p, _ in self._models.parameters() if p.requires_grad]
         parts = [local.values for p in trained[-2:] if (local := local_part(p))]
-        self._witnesses = [(part, part.clone()) for part in parts]
+        self._weights_at_backward = [(part, part.clone()) for part in parts]
 
     def before_clipping(
         self, parameters: list[torch.Tensor], norm: torch.Tensor | None = None, limit: float = 0
@@ -261,7 +261,10 @@ class Recorder:
 
     def _weights_have_changed(self) -> bool:
         """Since the last backward. A sharded program may have freed a weight's memory by now."""
-        return any(local_part(now) and not torch.equal(now, then) for now, then in self._witnesses)
+        return any(
+            local_part(now) and not torch.equal(now, then)
+            for now, then in self._weights_at_backward
+        )
 
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not self._stepping and self._weights_have_changed():

@@ -244,7 +244,7 @@ def _collect(ranks: list[_Rank], timeout: float | None) -> list[Any]:
     deadline = time.monotonic() + (timeout or float("inf"))
     running = list(ranks)
     results: dict[int, Any] = {}
-    bystander: RankError | None = None
+    secondary_failure: RankError | None = None
     while running and (left := deadline - time.monotonic()) > 0:
         handles = {h: rank for rank in running for h in (rank.outcome, rank.process.sentinel)}
         ready = {handles[handle] for handle in wait(list(handles), min(left, 1))}
@@ -257,10 +257,10 @@ def _collect(ranks: list[_Rank], timeout: float | None) -> list[Any]:
             except RankError as failure:
                 if not _PEER_IS_GONE.search(str(failure.error)):
                     raise
-                bystander = bystander or failure
+                secondary_failure = secondary_failure or failure
                 deadline = min(deadline, time.monotonic() + 5)  # for the cause to come in
-    if bystander:
-        raise bystander
+    if secondary_failure:
+        raise secondary_failure
     if running:
         raise _timed_out(running, sorted(results), timeout)
     return [results[rank.rank] for rank in ranks]

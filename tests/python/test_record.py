@@ -92,7 +92,7 @@ def test_filtered_weights_must_be_ignored_too(serial, tmp_path):
     assert diff(serial, tmp_path / "part", "--ignore", "0.*", "--exact").returncode == 0
 
 
-def test_the_calibrating_run_must_have_the_same_weights(serial, tmp_path):
+def test_the_calibration_run_must_have_the_same_weights(serial, tmp_path):
     exact = tmp_path / "exact"
     with rankwise.record(exact):
         train(dtype=torch.float64)

@@ -1,6 +1,6 @@
 """Turns an existing tensor object into a DTensor.
 
-Python cannot give it the class DTensor, whose slots make a larger object. So it gets a twin of that
+Python cannot give it the class DTensor, whose slots make a larger object. So it gets a proxy for that
 class which keeps the same attributes in its dict, and which `isinstance` takes for a DTensor.
 """
 
@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor
 _NOT_SHARED = {"__slots__", "__slotnames__", "__new__", "__init__", *DTensor.__slots__}
 
 
-def _as_real(twin: Any) -> Any:
-    real = twin.detach().requires_grad_(twin.requires_grad)
-    return torch.nn.Parameter(real, real.requires_grad) if twin._is_param else real
+def _as_real(proxy: Any) -> Any:
+    real = proxy.detach().requires_grad_(proxy.requires_grad)
+    return torch.nn.Parameter(real, real.requires_grad) if proxy._is_param else real
 
 
-_Twin = type(
+_Proxy = type(
     "DTensor",
     (torch.Tensor,),
     {name: value for name, value in vars(DTensor).items() if name not in _NOT_SHARED}
@@ -37,4 +37,4 @@ def become(tensor: Any, donor: DTensor) -> None:
     vars(tensor).update(
         _local_tensor=donor._local_tensor, _spec=donor._spec, _is_param=is_parameter
     )
-    tensor.__class__ = _Twin
+    tensor.__class__ = _Proxy

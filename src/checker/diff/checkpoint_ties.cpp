@@ -26,16 +26,17 @@ bool is_embedding(const std::string& name) {
 
 /// Whether `tie_word_embeddings` ties tensors of these names, in models such as T5 and BERT. Equal
 /// values alone prove nothing: fresh biases and norms are all alike.
-bool may_be_tied(const std::string& name, const std::string& twin) {
+bool may_be_tied(const std::string& name, const std::string& tied_name) {
   constexpr std::string_view kBias = "decoder.bias";
-  if (name.ends_with(kBias)) return twin == name.substr(0, name.size() - kBias.size()) + "bias";
+  if (name.ends_with(kBias))
+    return tied_name == name.substr(0, name.size() - kBias.size()) + "bias";
   constexpr std::array kEnds = {"shared.weight",   "embed_tokens.weight", "word_embeddings.weight",
                                 "embed_in.weight", "embed_out.weight",    "lm_head.weight",
                                 "decoder.weight",  "proj_out.weight"};
   const auto is_vocabulary = [&](const std::string& text) {
     return std::ranges::any_of(kEnds, [&](const char* end) { return text.ends_with(end); });
   };
-  return is_vocabulary(name) && is_vocabulary(twin);
+  return is_vocabulary(name) && is_vocabulary(tied_name);
 }
 
 const LazyTensor* tensor_at(const CheckpointSource& source, const std::string& name) {
@@ -94,16 +95,17 @@ class TieFinder {
       if (identity && by_identity_.contains(*identity)) return by_identity_.at(*identity);
     }
     if (other_.ties_head == true) {
-      for (const auto& [twin, partner] : partners_) {
-        if (may_be_tied(name, twin) && is_copy(holder_, name, twin)) return partner;
+      for (const auto& [tied_name, partner] : partners_) {
+        if (may_be_tied(name, tied_name) && is_copy(holder_, name, tied_name)) return partner;
       }
     }
     if (!is_head(name) && !is_embedding(name)) return std::nullopt;
-    const auto twin = find_tensor(holder_, is_head(name) ? is_embedding : is_head);
-    if (!twin || !partners_.contains(*twin)) return std::nullopt;
-    const bool is_tied = other_.ties_head == true ||
-                         (holder_.ties_head != false && !diff_within(holder_, name, *twin).finding);
-    return is_tied ? std::optional(partners_.at(*twin)) : std::nullopt;
+    const auto tied_name = find_tensor(holder_, is_head(name) ? is_embedding : is_head);
+    if (!tied_name || !partners_.contains(*tied_name)) return std::nullopt;
+    const bool is_tied =
+        other_.ties_head == true ||
+        (holder_.ties_head != false && !diff_within(holder_, name, *tied_name).finding);
+    return is_tied ? std::optional(partners_.at(*tied_name)) : std::nullopt;
   }
 
  private:

@@ -153,7 +153,7 @@ Report diff_recordings(const std::filesystem::path& reference_folder,
   if (!options.rtol && !options.atol && (!twin || twin->steps() < steps)) {
     checker.note(fmt::format(
         "{} allowance is a bound from {}, which is blunter than the noise that a float64 run shows",
-        twin ? "past the calibrating run's last step, the" : "without --calibrate, the",
+        twin ? "past the calibration run's last step, the" : "without --calibrate, the",
         name_of(allowances.precision())));
   }
   Report report = checker.report();

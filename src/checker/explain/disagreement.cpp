@@ -142,8 +142,8 @@ class Walk {
     fault.detail = fmt::format(
         "{} begins a run of {} calls that the ranks make in different orders: {} began with {}, "
         "but {} with {}. Tensors that do not belong together were combined.",
-        occasion(logs_, usual), length, describe_ranks(ranks_of(sides[0])), mention(logs_, usual),
-        describe_ranks(ranks_of(swapped)), mention(logs_, swapped[0]));
+        describe_position(logs_, usual), length, describe_ranks(ranks_of(sides[0])),
+        mention(logs_, usual), describe_ranks(ranks_of(swapped)), mention(logs_, swapped[0]));
     return fault;
   }
 
@@ -153,7 +153,8 @@ class Walk {
     for (const auto& [skippers, others] :
          {std::tie(sides[1], sides[0]), std::tie(sides[0], sides[1])}) {
       const auto& lane = members_.at(skippers[0].rank).lane;
-      if (!skips_a_habit(lane, members_.at(others[0].rank).lane, others[0]->sequence)) continue;
+      if (!skips_a_recurring_call(lane, members_.at(others[0].rank).lane, others[0]->sequence))
+        continue;
       return skip(skippers, others);
     }
     return std::nullopt;
@@ -163,7 +164,7 @@ class Walk {
     Fault fault{.cause = Cause::Absent, .ranks = ranks_of(skippers), .calls = others};
     fault.calls.insert(fault.calls.end(), skippers.begin(), skippers.end());
     fault.detail = fmt::format("{}: {} skipped {} this time round, and went on to {}.",
-                               occasion(logs_, others[0]), describe_ranks(fault.ranks),
+                               describe_position(logs_, others[0]), describe_ranks(fault.ranks),
                                mention(logs_, others[0]), mention(logs_, skippers[0]));
     return fault;
   }

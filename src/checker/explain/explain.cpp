@@ -27,7 +27,7 @@ Explanation explain(Logs logs) {
 Explanation explain_folder(const std::filesystem::path& folder) {
   Explanation explanation = explain(read_folder(folder));
   if (!explanation.fault ||
-      std::ranges::count(explanation.logs->ranks, Fate::Running, &RankLog::fate) == 0) {
+      std::ranges::count(explanation.logs->ranks, RankState::Running, &RankLog::state) == 0) {
     return explanation;
   }
   const auto first = mark_of(explanation.fault->calls[0]);
@@ -36,7 +36,9 @@ Explanation explain_folder(const std::filesystem::path& folder) {
   explanation = explain(read_folder(folder));
   const auto& fault = explanation.fault;
   const bool is_a_wait = fault && (fault->cause == Cause::Absent || fault->cause == Cause::Cycle);
-  const auto runs = [&](int rank) { return explanation.logs->ranks[rank].fate == Fate::Running; };
+  const auto runs = [&](int rank) {
+    return explanation.logs->ranks[rank].state == RankState::Running;
+  };
   if (is_a_wait && std::ranges::any_of(fault->ranks, runs) &&
       std::ranges::count(fault->calls, first, mark_of) == 0) {
     explanation.fault.reset();

@@ -12,21 +12,23 @@ namespace rankwise::collective_log {
 namespace {
 
 /// From the surest cause of a hang to its surest victim. A launcher sends SIGTERM to the survivors.
-enum class Role { Gone, Late, Unseen, Casualty };
+enum class Suspicion { Exited, Late, Unknown, Failed };
 
-bool has_ended(Fate fate) { return fate != Fate::Running && fate != Fate::Unknown; }
+bool has_ended(RankState state) {
+  return state != RankState::Running && state != RankState::Unknown;
+}
 
-std::string_view tell(Fate fate) {
-  switch (fate) {
-    case Fate::Running:
+std::string_view describe_state(RankState state) {
+  switch (state) {
+    case RankState::Running:
       return "still running, outside any traced call";
-    case Fate::Finished:
+    case RankState::Finished:
       return "finished";
-    case Fate::Raised:
+    case RankState::Raised:
       return "ended with an error";
-    case Fate::Terminated:
+    case RankState::Terminated:
       return "ended by SIGTERM";
-    case Fate::Died:
+    case RankState::Died:
       return "killed or crashed";
     default:
       return "log missing or cut off";
@@ -42,7 +44,7 @@ class HangFinder {
         if (auto missing = missing_from(call); !missing.empty()) {
           waits_[rank].push_back({call, std::move(missing)});
         } else if (call->status == Status::Failed) {
-          broken_.push_back(call);
+          failed_calls_.push_back(call);
         }
       }
     }
@@ -51,13 +53,13 @@ class HangFinder {
   std::optional<Fault> find() const {
     if (auto fault = find_cycle(logs_, waits_)) return fault;
     if (auto fault = find_absence()) return fault;
-    if (auto fault = find_breakage()) return fault;
+    if (auto fault = find_failed_call()) return fault;
     return find_unanswered();
   }
 
  private:
   int size() const { return static_cast<int>(logs_.ranks.size()); }
-  Fate fate(int rank) const { return logs_.ranks[rank].fate; }
+  RankState state(int rank) const { return logs_.ranks[rank].state; }
 
   /// Where a rank stands, or stood when it first failed.
   std::vector<CallRef> blocking_calls(int rank) const {
@@ -66,7 +68,7 @@ class HangFinder {
       for (const Entry& entry : lanes_.calls_of(rank)) {
         if (entry.status == status) calls.push_back({rank, &entry});
       }
-      if (!calls.empty() || fate(rank) == Fate::Finished) break;
+      if (!calls.empty() || state(rank) == RankState::Finished) break;
     }
     // Of one lane, the first call holds up the others.
     std::set<const uint32_t*> seen;
@@ -97,27 +99,29 @@ class HangFinder {
     return missing;
   }
 
-  Role role(int rank) const {
-    if (logs_.ranks[rank].failed != 0) return Role::Casualty;
-    if (fate(rank) == Fate::Unknown) return Role::Unseen;
-    const bool might_yet_come = fate(rank) == Fate::Terminated || fate(rank) == Fate::Running;
-    return might_yet_come ? Role::Late : Role::Gone;
+  Suspicion suspicion(int rank) const {
+    if (logs_.ranks[rank].failed != 0) return Suspicion::Failed;
+    if (state(rank) == RankState::Unknown) return Suspicion::Unknown;
+    const bool might_yet_come =
+        state(rank) == RankState::Terminated || state(rank) == RankState::Running;
+    return might_yet_come ? Suspicion::Late : Suspicion::Exited;
   }
 
   std::vector<int> likeliest(std::vector<int> suspects) const {
-    const Role least = role(std::ranges::min(suspects, {}, [&](int r) { return role(r); }));
-    std::erase_if(suspects, [&](int rank) { return role(rank) > least; });
+    const Suspicion least =
+        suspicion(std::ranges::min(suspects, {}, [&](int r) { return suspicion(r); }));
+    std::erase_if(suspects, [&](int rank) { return suspicion(rank) > least; });
     return suspects;
   }
 
   /// "ranks 1, 2 (finished) and rank 3 (killed or crashed)"
-  std::string tell_fates(const std::vector<int>& ranks) const {
-    std::map<Fate, std::vector<int>> by_fate;
-    for (const int rank : ranks) by_fate[fate(rank)].push_back(rank);
+  std::string describe_states(const std::vector<int>& ranks) const {
+    std::map<RankState, std::vector<int>> by_state;
+    for (const int rank : ranks) by_state[state(rank)].push_back(rank);
     std::vector<std::string> clauses;
-    clauses.reserve(by_fate.size());
-    for (const auto& [fate, alike] : by_fate) {
-      clauses.push_back(fmt::format("{} ({})", describe_ranks(alike), tell(fate)));
+    clauses.reserve(by_state.size());
+    for (const auto& [state, alike] : by_state) {
+      clauses.push_back(fmt::format("{} ({})", describe_ranks(alike), describe_state(state)));
     }
     return fmt::format("{}", fmt::join(clauses, " and "));
   }
@@ -125,7 +129,9 @@ class HangFinder {
   /// Follows the waits to ranks that wait for nobody.
   std::optional<Fault> find_absence() const {
     std::optional<Wait> first;
-    const auto urgency = [&](const Wait& w) { return std::pair(role(w.missing[0]), w.call->time); };
+    const auto urgency = [&](const Wait& w) {
+      return std::pair(suspicion(w.missing[0]), w.call->time);
+    };
     for (const auto& waits : waits_) {
       for (Wait wait : waits) {
         std::erase_if(wait.missing, [&](int rank) { return !waits_[rank].empty(); });
@@ -135,16 +141,17 @@ class HangFinder {
       }
     }
     if (!first) return std::nullopt;
-    if (role(first->missing[0]) != Role::Gone) {
+    if (suspicion(first->missing[0]) != Suspicion::Exited) {
       // They may only have been on their way when another rank brought the job down.
-      if (auto fault = find_death(first->call)) return fault;
-      if (role(first->missing[0]) != Role::Late && !broken_.empty()) return find_breakage();
+      if (auto fault = find_exit_during_call(first->call)) return fault;
+      if (suspicion(first->missing[0]) != Suspicion::Late && !failed_calls_.empty())
+        return find_failed_call();
     }
     return absence(*first);
   }
 
   /// `call` and the calls of its partners that belong with it.
-  Side attendance(CallRef call) const {
+  Side matching_calls(CallRef call) const {
     Side calls = {call};
     if (call->peer == kAnyRank) return calls;
     for (const Lane& partner : lanes_.partners_of(call)) {
@@ -159,10 +166,10 @@ class HangFinder {
 
   Fault absence(const Wait& wait) const {
     const CallRef call = wait.call;
-    Fault fault{.cause = Cause::Absent, .ranks = wait.missing, .calls = attendance(call)};
+    Fault fault{.cause = Cause::Absent, .ranks = wait.missing, .calls = matching_calls(call)};
     fault.detail = fmt::format("The {} of {} on group {} was never answered by {}.",
                                mention(logs_, call), describe_ranks(ranks_of(fault.calls)),
-                               describe(logs_.groups[call->group]), tell_fates(fault.ranks));
+                               describe(logs_.groups[call->group]), describe_states(fault.ranks));
     if (call->direction != Direction::Collective) return fault;
     const Lane theirs = lanes_.find(fault.ranks[0], call->group, call->direction);
     if (const auto skipped = skipped_call(theirs, lanes_.lane_of(call))) {
@@ -170,42 +177,42 @@ class HangFinder {
           " Rank {} has been ahead since collective {}, where it skipped {}; the calls since then "
           "combined tensors that do not belong together.",
           theirs.rank, (*skipped)->sequence, mention(logs_, *skipped));
-      const Side earlier = attendance(*skipped);
+      const Side earlier = matching_calls(*skipped);
       fault.calls.insert(fault.calls.begin(), earlier.begin(), earlier.end());
     }
     return fault;
   }
 
-  std::string tell_failure(CallRef call) const {
+  std::string describe_failure(CallRef call) const {
     return fmt::format("The {} on group {} failed", mention(logs_, call),
                        describe(logs_.groups[call->group]));
   }
 
   /// Ranks that ended in the middle of a call that failed on others.
-  std::optional<Fault> find_death(CallRef call) const {
-    Fault fault{.cause = Cause::Absent, .calls = attendance(call)};
+  std::optional<Fault> find_exit_during_call(CallRef call) const {
+    Fault fault{.cause = Cause::Absent, .calls = matching_calls(call)};
     if (std::ranges::none_of(fault.calls, [](CallRef c) { return c->status == Status::Failed; })) {
       return std::nullopt;
     }
     for (const CallRef other : fault.calls) {
-      if (role(other.rank) == Role::Gone && other->status != Status::Done) {
+      if (suspicion(other.rank) == Suspicion::Exited && other->status != Status::Done) {
         fault.ranks.push_back(other.rank);
       }
     }
     if (fault.ranks.empty()) return std::nullopt;
-    fault.detail =
-        fmt::format("{}, left in the middle by {}.", tell_failure(call), tell_fates(fault.ranks));
+    fault.detail = fmt::format("{}, left in the middle by {}.", describe_failure(call),
+                               describe_states(fault.ranks));
     return fault;
   }
 
   /// A call failed though all its ranks made it: one of them died in it, or came too late.
-  std::optional<Fault> find_breakage() const {
-    if (broken_.empty()) return std::nullopt;
+  std::optional<Fault> find_failed_call() const {
+    if (failed_calls_.empty()) return std::nullopt;
     const CallRef call =
-        std::ranges::min(broken_, {}, [&](CallRef c) { return logs_.ranks[c.rank].failed; });
-    if (auto fault = find_death(call)) return fault;
-    Fault fault{.cause = Cause::Absent, .calls = attendance(call)};
-    const std::string subject = tell_failure(call);
+        std::ranges::min(failed_calls_, {}, [&](CallRef c) { return logs_.ranks[c.rank].failed; });
+    if (auto fault = find_exit_during_call(call)) return fault;
+    Fault fault{.cause = Cause::Absent, .calls = matching_calls(call)};
+    const std::string subject = describe_failure(call);
     for (const CallRef other : fault.calls) {
       if (other->time > logs_.ranks[call.rank].failed) fault.ranks.push_back(other.rank);
     }
@@ -216,10 +223,10 @@ class HangFinder {
     }
     fault.ranks = likeliest(ranks_of(fault.calls));
     fault.detail =
-        role(fault.ranks[0]) == Role::Casualty
+        suspicion(fault.ranks[0]) == Suspicion::Failed
             ? subject +
                   " on every rank, though all made it alike. Suspect the network or the timeout."
-            : fmt::format("{} after the last call of {}.", subject, tell_fates(fault.ranks));
+            : fmt::format("{} after the last call of {}.", subject, describe_states(fault.ranks));
     return fault;
   }
 
@@ -232,7 +239,7 @@ class HangFinder {
         if (call->status == Status::Done || call->direction == Direction::Receive) continue;
         auto missing = missing_from(call);
         std::erase_if(missing,
-                      [&](int r) { return !has_ended(fate(r)) || logs_.ranks[r].has_gap; });
+                      [&](int r) { return !has_ended(state(r)) || logs_.ranks[r].has_gap; });
         if (!missing.empty()) return absence({call, likeliest(missing)});
       }
     }
@@ -242,7 +249,7 @@ class HangFinder {
   const Lanes& lanes_;
   const Logs& logs_;
   Waits waits_;
-  std::vector<CallRef> broken_;
+  std::vector<CallRef> failed_calls_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ struct Field {
   /// Whether a call has this argument at all.
   bool (*applies)(const Arguments&);
   bool (*agree)(const Arguments&, const Arguments&);
-  std::string (*tell)(const Arguments&);
+  std::string (*describe_state)(const Arguments&);
 };
 
 /// An all-to-all with splits has -1 for its rows, whose number may differ.
@@ -54,9 +54,10 @@ std::optional<Fault> check_field(const Logs& logs, std::vector<CallRef> calls, c
   std::vector<std::string> clauses;
   for (size_t i = 0; i < std::min(sides.size(), kMostSidesTold); ++i) {
     clauses.push_back(describe_ranks(ranks_of(sides[i])) + " " +
-                      printable(field.tell(of(sides[i][0]))));
+                      printable(field.describe_state(of(sides[i][0]))));
   }
-  fault.detail = fmt::format("{}: {}.", occasion(logs, calls[0]), fmt::join(clauses, ", but "));
+  fault.detail =
+      fmt::format("{}: {}.", describe_position(logs, calls[0]), fmt::join(clauses, ", but "));
   if (calls[0]->direction == Direction::Collective && sides[0][0]->frames != sides[1][0]->frames) {
     fault.detail += " They came from different lines, so one side may have skipped a call.";
   }
@@ -74,27 +75,27 @@ std::optional<Fault> check_splits(const Logs& logs, const std::vector<CallRef>& 
   };
 
   std::string detail;
-  std::vector<int> quarrels(calls.size());
+  std::vector<int> conflicts(calls.size());
   int total = 0;
   for (size_t from = 0; from < calls.size(); ++from) {
     for (size_t to = 0; to < calls.size(); ++to) {
       const int64_t sent = count(logs.arguments[calls[from]->arguments].sent, places[to]);
       const int64_t expected = count(logs.arguments[calls[to]->arguments].received, places[from]);
       if (sent == expected) continue;
-      ++quarrels[from];
-      if (to != from) ++quarrels[to];
+      ++conflicts[from];
+      if (to != from) ++conflicts[to];
       if (total++ > 0) continue;
       detail = fmt::format("{}: rank {} sends {} to rank {}, which expects {}.",
-                           occasion(logs, calls[0]), calls[from].rank, counted(sent, "element"),
-                           calls[to].rank, with_commas(expected));
+                           describe_position(logs, calls[0]), calls[from].rank,
+                           counted(sent, "element"), calls[to].rank, with_commas(expected));
     }
   }
   if (total == 0) return std::nullopt;
   Fault fault{.cause = Cause::Mismatch, .field = "shape", .detail = detail};
-  const bool one_is_in_all = std::ranges::count(quarrels, total) == 1;
+  const bool one_is_in_all = std::ranges::count(conflicts, total) == 1;
   for (size_t i = 0; i < calls.size(); ++i) {
-    if (quarrels[i] > 0) fault.calls.push_back(calls[i]);
-    if (quarrels[i] >= (one_is_in_all ? total : 1)) fault.ranks.push_back(calls[i].rank);
+    if (conflicts[i] > 0) fault.calls.push_back(calls[i]);
+    if (conflicts[i] >= (one_is_in_all ? total : 1)) fault.ranks.push_back(calls[i].rank);
   }
   return fault;
 }
@@ -126,7 +127,7 @@ Fault blame(Cause cause, const std::vector<Side>& sides) {
   return fault;
 }
 
-std::string occasion(const Logs& logs, CallRef call) {
+std::string describe_position(const Logs& logs, CallRef call) {
   const std::string group = describe(logs.groups[call->group]);
   if (call->direction == Direction::Collective) {
     return fmt::format("Collective {} of group {}", call->sequence, group);

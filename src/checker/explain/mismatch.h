@@ -31,6 +31,6 @@ std::vector<int> ranks_of(const Side& side);
 Fault blame(Cause cause, const std::vector<Side>& sides);
 
 /// "Collective 7 of group world (ranks 0-3)", "Message 2 from rank 0 to rank 1 on group ..."
-std::string occasion(const Logs& logs, CallRef call);
+std::string describe_position(const Logs& logs, CallRef call);
 
 }  // namespace rankwise::collective_log

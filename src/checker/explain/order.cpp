@@ -60,7 +60,7 @@ std::optional<size_t> swap_length(const Sites& sites, const Lane& a, const Lane&
   return std::nullopt;
 }
 
-bool skips_a_habit(const Lane& skipper, const Lane& other, uint64_t sequence) {
+bool skips_a_recurring_call(const Lane& skipper, const Lane& other, uint64_t sequence) {
   const size_t now = skipper.position_of(sequence);
   const CallRef expected = other[other.position_of(sequence)];
   if (now < 2 || skipper[now]->frames == expected->frames) return false;

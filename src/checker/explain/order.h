@@ -38,7 +38,7 @@ std::optional<size_t> swap_length(const Sites& sites, const Lane& a, const Lane&
 
 /// Whether `skipper` has jumped over the call that `other` makes as number `sequence`: at this
 /// point of an earlier round, it made that call next, and its present one only later.
-bool skips_a_habit(const Lane& skipper, const Lane& other, uint64_t sequence);
+bool skips_a_recurring_call(const Lane& skipper, const Lane& other, uint64_t sequence);
 
 /// Whether `skipper` has made fewer calls, and from number `sequence` on is a few ahead of `other`.
 bool runs_ahead(const Lane& skipper, const Lane& other, uint64_t sequence);

@@ -94,13 +94,14 @@ std::string list_calls(const Logs& logs, const Fault& fault, const Palette& pale
 std::vector<std::string> notes_of(const Explanation& explanation) {
   auto notes = explanation.logs->notes;
   if (explanation.fault) return notes;
-  for (const auto& [fate, words] : {std::pair{Fate::Running, "Still running"},
-                                    {Fate::Raised, "Ended with an error"},
-                                    {Fate::Terminated, "Ended by SIGTERM"},
-                                    {Fate::Died, "Killed, crashed, or running on another host"}}) {
+  for (const auto& [state, words] :
+       {std::pair{RankState::Running, "Still running"},
+        {RankState::Raised, "Ended with an error"},
+        {RankState::Terminated, "Ended by SIGTERM"},
+        {RankState::Died, "Killed, crashed, or running on another host"}}) {
     std::vector<int> ranks;
     for (int rank = 0; rank < std::ssize(explanation.logs->ranks); ++rank) {
-      if (explanation.logs->ranks[rank].fate == fate) ranks.push_back(rank);
+      if (explanation.logs->ranks[rank].state == state) ranks.push_back(rank);
     }
     if (!ranks.empty()) notes.push_back(fmt::format("{}: {}.", words, describe_ranks(ranks)));
   }

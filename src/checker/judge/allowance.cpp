@@ -16,17 +16,17 @@ double finite_distance(const Comparison& comparison) {
 
 double norm_of(const TensorView& tensor) { return compare(tensor, tensor).reference_norm(); }
 
-Noise measure_noise(const TensorView& reference, const TensorView& twin, DType precision) {
-  const Comparison comparison = compare(twin, reference, {.equal_nan = true});
+Noise measure_noise(const TensorView& reference, const TensorView& calibration, DType precision) {
+  const Comparison comparison = compare(calibration, reference, {.equal_nan = true});
   const double floor = unit_roundoff(precision) * comparison.reference_norm();
   if (precision != DType::Float64) {
     return {std::max(finite_distance(comparison), floor), comparison.candidate_norm()};
   }
   const double narrowing = unit_roundoff(DType::Float64) / unit_roundoff(DType::Float32);
-  // What the fp32 twin cannot resolve is noise in fp64 too, where there is no finer run to show it.
+  // What the fp32 calibration run cannot resolve is noise in fp64 too, where there is no finer run
+  // to show it.
   const Noise in_fp32{finite_distance(comparison), comparison.reference_norm()};
-  return {std::max(in_fp32.distance * narrowing, floor),
-          in_fp32.drowns_tensor() ? 0 : in_fp32.norm};
+  return {std::max(in_fp32.distance * narrowing, floor), in_fp32.dominates() ? 0 : in_fp32.norm};
 }
 
 double noise_multiple(int step, int64_t elements) {

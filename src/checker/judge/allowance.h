@@ -16,14 +16,14 @@ struct Noise {
   double norm = 0;
 
   /// Whether there is little in the tensor but rounding, as in the gradient of a key's bias.
-  bool drowns_tensor() const { return !(norm > 4 * distance); }
+  bool dominates() const { return !(norm > 4 * distance); }
 };
 
 /// Over the values that are finite.
 double norm_of(const TensorView& tensor);
 
-/// `twin` is `reference` in float64 or, where `precision` is float64, in float32.
-Noise measure_noise(const TensorView& reference, const TensorView& twin, DType precision);
+/// `calibration` is `reference` in float64 or, where `precision` is float64, in float32.
+Noise measure_noise(const TensorView& reference, const TensorView& calibration, DType precision);
 
 /// How many times its noise a tensor of `elements` may be off in `step`.
 double noise_multiple(int step, int64_t elements);

@@ -10,7 +10,7 @@ namespace rankwise {
 namespace {
 
 /// The gradients of one step.
-struct Sharpness {
+struct StepSummary {
   double greatest_allowance = 0;
   int64_t above_noise = 0;
   int64_t below_noise = 0;
@@ -33,7 +33,7 @@ void add_once(std::vector<std::string>& texts, std::string text) {
 struct Checker::State {
   CheckerOptions options;
   Report report;
-  std::map<int, Sharpness> steps;
+  std::map<int, StepSummary> steps;
   std::vector<std::string> doubts;
   bool reference_is_finite = true;
 };
@@ -50,16 +50,16 @@ void Checker::identical(const Subject& subject, const ShardedTensor& candidate,
 }
 
 void Checker::within_noise(const Subject& subject, const ShardedTensor& candidate,
-                           const TensorView& reference, const TensorView& twin) {
+                           const TensorView& reference, const TensorView& calibration) {
   within_noise(subject, candidate, reference,
-               measure_noise(reference, twin, state_->options.precision));
+               measure_noise(reference, calibration, state_->options.precision));
 }
 
 void Checker::within_noise(const Subject& subject, const ShardedTensor& candidate,
                            const TensorView& reference, const Noise& noise) {
   add(judge(subject, candidate, reference,
             {.allowed = noise_multiple(subject.step, reference.numel()) * noise.distance,
-             .below_noise = noise.drowns_tensor(),
+             .below_noise = noise.dominates(),
              .degrees = state_->options.degrees}));
 }
 
@@ -75,7 +75,7 @@ void Checker::add(Judgement judgement) {
   Report& report = state_->report;
   const Measurement& measurement = judgement.measurement;
   if (measurement.kind == Kind::Gradient) {
-    Sharpness& step = state_->steps[measurement.step];
+    StepSummary& step = state_->steps[measurement.step];
     if (judgement.below_noise) {
       ++step.below_noise;
       step.drowned += measurement.allowed > 0 ? 1 : 0;

@@ -29,10 +29,10 @@ class Checker {
   void identical(const Subject& subject, const ShardedTensor& candidate,
                  const TensorView& reference);
 
-  /// Allows a few times the distance between `reference` and `twin`, which is the reference in
-  /// float64 or, for a float64 run, in float32.
+  /// Allows a few times the distance between `reference` and `calibration`, which is the reference
+  /// in float64 or, for a float64 run, in float32.
   void within_noise(const Subject& subject, const ShardedTensor& candidate,
-                    const TensorView& reference, const TensorView& twin);
+                    const TensorView& reference, const TensorView& calibration);
 
   /// The same, for noise that has been measured already.
   void within_noise(const Subject& subject, const ShardedTensor& candidate,

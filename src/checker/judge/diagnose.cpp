@@ -17,8 +17,8 @@ namespace {
 DType coarser(DType a, DType b) { return unit_roundoff(a) >= unit_roundoff(b) ? a : b; }
 
 /// The relative error that a cause may leave.
-double leeway(const ShardedTensor& candidate, const ShardedTensor& reference,
-              const DiagnosisOptions& options) {
+double relative_tolerance(const ShardedTensor& candidate, const ShardedTensor& reference,
+                          const DiagnosisOptions& options) {
   return std::max(options.allowed, 2 * unit_roundoff(coarser(candidate.dtype, reference.dtype)));
 }
 
@@ -79,7 +79,7 @@ struct Evidence {
   const std::vector<Degree>& degrees;
   Comparison comparison;
   /// Relative. Never above half of the error, or any cause would fit.
-  double leeway;
+  double relative_tolerance;
   /// Not even rounding lies between the two.
   bool is_exact = false;
 };
@@ -141,7 +141,7 @@ std::optional<Diagnosis> test_scaled(const Evidence& evidence) {
   const Comparison& comparison = evidence.comparison;
   const double slope = comparison.slope();
   if (!std::isfinite(slope) || slope == 0) return std::nullopt;
-  const double limit = evidence.leeway * std::abs(slope) * comparison.reference_norm();
+  const double limit = evidence.relative_tolerance * std::abs(slope) * comparison.reference_norm();
   // The sums give the residual too, but only to a few digits: enough to spare most second passes.
   const long double dot = comparison.difference_dot_reference;
   const long double residual =
@@ -150,7 +150,7 @@ std::optional<Diagnosis> test_scaled(const Evidence& evidence) {
       compare(evidence.ours, evidence.theirs, slope).distance() > limit) {
     return std::nullopt;
   }
-  const std::optional<double> exact = as_count(slope, evidence.leeway);
+  const std::optional<double> exact = as_count(slope, evidence.relative_tolerance);
   if (!exact) {
     // Any number is a multiple of any other.
     if (comparison.count == 1) return std::nullopt;
@@ -170,13 +170,15 @@ std::optional<Diagnosis> test_scaled(const Evidence& evidence) {
 }
 
 std::optional<Diagnosis> test_transposed(const Evidence& evidence) {
-  if (!is_transposed(evidence.candidate, evidence.theirs, evidence.leeway)) return std::nullopt;
+  if (!is_transposed(evidence.candidate, evidence.theirs, evidence.relative_tolerance))
+    return std::nullopt;
   return transposition();
 }
 
 std::optional<Diagnosis> test_permuted(const Evidence& evidence) {
   const Comparison& comparison = evidence.comparison;
-  const double allowed = evidence.is_exact ? 0 : evidence.leeway * comparison.reference_norm();
+  const double allowed =
+      evidence.is_exact ? 0 : evidence.relative_tolerance * comparison.reference_norm();
   // Reordering keeps the norm, to which noise adds, and moves elements by more than their last
   // digits.
   const long double growth = comparison.candidate_squares - comparison.reference_squares;
@@ -185,7 +187,7 @@ std::optional<Diagnosis> test_permuted(const Evidence& evidence) {
                           std::abs(growth) <= comparison.difference_squares / 2;
   const double moved = comparison.relative_error() *
                        std::sqrt(static_cast<double>(comparison.count) / (comparison.outside + 1));
-  if (!keeps_norm || moved < std::max(1e-3, 4 * evidence.leeway)) return std::nullopt;
+  if (!keeps_norm || moved < std::max(1e-3, 4 * evidence.relative_tolerance)) return std::nullopt;
   if (auto order = find_block_order(evidence.ours, evidence.theirs, allowed)) {
     return Diagnosis{Cause::Permuted, {}, std::move(*order)};
   }
@@ -216,7 +218,8 @@ std::optional<Diagnosis> test_update(const Evidence& evidence, const TensorView&
   const Tiling start(ShardedTensor::of(before));
   const auto stood_still = [&](const Cell& cell) {
     return compare(evidence.ours, cell, start).outside == 0 &&
-           compare(evidence.ours, cell, evidence.theirs).relative_error() > evidence.leeway;
+           compare(evidence.ours, cell, evidence.theirs).relative_error() >
+               evidence.relative_tolerance;
   };
   const auto& cells = evidence.ours.cells();
   if (compare(evidence.ours, start).outside == 0) {
@@ -233,10 +236,11 @@ std::optional<Diagnosis> test_update(const Evidence& evidence, const TensorView&
   const Tiling our_tiling(ours);
   const Tiling their_tiling(theirs);
   const Comparison change = compare(our_tiling, their_tiling);
-  const double leeway = evidence.leeway * evidence.comparison.reference_norm() /
-                        std::min(change.reference_norm(), change.candidate_norm());
-  return test_scaled(
-      {ours, theirs, our_tiling, their_tiling, evidence.degrees, change, std::min(leeway, 0.25)});
+  const double relative_tolerance = evidence.relative_tolerance *
+                                    evidence.comparison.reference_norm() /
+                                    std::min(change.reference_norm(), change.candidate_norm());
+  return test_scaled({ours, theirs, our_tiling, their_tiling, evidence.degrees, change,
+                      std::min(relative_tolerance, 0.25)});
 }
 
 /// Whether the difference is the same in every row, to within the L2 distance `allowed`.
@@ -280,7 +284,7 @@ std::pair<ShardedTensor, int> with_replicas_as_terms(const ShardedTensor& tensor
 Diagnosis diagnose(const ShardedTensor& candidate, const ShardedTensor& reference,
                    const DiagnosisOptions& options) {
   const Tiling theirs(reference);
-  const double relative = leeway(candidate, reference, options);
+  const double relative = relative_tolerance(candidate, reference, options);
   if (candidate.shape != reference.shape) return diagnose_shape(candidate, theirs, relative);
   const Tiling ours(candidate);
   if (const Cell* gap = ours.gap()) {
@@ -318,7 +322,7 @@ Diagnosis diagnose_replicas(const ShardedTensor& candidate, const ShardedTensor&
   if (total.nonfinite_outside > 0) {
     return {Cause::Nonfinite, {}, "has values that are NaN or infinite"};
   }
-  const double relative = std::min(2 * leeway(candidate, reference, options), 0.25);
+  const double relative = std::min(2 * relative_tolerance(candidate, reference, options), 0.25);
   const auto is_multiple = [&](const Tiling& tensor, double factor) {
     return compare(tensor, theirs, factor).distance() <=
            relative * std::abs(factor) * total.reference_norm();

@@ -17,7 +17,7 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// What comparing each cell and each replica found.
-struct Survey {
+struct ReplicaErrors {
   /// Of each cell's first replica.
   Comparison first;
   /// Of each cell's worst replica.
@@ -30,9 +30,9 @@ struct Survey {
   std::vector<int> pair;
 };
 
-Survey survey(const Tiling& candidate, const TensorView& reference) {
+ReplicaErrors replica_errors(const Tiling& candidate, const TensorView& reference) {
   const Tiling whole(ShardedTensor::of(reference));
-  Survey found;
+  ReplicaErrors found;
   for (const Cell& cell : candidate.cells()) {
     Comparison worst = compare(candidate, cell, whole);
     found.first.merge(worst, cell.origin);
@@ -57,7 +57,8 @@ Survey survey(const Tiling& candidate, const TensorView& reference) {
 }
 
 /// The ranks that hold cells with more than their share of the allowance.
-std::vector<int> ranks_at_fault(const Tiling& candidate, const Survey& found, double allowed) {
+std::vector<int> ranks_at_fault(const Tiling& candidate, const ReplicaErrors& found,
+                                double allowed) {
   std::set<int> ranks;
   for (size_t i = 0; i < candidate.cells().size(); ++i) {
     const Cell& cell = candidate.cells()[i];
@@ -76,7 +77,7 @@ std::vector<int> holders_of(const ShardedTensor& tensor) {
   return {ranks.begin(), ranks.end()};
 }
 
-std::string describe_disagreement(const Survey& found, const Diagnosis& diagnosis) {
+std::string describe_disagreement(const ReplicaErrors& found, const Diagnosis& diagnosis) {
   if (diagnosis.cause == Cause::Nonfinite) return diagnosis.detail;
   const std::vector<int> ranks =
       diagnosis.cause == Cause::Unreduced
@@ -102,7 +103,7 @@ Judgement judge(const Subject& subject, const ShardedTensor& candidate, const Te
     return failure(subject, diagnosis.cause, std::move(diagnosis.detail), holders_of(candidate));
   }
   const Tiling tiling(candidate);
-  const Survey found = survey(tiling, reference);
+  const ReplicaErrors found = replica_errors(tiling, reference);
   const bool has_gap = tiling.gap() != nullptr;
   const bool is_near = found.worst.distance() <= rule.allowed && !has_gap;
   const double error = found.worst.relative_error();

@@ -44,16 +44,16 @@ std::optional<Header> header_of(std::string_view bytes, const std::string& name)
   return header;
 }
 
-Fate fate_of(Ending ending, bool is_alive) {
+RankState state_of(Ending ending, bool is_alive) {
   switch (ending) {
     case Ending::Finished:
-      return Fate::Finished;
+      return RankState::Finished;
     case Ending::Raised:
-      return Fate::Raised;
+      return RankState::Raised;
     case Ending::Terminated:
-      return Fate::Terminated;
+      return RankState::Terminated;
     default:
-      return is_alive ? Fate::Running : Fate::Died;
+      return is_alive ? RankState::Running : RankState::Died;
   }
 }
 
@@ -63,11 +63,11 @@ class Collector {
 
   void add(const Header& header, std::string_view bytes, bool is_alive) {
     grow_to(std::max(header.rank + 1, header.world));
-    RankLog log{.fate = fate_of(header.ending, is_alive), .failed = header.failed};
+    RankLog log{.state = state_of(header.ending, is_alive), .failed = header.failed};
     log.entries.reserve(bytes.size() / sizeof(Entry));
     const bool is_whole = read_volumes(header, bytes, log) && header.stopped == 0;
     if (!is_whole) {
-      log.fate = Fate::Unknown;
+      log.state = RankState::Unknown;
       troubles_[header.stopped != 0                ? "stopped early for lack of space"
                 : bytes.size() < header.file_bytes ? "cut off"
                                                    : "damaged"]

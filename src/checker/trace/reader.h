@@ -10,10 +10,10 @@
 namespace rankwise::collective_log {
 
 /// What became of a rank. `Unknown` if its log is missing or lacks its end.
-enum class Fate { Unknown, Running, Finished, Raised, Terminated, Died };
+enum class RankState { Unknown, Running, Finished, Raised, Terminated, Died };
 
 struct RankLog {
-  Fate fate = Fate::Unknown;
+  RankState state = RankState::Unknown;
   /// Whether calls between its first and its last have been overwritten.
   bool has_gap = false;
   /// When a call first failed, or 0.

@@ -112,15 +112,15 @@ struct Group::State {
     call.rank = info->members[backend->getRank()];
     call.group = info.get();
     call.frames = fmt::format("{}:{}\n", site.file_name(), site.line());
-    const Ticket ticket = announce(call);
+    const TracedCall traced_call = announce(call);
     Pending pending;
     pending.state_ =
         std::make_shared<Pending::State>(Pending::State{info, call.arguments.op, site, backend});
     try {
       pending.state_->attempt(
-          [&] { pending.state_->work = traced_work(post(), ticket, on_device); });
+          [&] { pending.state_->work = traced_work(post(), traced_call, on_device); });
     } catch (...) {
-      ticket.mark(Status::Failed);
+      traced_call.mark(Status::Failed);
       throw;
     }
     return pending;

@@ -15,8 +15,8 @@ namespace {
 
 thread_local bool inside_rank = false;
 
-Failure failure_of(const Seat& seat, const std::string& what, bool in_transport = false) {
-  return {seat.size == 1 ? what : fmt::format("rank {}: {}", seat.rank, what), in_transport};
+Failure failure_of(const RankInfo& info, const std::string& what, bool in_transport = false) {
+  return {info.size == 1 ? what : fmt::format("rank {}: {}", info.rank, what), in_transport};
 }
 
 }  // namespace
@@ -28,28 +28,28 @@ int core_count() {
   return cores;
 }
 
-Outcome SeatedWorld::run(const Body& body) {
+Outcome LaunchedWorld::run(const Body& body) {
   inside_rank = true;
   try {
     // Or torch would later give this thread the count that any other thread set last.
     at::internal::lazy_init_num_threads();
-    at::set_num_threads(std::max(1, core_count() / seat_.local_size));
-    device_ = claim_device(options_.device, seat_.local_rank);
+    at::set_num_threads(std::max(1, core_count() / info_.local_size));
+    device_ = claim_device(options_.device, info_.local_rank);
     std::optional<Trace> trace;
-    if (!options_.trace.empty()) trace.emplace(options_.trace, seat_.rank, seat_.size);
+    if (!options_.trace.empty()) trace.emplace(options_.trace, info_.rank, info_.size);
     return {.result = body(*this)};
   } catch (const PeerError& error) {
-    return {.failure = failure_of(seat_, error.what(), true)};
+    return {.failure = failure_of(info_, error.what(), true)};
   } catch (const c10::Error& error) {
-    return {.failure = failure_of(seat_, error.what_without_backtrace())};
+    return {.failure = failure_of(info_, error.what_without_backtrace())};
   } catch (const std::exception& error) {
-    return {.failure = failure_of(seat_, error.what())};
+    return {.failure = failure_of(info_, error.what())};
   } catch (...) {
-    return {.failure = failure_of(seat_, "threw something that is not a std::exception")};
+    return {.failure = failure_of(info_, "threw something that is not a std::exception")};
   }
 }
 
-int SeatedWorld::local_rank_in(const std::vector<int>& members) const {
+int LaunchedWorld::local_rank_in(const std::vector<int>& members) const {
   return static_cast<int>(std::ranges::find(members, rank()) - members.begin());
 }
 

@@ -12,7 +12,7 @@ namespace rankwise {
 using Body = std::function<std::string(World&)>;
 
 /// A rank's place in a launch.
-struct Seat {
+struct RankInfo {
   int rank;
   int size;
   /// Among the ranks that share this host's cores and devices.
@@ -21,12 +21,12 @@ struct Seat {
 };
 
 /// What every kind of world has in common.
-class SeatedWorld : public World {
+class LaunchedWorld : public World {
  public:
-  SeatedWorld(Seat seat, LaunchOptions options) : seat_(seat), options_(std::move(options)) {}
+  LaunchedWorld(RankInfo info, LaunchOptions options) : info_(info), options_(std::move(options)) {}
 
-  int rank() const override { return seat_.rank; }
-  int size() const override { return seat_.size; }
+  int rank() const override { return info_.rank; }
+  int size() const override { return info_.size; }
   c10::Device device() const override { return device_; }
   Seconds timeout() const override { return options_.timeout; }
 
@@ -39,7 +39,7 @@ class SeatedWorld : public World {
   int local_rank_in(const std::vector<int>& members) const;
 
  private:
-  Seat seat_;
+  RankInfo info_;
   LaunchOptions options_;
   c10::Device device_ = c10::kCPU;
 };

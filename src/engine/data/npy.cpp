@@ -21,13 +21,13 @@ class Header {
     }
   }
 
-  /// The text of a key's value, up to any of `enders`.
-  std::string_view value(std::string_view key, std::string_view enders) const {
+  /// The text of a key's value, up to any of `delimiters`.
+  std::string_view value(std::string_view key, std::string_view delimiters) const {
     const std::string label = fmt::format("'{}':", key);
     const size_t found = text_.find(label);
     if (found == std::string::npos) fail("{} is damaged: its header has no {}", file_, key);
     const std::string_view rest = std::string_view(text_).substr(found + label.size());
-    return rest.substr(0, rest.find_first_of(enders));
+    return rest.substr(0, rest.find_first_of(delimiters));
   }
 
   Shape shape() const {

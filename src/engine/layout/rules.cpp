@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kMostPasses = 1 << 20;
 
-using Objection = std::optional<std::string>;
+using Violation = std::optional<std::string>;
 
 int ranks_of_grid(const Layout& layout, int side) {
   switch (layout.mode) {
@@ -42,7 +42,7 @@ int largest_divisor(int number, int at_most) {
 
 // Each rule reads `l`. If it objects, it also mends `l`, so that the remedy lies near the request.
 
-Objection check_tensor_keys(Layout& l) {
+Violation check_tensor_keys(Layout& l) {
   const Layout asked = l;
   if (l.depth > 1 && l.mode != TensorMode::TwoAndHalfD) {
     l.depth = 1;
@@ -63,7 +63,7 @@ Objection check_tensor_keys(Layout& l) {
   return std::nullopt;
 }
 
-Objection check_heads(Layout& l, const Capacity& model) {
+Violation check_heads(Layout& l, const Capacity& model) {
   const Layout asked = l;
   const int side = grid_side(l);
   if (!model.heads || *model.heads % side == 0) return std::nullopt;
@@ -74,7 +74,7 @@ Objection check_heads(Layout& l, const Capacity& model) {
       asked.tp, *model.heads, side);
 }
 
-Objection check_data_keys(Layout& l, const Capacity& model) {
+Violation check_data_keys(Layout& l, const Capacity& model) {
   const Layout asked = l;
   if (l.ep > 1 && model.experts == 0) {
     l.ep = 1;
@@ -99,7 +99,7 @@ Objection check_data_keys(Layout& l, const Capacity& model) {
   return std::nullopt;
 }
 
-Objection check_layers(Layout& l, const Capacity& model) {
+Violation check_layers(Layout& l, const Capacity& model) {
   if (!model.layers) return std::nullopt;
   const Layout asked = l;
   const int layers = *model.layers;
@@ -119,7 +119,7 @@ Objection check_layers(Layout& l, const Capacity& model) {
   return std::nullopt;
 }
 
-Objection check_schedule(Layout& l) {
+Violation check_schedule(Layout& l) {
   const Layout asked = l;
   const int count = l.microbatch_count();
   if (int64_t{l.pp} * l.chunks * count > kMostPasses) {
@@ -140,13 +140,13 @@ Objection check_schedule(Layout& l) {
   return std::nullopt;
 }
 
-Objection mend_first_fault(Layout& layout, const Capacity& model) {
-  Objection objection = check_tensor_keys(layout);
-  if (!objection) objection = check_heads(layout, model);
-  if (!objection) objection = check_data_keys(layout, model);
-  if (!objection) objection = check_layers(layout, model);
-  if (!objection) objection = check_schedule(layout);
-  return objection;
+Violation fix_first_violation(Layout& layout, const Capacity& model) {
+  Violation violation = check_tensor_keys(layout);
+  if (!violation) violation = check_heads(layout, model);
+  if (!violation) violation = check_data_keys(layout, model);
+  if (!violation) violation = check_layers(layout, model);
+  if (!violation) violation = check_schedule(layout);
+  return violation;
 }
 
 }  // namespace
@@ -158,7 +158,7 @@ int grid_side(const Layout& layout) {
 
 bool works(const Layout& layout, const Capacity& capacity) {
   Layout copy = layout;
-  return !mend_first_fault(copy, capacity);
+  return !fix_first_violation(copy, capacity);
 }
 
 void check_layout(const Layout& layout, const Capacity& capacity) {
@@ -167,11 +167,11 @@ void check_layout(const Layout& layout, const Capacity& capacity) {
     fail("a model of {} layers leaves every stage without layers. Give it at least one a stage.",
          *capacity.layers);
   }
-  const Objection objection = mend_first_fault(nearby, capacity);
-  if (!objection) return;
-  while (mend_first_fault(nearby, capacity)) {
+  const Violation violation = fix_first_violation(nearby, capacity);
+  if (!violation) return;
+  while (fix_first_violation(nearby, capacity)) {
   }
-  fail("the layout {} cannot work: {}. Try {}", layout.text(), *objection, nearby.text());
+  fail("the layout {} cannot work: {}. Try {}", layout.text(), *violation, nearby.text());
 }
 
 }  // namespace rankwise

@@ -9,7 +9,7 @@
 namespace rankwise {
 namespace {
 
-/// The envelope's tag, the count, and for each tensor its dtype, requires_grad, rank and sizes.
+/// The message's tag, the count, and for each tensor its dtype, requires_grad, rank and sizes.
 constexpr int64_t kHeaderWords = 256;
 
 at::Tensor header_of(int tag, const Descriptions& descriptions) {
@@ -38,7 +38,7 @@ Descriptions describe_all(const Tensors& tensors) {
   return descriptions;
 }
 
-void Shipment::wait() {
+void PendingTransfer::wait() {
   for (Pending& message : pending) message.wait();
 }
 
@@ -48,44 +48,44 @@ Boundary::Boundary(Rank& rank) : rank_(rank), stages_(rank.group(rank.mesh().pip
   }
 }
 
-int Boundary::tag_of(const Envelope& envelope) const {
+int Boundary::tag_of(const MessageKey& key) const {
   const int microbatches = rank_.mesh().layout.microbatch_count();
-  return (envelope.part * microbatches + envelope.microbatch) * 2 + static_cast<int>(envelope.pass);
+  return (key.part * microbatches + key.microbatch) * 2 + static_cast<int>(key.pass);
 }
 
-int Boundary::sender_of(const Envelope& envelope) const {
-  return (envelope.part + (envelope.pass == Pass::Forward ? -1 : 1)) % stages_.size();
+int Boundary::sender_of(const MessageKey& key) const {
+  return (key.part + (key.pass == Pass::Forward ? -1 : 1)) % stages_.size();
 }
 
-Shipment Boundary::send(const Envelope& envelope, const Tensors& tensors, bool describe) const {
-  Shipment shipment{.descriptions = describe_all(tensors)};
+PendingTransfer Boundary::send(const MessageKey& key, const Tensors& tensors, bool describe) const {
+  PendingTransfer transfer{.descriptions = describe_all(tensors)};
   if (stages_.size() == 1) {
-    for (const at::Tensor& tensor : tensors) shipment.buffers.push_back(tensor.detach());
-    return shipment;
+    for (const at::Tensor& tensor : tensors) transfer.buffers.push_back(tensor.detach());
+    return transfer;
   }
-  const int tag = tag_of(envelope);
+  const int tag = tag_of(key);
   if (describe) {
-    shipment.buffers.push_back(header_of(tag, shipment.descriptions).to(rank_.device()));
+    transfer.buffers.push_back(header_of(tag, transfer.descriptions).to(rank_.device()));
   }
   for (const at::Tensor& tensor : tensors) {
     const Range mine = share(tensor.numel(), carriers_.size, carriers_.coordinate(rank_.index()));
-    shipment.buffers.push_back(tensor.detach().reshape(-1).narrow(0, mine.begin, mine.size()));
+    transfer.buffers.push_back(tensor.detach().reshape(-1).narrow(0, mine.begin, mine.size()));
   }
-  for (const at::Tensor& buffer : shipment.buffers) {
+  for (const at::Tensor& buffer : transfer.buffers) {
     if (buffer.numel() == 0) continue;
-    shipment.pending.push_back(stages_.start_send(buffer, envelope.part % stages_.size(), tag));
+    transfer.pending.push_back(stages_.start_send(buffer, key.part % stages_.size(), tag));
   }
-  return shipment;
+  return transfer;
 }
 
-Descriptions Boundary::receive_descriptions(const Envelope& envelope) const {
+Descriptions Boundary::receive_descriptions(const MessageKey& key) const {
   auto header = at::empty({kHeaderWords}, at::dtype(at::kLong).device(rank_.device()));
-  stages_.recv(header, sender_of(envelope), tag_of(envelope));
+  stages_.recv(header, sender_of(key), tag_of(key));
   header = header.cpu();
   const auto* next = header.const_data_ptr<int64_t>();
-  if (next[0] != tag_of(envelope)) {
+  if (next[0] != tag_of(key)) {
     fail("stage {} sent message {} where microbatch {} of part {}, message {}, was due",
-         sender_of(envelope), next[0], envelope.microbatch, envelope.part, tag_of(envelope));
+         sender_of(key), next[0], key.microbatch, key.part, tag_of(key));
   }
   Descriptions descriptions(next[1]);
   next += 2;
@@ -97,25 +97,25 @@ Descriptions Boundary::receive_descriptions(const Envelope& envelope) const {
   return descriptions;
 }
 
-Shipment Boundary::receive(const Envelope& envelope, std::optional<Descriptions> known) const {
-  Shipment shipment{.descriptions = known ? std::move(*known) : receive_descriptions(envelope)};
-  for (const Description& description : shipment.descriptions) {
+PendingTransfer Boundary::receive(const MessageKey& key, std::optional<Descriptions> known) const {
+  PendingTransfer transfer{.descriptions = known ? std::move(*known) : receive_descriptions(key)};
+  for (const Description& description : transfer.descriptions) {
     const Range mine = share(element_count(description.shape), carriers_.size,
                              carriers_.coordinate(rank_.index()));
-    const auto& buffer = shipment.buffers.emplace_back(
+    const auto& buffer = transfer.buffers.emplace_back(
         at::empty({mine.size()}, at::dtype(description.dtype).device(rank_.device())));
     if (buffer.numel() == 0) continue;
-    shipment.pending.push_back(stages_.start_recv(buffer, sender_of(envelope), tag_of(envelope)));
+    transfer.pending.push_back(stages_.start_recv(buffer, sender_of(key), tag_of(key)));
   }
-  return shipment;
+  return transfer;
 }
 
-Tensors Boundary::take(Shipment shipment) const {
-  shipment.wait();
+Tensors Boundary::take(PendingTransfer transfer) const {
+  transfer.wait();
   Tensors tensors;
-  for (size_t i = 0; i < shipment.buffers.size(); ++i) {
-    const Description& description = shipment.descriptions[i];
-    at::Tensor whole = shipment.buffers[i];
+  for (size_t i = 0; i < transfer.buffers.size(); ++i) {
+    const Description& description = transfer.descriptions[i];
+    at::Tensor whole = transfer.buffers[i];
     if (stages_.size() > 1 && carriers_.size > 1) {
       whole = rank_.group(carriers_).all_gather(
           whole, share_sizes(element_count(description.shape), carriers_.size));

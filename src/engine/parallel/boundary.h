@@ -22,16 +22,16 @@ using Descriptions = std::vector<Description>;
 Descriptions describe_all(const Tensors& tensors);
 
 /// Which message this is: what `pass` of `microbatch` takes into `part` of the model.
-struct Envelope {
+struct MessageKey {
   Pass pass;
   int part;
   int microbatch;
 
-  auto operator<=>(const Envelope&) const = default;
+  auto operator<=>(const MessageKey&) const = default;
 };
 
 /// Tensors on their way from or to a neighbouring stage.
-struct Shipment {
+struct PendingTransfer {
   Tensors buffers;
   Descriptions descriptions;
   std::vector<Pending> pending;
@@ -45,15 +45,15 @@ class Boundary {
   explicit Boundary(Rank& rank);
 
   /// With `describe`, the tensors' descriptions go first.
-  Shipment send(const Envelope& envelope, const Tensors& tensors, bool describe) const;
-  Shipment receive(const Envelope& envelope, std::optional<Descriptions> known) const;
+  PendingTransfer send(const MessageKey& key, const Tensors& tensors, bool describe) const;
+  PendingTransfer receive(const MessageKey& key, std::optional<Descriptions> known) const;
   /// Waits for what `receive` started.
-  Tensors take(Shipment shipment) const;
+  Tensors take(PendingTransfer transfer) const;
 
  private:
-  int tag_of(const Envelope& envelope) const;
-  int sender_of(const Envelope& envelope) const;
-  Descriptions receive_descriptions(const Envelope& envelope) const;
+  int tag_of(const MessageKey& key) const;
+  int sender_of(const MessageKey& key) const;
+  Descriptions receive_descriptions(const MessageKey& key) const;
 
   Rank& rank_;
   const Group& stages_;

@@ -19,7 +19,7 @@ namespace {
 constexpr int64_t kWindowElements = 1 << 20;
 
 /// A box of one wanted tensor.
-struct Parcel {
+struct PackedShard {
   int64_t index;
   int64_t term;
   Shape origin;
@@ -35,16 +35,16 @@ at::Tensor values_at(const at::Tensor& words, int64_t offset, at::ScalarType typ
   return words.slice(0, offset).view(type).narrow(0, 0, element_count(shape)).view(shape);
 }
 
-/// Each parcel becomes the words: index, term, dtype, origin..., shape..., values...
-at::Tensor pack(const std::vector<Parcel>& parcels) {
+/// Each shard becomes the words: index, term, dtype, origin..., shape..., values...
+at::Tensor pack(const std::vector<PackedShard>& packed_shards) {
   int64_t length = 0;
-  for (const Parcel& parcel : parcels) {
-    length += 3 + 2 * parcel.values.dim() + words_for(parcel.values);
+  for (const PackedShard& packed : packed_shards) {
+    length += 3 + 2 * packed.values.dim() + words_for(packed.values);
   }
   auto words = at::empty({length}, at::kLong);
   auto* const first = words.data_ptr<int64_t>();
   auto* next = first;
-  for (const auto& [index, term, origin, values] : parcels) {
+  for (const auto& [index, term, origin, values] : packed_shards) {
     *next++ = index;
     *next++ = term;
     *next++ = static_cast<int64_t>(values.scalar_type());
@@ -56,8 +56,8 @@ at::Tensor pack(const std::vector<Parcel>& parcels) {
   return words;
 }
 
-std::vector<Parcel> unpack(const at::Tensor& words, const std::vector<Wanted>& wanted) {
-  std::vector<Parcel> parcels;
+std::vector<PackedShard> unpack(const at::Tensor& words, const std::vector<TensorRequest>& wanted) {
+  std::vector<PackedShard> packed_shards;
   const auto* const first = words.const_data_ptr<int64_t>();
   for (const auto* next = first; next < first + words.numel();) {
     const size_t dims = wanted.at(next[0]).shape.size();
@@ -65,36 +65,36 @@ std::vector<Parcel> unpack(const at::Tensor& words, const std::vector<Wanted>& w
     const auto* const shape = origin + dims;
     const auto values = values_at(words, shape + dims - first, static_cast<at::ScalarType>(next[2]),
                                   Shape(shape, shape + dims));
-    parcels.push_back({next[0], next[1], Shape(origin, shape), values});
+    packed_shards.push_back({next[0], next[1], Shape(origin, shape), values});
     next = shape + dims + words_for(values);
   }
-  return parcels;
+  return packed_shards;
 }
 
-void add_parcels(std::vector<Parcel>& parcels, const Holding& holding, int64_t index,
+void add_parcels(std::vector<PackedShard>& packed_shards, const LocalTensor& local, int64_t index,
                  const Shape& whole) {
-  const Shard shard = holding.placement.shard(whole, holding.position);
-  if (holding.values.sizes() != at::IntArrayRef(shard.local_shape())) {
-    fail("{} has shape {} here, but this rank's part of the whole {} is {}",
-         printable(holding.name), holding.values.sizes().vec(), whole, shard.local_shape());
+  const Shard shard = local.placement.shard(whole, local.position);
+  if (local.values.sizes() != at::IntArrayRef(shard.local_shape())) {
+    fail("{} has shape {} here, but this rank's part of the whole {} is {}", printable(local.name),
+         local.values.sizes().vec(), whole, shard.local_shape());
   }
   for (const Box& box : shard.boxes()) {
-    parcels.push_back({index, shard.term, box.origin,
-                       box_of(holding.values.detach(), box.local_origin, box.shape)});
+    packed_shards.push_back({index, shard.term, box.origin,
+                             box_of(local.values.detach(), box.local_origin, box.shape)});
   }
 }
 
-/// On rank 0, every rank's parcels. The gather comes first, so that no rank runs far ahead.
-std::vector<std::vector<Parcel>> deliver(const Group& everyone, c10::Device device,
-                                         std::vector<Parcel> mine,
-                                         const std::vector<Wanted>& wanted) {
-  const auto words = pack(everyone.rank() == 0 ? std::vector<Parcel>{} : mine).to(device);
+/// On rank 0, every rank's shards. The gather comes first, so that no rank runs far ahead.
+std::vector<std::vector<PackedShard>> deliver(const Group& everyone, c10::Device device,
+                                              std::vector<PackedShard> mine,
+                                              const std::vector<TensorRequest>& wanted) {
+  const auto words = pack(everyone.rank() == 0 ? std::vector<PackedShard>{} : mine).to(device);
   const auto lengths = everyone.gather(at::full({1}, words.numel(), words.options()), 0);
   if (everyone.rank() != 0) {
     if (words.numel() > 0) everyone.send(words, 0);
     return {};
   }
-  std::vector<std::vector<Parcel>> by_rank{std::move(mine)};
+  std::vector<std::vector<PackedShard>> by_rank{std::move(mine)};
   for (int rank = 1; rank < everyone.size(); ++rank) {
     const auto theirs = at::empty({lengths[rank].item<int64_t>()}, words.options());
     if (theirs.numel() > 0) everyone.recv(theirs, rank);
@@ -105,23 +105,23 @@ std::vector<std::vector<Parcel>> deliver(const Group& everyone, c10::Device devi
 
 }  // namespace
 
-void collect(const Group& everyone, c10::Device device, const std::vector<Holding>& holdings,
-             const std::vector<Wanted>& wanted,
+void collect(const Group& everyone, c10::Device device, const std::vector<LocalTensor>& locals,
+             const std::vector<TensorRequest>& wanted,
              const std::function<void(size_t, const ShardedTensor&)>& visit) {
   const at::NoGradGuard no_grad;
   std::string encoded;
   nlohmann::json::to_msgpack(wanted, encoded);
   const auto agenda = nlohmann::json::from_msgpack(broadcast_text(everyone, encoded, device))
-                          .get<std::vector<Wanted>>();
-  std::unordered_map<std::string, std::vector<const Holding*>> held;
-  for (const Holding& holding : holdings) held[holding.name].push_back(&holding);
+                          .get<std::vector<TensorRequest>>();
+  std::unordered_map<std::string, std::vector<const LocalTensor*>> held;
+  for (const LocalTensor& local : locals) held[local.name].push_back(&local);
 
   for (int64_t begin = 0, end = 0; begin < std::ssize(agenda); begin = end) {
-    std::vector<Parcel> mine;
+    std::vector<PackedShard> mine;
     std::vector<ShardedTensor> tensors;
     for (int64_t elements = 0; end < std::ssize(agenda) && elements < kWindowElements; ++end) {
       const auto& [name, shape] = agenda[end];
-      for (const Holding* holding : held[name]) add_parcels(mine, *holding, end, shape);
+      for (const LocalTensor* local : held[name]) add_parcels(mine, *local, end, shape);
       tensors.push_back({.shape = shape});
       elements += element_count(shape);
     }

@@ -14,7 +14,7 @@
 namespace rankwise {
 
 /// A rank's part of a named tensor.
-struct Holding {
+struct LocalTensor {
   std::string name;
   Placement placement;
   /// What the placement is evaluated at: the rank, moved along the microbatch axis for activations.
@@ -22,17 +22,17 @@ struct Holding {
   at::Tensor values;
 };
 
-struct Wanted {
+struct TensorRequest {
   std::string name;
   Shape shape;
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Wanted, name, shape)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(TensorRequest, name, shape)
 };
 
-/// Brings all ranks' holdings to rank 0, a few tensors at a time. Only there are `wanted` read and
+/// Brings all ranks' parts to rank 0, a few tensors at a time. Only there are `wanted` read and
 /// `visit(index in wanted, tensor)` called, in order; a tensor that nobody holds has no pieces.
-void collect(const Group& everyone, c10::Device device, const std::vector<Holding>& holdings,
-             const std::vector<Wanted>& wanted,
+void collect(const Group& everyone, c10::Device device, const std::vector<LocalTensor>& locals,
+             const std::vector<TensorRequest>& wanted,
              const std::function<void(size_t, const ShardedTensor&)>& visit);
 
 /// Fills `local`, which holds `shard`, from the pieces of `tensor`.

@@ -13,9 +13,9 @@ namespace rankwise {
 
 /// What `verify` sees of a rank's forward passes.
 struct Probe {
-  std::vector<Holding> activations;
+  std::vector<LocalTensor> activations;
   /// Discrete choices, such as a token's experts, which rounding alone can flip.
-  std::vector<Holding> choices;
+  std::vector<LocalTensor> choices;
   /// Choices that a reference takes over from the run in place of its own.
   std::map<std::string, at::Tensor> imposed;
 };

@@ -32,9 +32,9 @@ class Executor {
     const Microbatch microbatch(state);
     const int part =
         action.chunk * layout_.pp + state.mesh().pipeline.coordinate(batch_.rank.index());
-    const Envelope in{action.pass, part, action.microbatch};
-    const Envelope out{action.pass, part + (action.pass == Pass::Forward ? 1 : -1),
-                       action.microbatch};
+    const MessageKey in{action.pass, part, action.microbatch};
+    const MessageKey out{action.pass, part + (action.pass == Pass::Forward ? 1 : -1),
+                         action.microbatch};
     switch (action.verb) {
       case Verb::Receive:
         inbox_[in] = boundary_.receive(in, expected(in, microbatch));
@@ -66,10 +66,10 @@ class Executor {
 
   bool is_last(int part) const { return part == layout_.pp * layout_.chunks - 1; }
 
-  std::optional<Descriptions> expected(const Envelope& envelope, const Microbatch& microbatch) {
+  std::optional<Descriptions> expected(const MessageKey& key, const Microbatch& microbatch) {
     Descriptions descriptions;
-    if (envelope.pass == Pass::Backward) {
-      for (const auto& output : live_.at({envelope.part, envelope.microbatch}).outputs) {
+    if (key.pass == Pass::Backward) {
+      for (const auto& output : live_.at({key.part, key.microbatch}).outputs) {
         descriptions.push_back({output.sizes().vec(), output.scalar_type()});
       }
       return descriptions;
@@ -81,13 +81,13 @@ class Executor {
     return descriptions;
   }
 
-  Tensors take(const Envelope& envelope) {
-    return boundary_.take(std::move(inbox_.extract(envelope).mapped()));
+  Tensors take(const MessageKey& key) {
+    return boundary_.take(std::move(inbox_.extract(key).mapped()));
   }
 
   /// Holds `outputs` to the shapes that the model gave, since the next stage trusts those.
-  void check_declared(Tensors& outputs, const Envelope& envelope, const Microbatch& microbatch) {
-    const auto declared = expected(envelope, microbatch);
+  void check_declared(Tensors& outputs, const MessageKey& key, const Microbatch& microbatch) {
+    const auto declared = expected(key, microbatch);
     if (!declared) return;
     for (at::Tensor& output : outputs) {
       if (batch_.training && output.is_floating_point() && !output.requires_grad()) {
@@ -100,7 +100,7 @@ class Executor {
     fail(
         "part {} of the model returned the shapes {}, and Model::boundary gives {}, all in the "
         "working dtype. Correct it, or leave it out to have shapes exchanged.",
-        envelope.part, shapes, stage_.model.boundary(microbatch));
+        key.part, shapes, stage_.model.boundary(microbatch));
   }
 
   at::Tensor loss_of(const Tensors& outputs, const Microbatch& microbatch) {
@@ -117,10 +117,10 @@ class Executor {
     return loss;
   }
 
-  Tensors forward(const Envelope& envelope, const Microbatch& microbatch) {
+  Tensors forward(const MessageKey& key, const Microbatch& microbatch) {
     Tensors inputs;
-    if (envelope.part > 0) {
-      inputs = take(envelope);
+    if (key.part > 0) {
+      inputs = take(key);
     } else {
       for (const auto& name : stage_.model.inputs) inputs.push_back(microbatch.local_input(name));
     }
@@ -133,23 +133,22 @@ class Executor {
     }
     call(stage_.hooks.after_forward, microbatch);
 
-    if (is_last(envelope.part)) {
+    if (is_last(key.part)) {
       outputs = {loss_of(outputs, microbatch)};
     } else {
-      check_declared(outputs, envelope, microbatch);
+      check_declared(outputs, key, microbatch);
     }
     if (batch_.training) {
-      live_[{envelope.part, envelope.microbatch}] = {needing_gradients(inputs),
-                                                     needing_gradients(outputs)};
+      live_[{key.part, key.microbatch}] = {needing_gradients(inputs), needing_gradients(outputs)};
     }
     return outputs;
   }
 
-  Tensors backward(const Envelope& envelope, const Microbatch& microbatch) {
-    const Live live = std::move(live_.extract({envelope.part, envelope.microbatch}).mapped());
+  Tensors backward(const MessageKey& key, const Microbatch& microbatch) {
+    const Live live = std::move(live_.extract({key.part, key.microbatch}).mapped());
     Tensors gradients;
-    if (!is_last(envelope.part)) {
-      gradients = take(envelope);
+    if (!is_last(key.part)) {
+      gradients = take(key);
     } else if (live.outputs.empty()) {
       fail("the loss does not depend on any parameter. Compute it from the model's outputs.");
     } else {
@@ -173,11 +172,11 @@ class Executor {
   const Boundary boundary_;
   double loss_weight_;
 
-  std::map<Envelope, Shipment> inbox_;
+  std::map<MessageKey, PendingTransfer> inbox_;
   std::map<std::pair<int, int>, Live> live_;
   /// The last pass's results. Its send comes before the next pass.
   Tensors outbox_;
-  Shipment last_send_;
+  PendingTransfer last_send_;
   at::Tensor loss_;
 };
 

@@ -11,12 +11,12 @@ namespace rankwise {
 namespace {
 
 /// The ids that fall in this rank's part of the vocabulary.
-struct Hits {
+struct LocalIds {
   at::Tensor rows;
   at::Tensor local_ids;
 };
 
-Hits hits_in(const at::Tensor& ids, int64_t vocabulary, Axis axis, int rank) {
+LocalIds local_ids_in(const at::Tensor& ids, int64_t vocabulary, Axis axis, int rank) {
   if (ids.numel() > 0 && ids.max().item<int64_t>() >= vocabulary) {
     fail("the id {} is beyond the vocabulary of {}. Use the tokenizer that belongs to the model.",
          ids.max().item<int64_t>(), vocabulary);
@@ -49,15 +49,16 @@ at::Tensor look_up(const ParameterPtr& table, const at::Tensor& all_ids,
     fail("{} got the id {}. Ids start at 0.", printable(table->name), ids.min().item<int64_t>());
   }
   const Shape rows = state.row_counts().stream;
-  const auto hits_of = [&](const at::Tensor& some) {
-    return hits_in(some, table->shape[0], stream->exchange, rank->index());
+  const auto local_ids_of = [&](const at::Tensor& some) {
+    return local_ids_in(some, table->shape[0], stream->exchange, rank->index());
   };
   return differentiable({table->value}, [&] {
-    const Hits hits = hits_of(ids);
-    const Hits trained = padding_id ? hits_of(ids.masked_fill(ids == *padding_id, -1)) : hits;
+    const LocalIds local_ids = local_ids_of(ids);
+    const LocalIds trained =
+        padding_id ? local_ids_of(ids.masked_fill(ids == *padding_id, -1)) : local_ids;
     const auto weight = GatheredWeight(*rank, *table).value();
     const auto term = weight.new_zeros({ids.numel(), weight.size(1)});
-    term.index_copy_(0, hits.rows, weight.index_select(0, hits.local_ids));
+    term.index_copy_(0, local_ids.rows, weight.index_select(0, local_ids.local_ids));
     return Differentiated{
         {sum_terms(*rank, *stream, rows, term)}, [=](const Tensors& gradients) {
           const auto dy = gather_rows(*rank, *stream, rows, gradients[0]);
@@ -93,12 +94,13 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& labels, int
     group.all_reduce(peak, Reduction::Max);
     const auto [exponentials, row_sums] = shifted_exponentials(scores, peak);
 
-    const Hits hits = hits_in(targets, vocabulary, inner.features, state.rank.index());
-    const auto at_targets = hits.rows * scores.size(1) + hits.local_ids;
+    const LocalIds local_ids =
+        local_ids_in(targets, vocabulary, inner.features, state.rank.index());
+    const auto at_targets = local_ids.rows * scores.size(1) + local_ids.local_ids;
     const auto margins =
-        scores.flatten().index_select(0, at_targets) - peak.index_select(0, hits.rows);
+        scores.flatten().index_select(0, at_targets) - peak.index_select(0, local_ids.rows);
     const auto sums =
-        at::stack({row_sums, at::zeros_like(peak).index_copy_(0, hits.rows, margins)});
+        at::stack({row_sums, at::zeros_like(peak).index_copy_(0, local_ids.rows, margins)});
     group.all_reduce(sums);
 
     const auto counts = targets >= 0;
@@ -111,7 +113,7 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& labels, int
                             const auto weights = counts * gradients[0].to(sums.scalar_type());
                             probabilities.mul_((weights / sums[0]).unsqueeze(1));
                             probabilities.view(-1).index_add_(
-                                0, at_targets, weights.index_select(0, hits.rows), -1);
+                                0, at_targets, weights.index_select(0, local_ids.rows), -1);
                             return Tensors{probabilities.to(type)};
                           }};
   })[0];

@@ -27,16 +27,16 @@ void write_description(const Workload& workload, at::ScalarType dtype, const fs:
 
 void export_model(EngineCore& engine, const Workload& workload, const fs::path& folder) {
   Rank& rank = engine.rank;
-  std::vector<Holding> holdings;
+  std::vector<LocalTensor> locals;
   for (const OptimizerSlot& slot : engine.optimizer.slots()) {
     const Parameter& parameter = *slot.parameter;
     if (!parameter.state_is_led_by(rank.index(), rank.mesh())) continue;
-    holdings.push_back({parameter.name, parameter.state_placement(), rank.index(), slot.master});
+    locals.push_back({parameter.name, parameter.state_placement(), rank.index(), slot.master});
   }
-  if (rank.index() != 0) return collect(rank.everyone(), rank.device(), holdings, {}, {});
+  if (rank.index() != 0) return collect(rank.everyone(), rank.device(), locals, {}, {});
 
   const at::ScalarType dtype = wide_type(engine.options.dtype);
-  std::vector<Wanted> wanted;
+  std::vector<TensorRequest> wanted;
   std::vector<TensorEntry> entries;
   for (const ParameterPtr& parameter : whole_parameters(engine.model)) {
     wanted.push_back({parameter->name, parameter->shape});
@@ -47,7 +47,7 @@ void export_model(EngineCore& engine, const Workload& workload, const fs::path& 
   fs::remove_all(staging);
   fs::create_directories(staging);
   SafetensorsWriter writer(staging / "model.safetensors", entries, {{"format", "pt"}});
-  collect(rank.everyone(), rank.device(), holdings, wanted,
+  collect(rank.everyone(), rank.device(), locals, wanted,
           [&](size_t index, const ShardedTensor& tensor) {
             const auto whole = at::empty(tensor.shape, dtype);
             read_shard(wanted[index].name, tensor, whole_shard(tensor.shape), whole);

@@ -18,9 +18,9 @@ namespace {
 constexpr int kFurtherSamples = 4;
 
 /// The world of a serial run.
-class Alone final : public World {
+class SerialWorld final : public World {
  public:
-  explicit Alone(c10::Device device) : device_(device) {}
+  explicit SerialWorld(c10::Device device) : device_(device) {}
   int rank() const override { return 0; }
   int size() const override { return 1; }
   c10::Device device() const override { return device_; }
@@ -60,13 +60,13 @@ Traced run_once(EngineCore& engine, const Batch& batch,
   return traced;
 }
 
-// One twin is one sample of the noise, which for a scalar or a small tensor is often far too low by
-// chance. So none is taken to be quieter than the median of its kind. The noisiest gradient, which
-// sets the sensitivity, is not affected.
+// One calibration run is one sample of the noise, which for a scalar or a small tensor is often far
+// too low by chance. So none is taken to be quieter than the median of its kind. The noisiest
+// gradient, which sets the sensitivity, is not affected.
 void pool_noise(std::vector<Expectation>& expectations) {
   std::vector<double> relative;
   for (const Expectation& expected : expectations) {
-    if (!expected.noise.drowns_tensor()) {
+    if (!expected.noise.dominates()) {
       relative.push_back(expected.noise.distance / expected.noise.norm);
     }
   }
@@ -81,58 +81,58 @@ void pool_noise(std::vector<Expectation>& expectations) {
 }  // namespace
 
 References::References(const Model& model, const EngineOptions& options, c10::Device device)
-    : alone_(std::make_unique<Alone>(device)),
-      reference_(*alone_, model, serial(options, options.dtype)),
-      twin_(*alone_, model,
-            serial(options, options.dtype == at::kDouble ? at::kFloat : at::kDouble)) {}
+    : world_(std::make_unique<SerialWorld>(device)),
+      reference_(*world_, model, serial(options, options.dtype)),
+      calibration_(*world_, model,
+                   serial(options, options.dtype == at::kDouble ? at::kFloat : at::kDouble)) {}
 
 References::~References() = default;
 
 Expectation References::expect(Kind kind, const std::string& name, const at::Tensor& own,
-                               const at::Tensor& twin) {
+                               const at::Tensor& calibration) {
   return {{static_cast<int>(reference().steps) + 1, kind, name},
           own,
-          measure_noise(view_of(own), view_of(twin), dtype_of(reference().options.dtype))};
+          measure_noise(view_of(own), view_of(calibration), dtype_of(reference().options.dtype))};
 }
 
 Expectation References::expect_buffer(size_t index) {
   const Parameter& own = *reference().parameters[index];
-  return expect(Kind::Weight, own.name, own.value, twin_.core().parameters[index]->value);
+  return expect(Kind::Weight, own.name, own.value, calibration_.core().parameters[index]->value);
 }
 
 Expectations References::run(const Batch& batch) {
   const auto& parameters = reference().parameters;
-  const auto& twins = twin_.core().parameters;
+  const auto& calibration_parameters = calibration_.core().parameters;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    twins[i]->value.detach().copy_(parameters[i]->value.detach());
+    calibration_parameters[i]->value.detach().copy_(parameters[i]->value.detach());
   }
-  Batch rounded = batch;  // the twin must see the inputs as the run does
+  Batch rounded = batch;  // the calibration run must see the inputs as the run does
   for (auto& [name, tensor] : rounded.tensors) {
     if (tensor.is_floating_point()) tensor = tensor.to(reference().options.dtype);
   }
   const at::Generator& generator = at::detail::getDefaultCPUGenerator();
   const auto random_state = generator.get_state();
   const Traced own = run_once(reference(), rounded, choices);
-  const Traced twin = run_once(twin_.core(), rounded, choices);
+  const Traced calibration = run_once(calibration_.core(), rounded, choices);
 
   Expectations expected{.grad_norm = own.grad_norm,
                         .drew_random_numbers = !at::equal(random_state, generator.get_state())};
   std::set<std::string> names;
   for (size_t i = 0; i < own.probe.activations.size(); ++i) {
-    const Holding& activation = own.probe.activations[i];
+    const LocalTensor& activation = own.probe.activations[i];
     if (!names.insert(activation.name).second) {
       fail("two activations are recorded as {}. Give each its own name.",
            printable(activation.name));
     }
     expected.forward.push_back(expect(Kind::Activation, activation.name, activation.values,
-                                      twin.probe.activations.at(i).values));
+                                      calibration.probe.activations.at(i).values));
   }
-  expected.backward.push_back(expect(Kind::Loss, "loss", own.loss, twin.loss));
+  expected.backward.push_back(expect(Kind::Loss, "loss", own.loss, calibration.loss));
   for (size_t i = parameters.size(); i-- > 0;) {
     const Parameter& parameter = *parameters[i];
     if (!parameter.trainable) continue;
-    expected.backward.push_back(
-        expect(Kind::Gradient, parameter.name, parameter.gradient, twins[i]->gradient));
+    expected.backward.push_back(expect(Kind::Gradient, parameter.name, parameter.gradient,
+                                       calibration_parameters[i]->gradient));
   }
   pool_noise(expected.forward);
   pool_noise(expected.backward);
@@ -179,7 +179,7 @@ Expectations References::run_thoroughly(const Batch& batch) {
   // A gradient that is zero on paper can be exactly zero in one order of summing and not in
   // another.
   for (auto& [subject, values, noise] : expected.backward) {
-    if (subject.kind == Kind::Gradient && noise.drowns_tensor()) {
+    if (subject.kind == Kind::Gradient && noise.dominates()) {
       noise.distance = std::max(noise.distance, roundoff * expected.grad_norm);
     }
   }
@@ -188,7 +188,7 @@ Expectations References::run_thoroughly(const Batch& batch) {
 
 void References::finish_step(double grad_norm) {
   reference().finish_step(grad_norm);
-  twin_.core().finish_step(grad_norm);
+  calibration_.core().finish_step(grad_norm);
 }
 
 }  // namespace rankwise

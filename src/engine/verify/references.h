@@ -24,7 +24,8 @@ struct Expectations {
   bool drew_random_numbers = false;
 };
 
-/// Two serial runs of a model: the reference, in the run's dtype, and a twin that shows its noise.
+/// Two serial runs of a model: the reference, in the run's dtype, and a calibration run that shows
+/// its noise.
 class References {
  public:
   References(const Model& model, const EngineOptions& options, c10::Device device);
@@ -44,10 +45,10 @@ class References {
 
  private:
   Expectation expect(Kind kind, const std::string& name, const at::Tensor& own,
-                     const at::Tensor& twin);
+                     const at::Tensor& calibration);
 
-  std::unique_ptr<World> alone_;
-  Engine reference_, twin_;
+  std::unique_ptr<World> world_;
+  Engine reference_, calibration_;
 };
 
 }  // namespace rankwise

@@ -6,7 +6,7 @@
 #include "common/base/fail.h"
 #include "engine/comm/rank.h"
 #include "engine/kernels/precision.h"
-#include "engine/verify/referee.h"
+#include "engine/verify/verifier.h"
 
 namespace rankwise {
 namespace {
@@ -26,26 +26,27 @@ class AllCores {
   int before_ = at::get_num_threads();
 };
 
-/// Runs the layout, and shows rank 0's referee what happens in it. The run's own groups carry
-/// nothing for the referee, so a fault in them cannot corrupt the evidence.
-class Trial {
+/// Runs the layout, and shows rank 0's verifier what happens in it. The run's own groups carry
+/// nothing for the verifier, so a fault in them cannot corrupt the evidence.
+class VerifiedRun {
  public:
-  Trial(World& world, const Model& model, const EngineOptions& options)
+  VerifiedRun(World& world, const Model& model, const EngineOptions& options)
       : engine_(world, model, options),
         run_(engine_.core()),
         me_(world.rank()),
         device_(world.device()) {
     const auto ranks = run_.rank.mesh().world.members(me_);
     if (ranks.size() > 1) {
-      witnesses_ = Group(world.connect("verify", ranks, std::max(kPatience, world.timeout())),
-                         "verify", ranks);
+      verify_group_ = Group(world.connect("verify", ranks, std::max(kPatience, world.timeout())),
+                            "verify", ranks);
     }
-    if (me_ == 0) referee_.emplace(model, options, device_);
+    if (me_ == 0) verifier_.emplace(model, options, device_);
   }
 
   /// Each of these returns whether to go on.
   bool check_initial_weights() {
-    return hear(weights(), [](Referee& referee) { return referee.initial_weights(); });
+    return gather_and_check(weights(),
+                            [](Verifier& verifier) { return verifier.initial_weights(); });
   }
 
   bool check_step(const Batch& batch) {
@@ -55,112 +56,116 @@ class Trial {
     const double norm = run_.finish_gradients();
     if (run_.model.experts > 0) impose_choices(probe, batch);
     const auto seen = passes(std::move(probe), loss, norm);
-    const auto hear_with = [&](auto references) {
-      return hear(seen, [&](Referee& referee) {
+    const auto judge_with = [&](auto references) {
+      return gather_and_check(seen, [&](Verifier& verifier) {
         const AllCores all_cores;
-        return (referee.*references)(batch, norm);
+        return (verifier.*references)(batch, norm);
       });
     };
-    if (!hear_with(&Referee::forward_and_backward)) {
-      if (!referee_says(&Referee::has_doubts) || !hear_with(&Referee::second_opinion)) return false;
+    if (!judge_with(&Verifier::forward_and_backward)) {
+      if (!verifier_says(&Verifier::is_marginal) || !judge_with(&Verifier::resample_noise))
+        return false;
     }
 
     run_.apply(norm);
-    const bool goes_on = hear(state(), [&](Referee& referee) { return referee.update(norm); });
-    if (referee_) referee_->finish_step(norm);
+    const bool goes_on =
+        gather_and_check(state(), [&](Verifier& verifier) { return verifier.update(norm); });
+    if (verifier_) verifier_->finish_step(norm);
     return goes_on;
   }
 
   Report report() {
     const std::string text = broadcast_text(
-        witnesses_, referee_ ? to_full_json(referee_->report()).dump() : "", device_);
+        verify_group_, verifier_ ? to_full_json(verifier_->report()).dump() : "", device_);
     return report_from_json(nlohmann::ordered_json::parse(text));
   }
 
  private:
-  bool hear(const std::vector<Holding>& holdings, const std::function<Agenda(Referee&)>& agenda) {
-    (referee_ ? agenda(*referee_) : Agenda()).hear(witnesses_, device_, holdings);
-    return !referee_says(&Referee::decided);
+  bool gather_and_check(const std::vector<LocalTensor>& locals,
+                        const std::function<PendingChecks(Verifier&)>& checks) {
+    (verifier_ ? checks(*verifier_) : PendingChecks())
+        .gather_and_check(verify_group_, device_, locals);
+    return !verifier_says(&Verifier::decided);
   }
 
-  bool referee_says(bool (Referee::*question)() const) {
-    return sum_over(witnesses_, referee_ && ((*referee_).*question)() ? 1 : 0, device_) > 0;
+  bool verifier_says(bool (Verifier::*question)() const) {
+    return sum_over(verify_group_, verifier_ && ((*verifier_).*question)() ? 1 : 0, device_) > 0;
   }
 
   void impose_choices(const Probe& probe, const Batch& batch) {
-    std::vector<Wanted> own;
+    std::vector<TensorRequest> own;
     own.reserve(probe.choices.size());
-    for (const Holding& choice : probe.choices) {
+    for (const LocalTensor& choice : probe.choices) {
       own.push_back(
           {choice.name, {count_examples(batch) * batch.rows_per_example, choice.values.size(1)}});
     }
-    const auto lists = gather_text(witnesses_, nlohmann::json(own).dump(), device_);
-    hear(probe.choices, [&](Referee& referee) {
-      std::vector<Wanted> all;
+    const auto lists = gather_text(verify_group_, nlohmann::json(own).dump(), device_);
+    gather_and_check(probe.choices, [&](Verifier& verifier) {
+      std::vector<TensorRequest> all;
       for (const std::string& list : lists) {
         for (const auto& choice : nlohmann::json::parse(list)) all.push_back(choice);
       }
-      return referee.choices(all);
+      return verifier.choices(all);
     });
   }
 
-  std::vector<Holding> weights() const {
-    std::vector<Holding> holdings;
-    holdings.reserve(run_.parameters.size());
+  std::vector<LocalTensor> weights() const {
+    std::vector<LocalTensor> locals;
+    locals.reserve(run_.parameters.size());
     for (const ParameterPtr& p : run_.parameters) {
-      holdings.push_back({working_copy(p->name), p->placement, me_, p->value});
+      locals.push_back({working_copy(p->name), p->placement, me_, p->value});
     }
-    return holdings;
+    return locals;
   }
 
-  std::vector<Holding> passes(Probe probe, double loss, double norm) const {
-    std::vector<Holding> holdings = std::move(probe.activations);
-    for (Holding& activation : holdings) {
-      activation.name = docket(Kind::Activation, activation.name);
+  std::vector<LocalTensor> passes(Probe probe, double loss, double norm) const {
+    std::vector<LocalTensor> locals = std::move(probe.activations);
+    for (LocalTensor& activation : locals) {
+      activation.name = key_of(Kind::Activation, activation.name);
     }
     const auto scalar = [&](double value) {
       return at::scalar_tensor(value, wide_type(run_.options.dtype));
     };
-    holdings.push_back({docket(Kind::Loss, "loss"), {}, me_, scalar(loss)});
-    holdings.push_back({docket(Kind::GradNorm, "grad_norm"), {}, me_, scalar(norm)});
+    locals.push_back({key_of(Kind::Loss, "loss"), {}, me_, scalar(loss)});
+    locals.push_back({key_of(Kind::GradNorm, "grad_norm"), {}, me_, scalar(norm)});
     for (const ParameterPtr& p : run_.parameters) {
       if (p->trainable) {
-        holdings.push_back({docket(Kind::Gradient, p->name), p->placement, me_, p->gradient});
+        locals.push_back({key_of(Kind::Gradient, p->name), p->placement, me_, p->gradient});
       }
     }
-    return holdings;
+    return locals;
   }
 
-  std::vector<Holding> state() const {
-    std::vector<Holding> holdings = weights();
+  std::vector<LocalTensor> state() const {
+    std::vector<LocalTensor> locals = weights();
     for (OptimizerSlot& slot : run_.optimizer.slots()) {
       for (const auto& [name, tensor] : slot.tensors()) {
-        holdings.push_back(
-            {docket(Kind::State, name), slot.parameter->state_placement(), me_, tensor});
+        locals.push_back(
+            {key_of(Kind::State, name), slot.parameter->state_placement(), me_, tensor});
       }
     }
-    return holdings;
+    return locals;
   }
 
   Engine engine_;
   EngineCore& run_;
   int me_;
   c10::Device device_;
-  Group witnesses_;
-  std::optional<Referee> referee_;
+  Group verify_group_;
+  std::optional<Verifier> verifier_;
 };
 
 }  // namespace
 
 Report verify_on(World& world, const Model& model, const Batches& batches,
                  const VerifyOptions& options, const StepListener& listener) {
-  Trial trial(world, model, options.engine);
-  bool goes_on = trial.check_initial_weights();
+  VerifiedRun run(world, model, options.engine);
+  bool goes_on = run.check_initial_weights();
   for (int step = 1; goes_on && step <= options.steps; ++step) {
     if (listener && world.rank() == 0) listener(step);
-    goes_on = trial.check_step(batches(step));
+    goes_on = run.check_step(batches(step));
   }
-  return trial.report();
+  return run.report();
 }
 
 Report verify(const Model& model, const Batches& batches, const VerifyOptions& options,

@@ -67,7 +67,7 @@ TEST(Log, OfAnEarlierRunIsLeftOut) {
   Script earlier(3), job(2);
   earlier.all(1);
   job.all(2);
-  // Both were written by this process, so only its birth can tell which is the later.
+  // Both were written by this process, so only its birth can describe_state which is the later.
   fs::copy(earlier.file(2), job.file(2));
   overwrite(job.file(2), offsetof(Header, born) + 7, 0);
   EXPECT_EQ(

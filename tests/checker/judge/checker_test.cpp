@@ -11,13 +11,13 @@ namespace rankwise::test {
 namespace {
 
 const Subject kGradient{1, Kind::Gradient, "w"};
-const TensorView kTwin = normal({12, 12}, 1);
-const TensorView kReference = fp32(kTwin);
+const TensorView kExact = normal({12, 12}, 1);
+const TensorView kReference = fp32(kExact);
 const TensorView kOther = normal({12, 12}, 2);
 
 Report check(const ShardedTensor& candidate) {
   Checker checker({.degrees = {{"the number of ranks", 4}}});
-  checker.within_noise(kGradient, candidate, kReference, kTwin);
+  checker.within_noise(kGradient, candidate, kReference, kExact);
   return checker.report();
 }
 
@@ -31,24 +31,24 @@ Finding root(const TensorView& candidate) { return root(ShardedTensor::of(candid
 
 TEST(Checker, PassesShardsReplicasAndEmptyPieces) {
   const Placement placement{.splits = {{{5, 1}, 0, 1, 3}, {{2, 5}, 1}}};
-  const Report report = check(placed(mix(1, kTwin, 3e-8, kOther), placement, 20));
+  const Report report = check(placed(mix(1, kExact, 3e-8, kOther), placement, 20));
   EXPECT_EQ(report.verdict, Verdict::Equal);
   EXPECT_EQ(report.checked, 1);
   EXPECT_NEAR(report.sensitivity, 4 * std::ldexp(1, -24), 1e-9);
 }
 
 TEST(Checker, SumsPartialTermsOfATensorOfManyBlocks) {
-  const TensorView twin = normal({3, 70001}, 3);
+  const TensorView calibration = normal({3, 70001}, 3);
   Checker checker({});
-  const auto terms = on_ranks({times(0.25, twin), times(0.75, twin)}, true);
-  checker.within_noise(kGradient, terms, fp32(twin), twin);
+  const auto terms = on_ranks({times(0.25, calibration), times(0.75, calibration)}, true);
+  checker.within_noise(kGradient, terms, fp32(calibration), calibration);
   EXPECT_FALSE(checker.diverged());
-  checker.within_noise(kGradient, terms, times(2, twin), times(2, twin));
+  checker.within_noise(kGradient, terms, times(2, calibration), times(2, calibration));
   EXPECT_EQ(checker.report().findings.at(0).factor, 0.5);
 }
 
 TEST(Checker, NamesTheRankThatHoldsTheError) {
-  const auto wrong = fp32(kTwin, [](double x, int64_t i) { return i == 80 ? x + 1e-4 : x; });
+  const auto wrong = fp32(kExact, [](double x, int64_t i) { return i == 80 ? x + 1e-4 : x; });
   const Report report = check(placed(wrong, {.splits = {{{4, 1}, 0}}}, 4));
   EXPECT_EQ(report.findings.at(0).ranks, std::vector{2});
   EXPECT_EQ(report.findings.at(0).cause, Cause::Unknown);
@@ -64,28 +64,29 @@ TEST(Checker, FindsAGapAndAWrongShape) {
 }
 
 TEST(Checker, MatchesAScaleToADegree) {
-  const Finding quarter = root(times(0.25, kTwin));
+  const Finding quarter = root(times(0.25, kExact));
   EXPECT_EQ(quarter.factor, 0.25);
   EXPECT_EQ(quarter.detail, "is 1/4 of the reference, and 4 is the number of ranks");
-  EXPECT_NEAR(root(times(1 + 3e-6, kTwin)).factor.value(), 1 + 3e-6, 1e-7);
+  EXPECT_NEAR(root(times(1 + 3e-6, kExact)).factor.value(), 1 + 3e-6, 1e-7);
 }
 
 TEST(Checker, TellsUnreducedReplicasFromOthersThatDiffer) {
-  const auto a = mix(0.5, kTwin, 0.3, kOther);
-  const auto b = mix(0.5, kTwin, -0.3, kOther);
+  const auto a = mix(0.5, kExact, 0.3, kOther);
+  const auto b = mix(0.5, kExact, -0.3, kOther);
   EXPECT_EQ(
       root(on_ranks({a, b})).detail,
       "differs between ranks 0 and 1, and their sum is the reference: a reduction is missing");
   EXPECT_EQ(root(on_ranks({a, b, a, b})).cause, Cause::Unreduced);
   EXPECT_EQ(root(on_ranks({times(2, a), times(2, b)})).cause, Cause::Unreduced);
-  EXPECT_EQ(root(on_ranks({times(0.3, kTwin), kReference})).cause, Cause::ReplicasDiffer);
-  EXPECT_EQ(root(on_ranks({kReference, mix(1, kTwin, 3e-8, kOther)})).cause, Cause::ReplicasDiffer);
+  EXPECT_EQ(root(on_ranks({times(0.3, kExact), kReference})).cause, Cause::ReplicasDiffer);
+  EXPECT_EQ(root(on_ranks({kReference, mix(1, kExact, 3e-8, kOther)})).cause,
+            Cause::ReplicasDiffer);
 }
 
 TEST(Checker, FindsReorderedValues) {
-  const std::vector<double> values = to_doubles(mix(1, kTwin, 3e-8, kOther));
+  const std::vector<double> values = to_doubles(mix(1, kExact, 3e-8, kOther));
   const auto from = [&](auto position) {
-    return fp32(kTwin, [&](double, int64_t i) { return values[position(i / 12, i % 12)]; });
+    return fp32(kExact, [&](double, int64_t i) { return values[position(i / 12, i % 12)]; });
   };
   EXPECT_EQ(root(from([](auto row, auto column) { return column * 12 + row; })).cause,
             Cause::Transposed);
@@ -98,14 +99,14 @@ TEST(Checker, FindsReorderedValues) {
 }
 
 TEST(Checker, FindsLostPrecisionAndNaN) {
-  const auto coarse = fp32(kTwin, [](double x, int64_t) { return rounded(x, DType::BFloat16); });
+  const auto coarse = fp32(kExact, [](double x, int64_t) { return rounded(x, DType::BFloat16); });
   EXPECT_EQ(root(coarse).detail, "has been rounded to bf16");
-  const auto spoiled = fp32(kTwin, [](double x, int64_t i) { return i == 7 ? NAN : x; });
+  const auto spoiled = fp32(kExact, [](double x, int64_t i) { return i == 7 ? NAN : x; });
   EXPECT_EQ(root(spoiled).cause, Cause::Nonfinite);
   EXPECT_EQ(root(on_ranks({kReference, spoiled})).cause, Cause::Nonfinite);
 
   Checker both({});
-  both.within_noise(kGradient, ShardedTensor::of(spoiled), spoiled, kTwin);
+  both.within_noise(kGradient, ShardedTensor::of(spoiled), spoiled, kExact);
   EXPECT_EQ(both.report().verdict, Verdict::Inconclusive);
 }
 
@@ -126,35 +127,35 @@ TEST(Checker, NeverSaysEqualWhenBluntOrEmpty) {
   for (const double noise : {0.1, 10.0}) {
     Checker checker({});
     checker.within_noise(kGradient, ShardedTensor::of(kReference), kReference,
-                         mix(1, kTwin, noise, kOther));
+                         mix(1, kExact, noise, kOther));
     EXPECT_EQ(checker.report().verdict, Verdict::Inconclusive);
   }
 }
 
 TEST(Checker, LeavesAGradientOfPureRoundingOutOfTheSensitivity) {
   Checker checker({});
-  checker.within_noise(kGradient, ShardedTensor::of(kReference), kReference, kTwin);
-  checker.within_noise(kGradient, ShardedTensor::of(times(1e-9, kOther)), times(1e-9, kTwin),
-                       times(1e-18, kTwin));
+  checker.within_noise(kGradient, ShardedTensor::of(kReference), kReference, kExact);
+  checker.within_noise(kGradient, ShardedTensor::of(times(1e-9, kOther)), times(1e-9, kExact),
+                       times(1e-18, kExact));
   EXPECT_EQ(checker.report().verdict, Verdict::Equal);
   EXPECT_EQ(checker.report().steps.at(0).below_noise, 1);
 }
 
-TEST(Checker, ScalesTheNoiseOfAnFp32TwinForAnFp64Run) {
-  std::vector<double> values = to_doubles(kTwin);
+TEST(Checker, ScalesTheNoiseOfAnFp32CalibrationForAnFp64Run) {
+  std::vector<double> values = to_doubles(kExact);
   Checker checker({.precision = DType::Float64});
-  checker.within_noise(kGradient, ShardedTensor::of(kTwin), kTwin, kReference);
+  checker.within_noise(kGradient, ShardedTensor::of(kExact), kExact, kReference);
   EXPECT_LT(checker.report().sensitivity, 1e-15);
   values[0] += 1e-12;
-  checker.within_noise(kGradient, ShardedTensor::of(view_of_doubles(values, {12, 12})), kTwin,
+  checker.within_noise(kGradient, ShardedTensor::of(view_of_doubles(values, {12, 12})), kExact,
                        kReference);
   EXPECT_TRUE(checker.diverged());
 }
 
 TEST(Render, LeadsWithTheRootAndSurvivesJson) {
   Checker checker({});
-  checker.within_noise({1, Kind::Gradient, "w\x1b\xff"}, ShardedTensor::of(times(2, kTwin)),
-                       kReference, kTwin);
+  checker.within_noise({1, Kind::Gradient, "w\x1b\xff"}, ShardedTensor::of(times(2, kExact)),
+                       kReference, kExact);
   checker.missing({1, Kind::Update, "v"});
   checker.note("a note");
   const Report report = checker.report();

@@ -109,7 +109,7 @@ class Experiment {
     Snapshot seen;
     seen[{Kind::Loss, "loss"}] = at::scalar_tensor(engine.core().run(batches_(1), true, &probe));
     seen[{Kind::GradNorm, "grad_norm"}] = at::scalar_tensor(engine.step().grad_norm);
-    for (const Holding& activation : probe.activations) {
+    for (const LocalTensor& activation : probe.activations) {
       at::Tensor& all = seen[{Kind::Activation, activation.name}];
       all = all.defined() ? at::cat({all, activation.values}) : activation.values;
     }

@@ -112,7 +112,7 @@ Noise Allowances::noise(const Entry& entry) const {
 }
 
 Rule Allowances::rule(const Noise& noise, int64_t elements, double least) const {
-  Rule rule{.below_noise = noise.drowns_tensor(), .degrees = degrees_};
+  Rule rule{.below_noise = noise.dominates(), .degrees = degrees_};
   if (options_.rtol || options_.atol) {
     rule.allowed = options_.rtol.value_or(0) * noise.norm +
                    options_.atol.value_or(0) * std::sqrt(static_cast<double>(elements));

@@ -174,7 +174,7 @@ StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strange
         doubt_about(forward, outcome.judgements, fault, begins_in_forward, has_strangers);
   } else if (forward.twin_drew_others) {
     outcome.doubt = fmt::format(
-        "the calibrating run drew other random numbers than the reference: {}", kNoDropout);
+        "the calibration run drew other random numbers than the reference: {}", kNoDropout);
   }
   return outcome;
 }

@@ -37,9 +37,9 @@ class Children {
     for (size_t rank = 0; rank < pids_.size(); ++rank) reap(rank);
   }
 
-  /// Runs `child`, which must not return, in a new process that holds one end of a lifeline.
+  /// Runs `child`, which must not return, in a new process that holds one end of a control socket.
   void fork(const std::function<void(const Socket&)>& child) {
-    // A process forked by another launch just now would hold the lifeline open after a death.
+    // A process forked by another launch just now would hold the socket open after a death.
     static std::mutex forking;
     std::unique_lock lock(forking);
     auto [ours, theirs] = Socket::pair();
@@ -50,16 +50,16 @@ class Children {
       lock.unlock();
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (getppid() != parent) _exit(1);
-      lifelines_.clear();
+      control_sockets_.clear();
       child(theirs);
     }
     pids_.push_back(pid);
-    lifelines_.push_back(std::move(ours));
+    control_sockets_.push_back(std::move(ours));
   }
 
-  const std::vector<Socket>& lifelines() const { return lifelines_; }
+  const std::vector<Socket>& control_sockets() const { return control_sockets_; }
 
-  std::string obituary(int rank) {
+  std::string exit_reason(int rank) {
     const int status = reap(rank);
     if (!WIFSIGNALED(status)) {
       return fmt::format("rank {} exited early, with status {}", rank, WEXITSTATUS(status));
@@ -79,13 +79,13 @@ class Children {
   }
 
   std::vector<pid_t> pids_;
-  std::vector<Socket> lifelines_;
+  std::vector<Socket> control_sockets_;
 };
 
 /// Reports, and then keeps its connections open for its peers until the launcher ends it.
-[[noreturn]] void report(const Socket& lifeline, const Outcome& outcome) {
+[[noreturn]] void report(const Socket& control_socket, const Outcome& outcome) {
   flush_output();
-  send_outcome(lifeline, outcome);
+  send_outcome(control_socket, outcome);
   while (true) pause();
 }
 
@@ -95,16 +95,16 @@ Outcome launch_processes(int ranks, const LaunchOptions& options, const Body& bo
   // The port is ours from before any rank starts, so nobody else can take it.
   Socket listener = Socket::listen(kLoopback, 0);
   const int port = listener.endpoint().second;
-  const auto run_rank = [&](int rank, const Socket& lifeline) {
+  const auto run_rank = [&](int rank, const Socket& control_socket) {
     try {
       if (rank != 0) listener = {};
       ProcessWorld world({rank, ranks, rank, ranks}, options,
                          open_store(kLoopback, port, std::move(listener), options.timeout),
                          kLoopback);
-      report(lifeline, world.run(body));
+      report(control_socket, world.run(body));
     } catch (const std::exception& error) {
       const auto message = fmt::format("rank {} could not start: {}", rank, error.what());
-      report(lifeline, {.failure = Failure{message}});
+      report(control_socket, {.failure = Failure{message}});
     }
   };
 
@@ -112,12 +112,13 @@ Outcome launch_processes(int ranks, const LaunchOptions& options, const Body& bo
   Children children;
   for (int rank = 0; rank < ranks; ++rank) {
     // The forking thread's OpenMP team was not copied with it; a new thread starts its own.
-    children.fork([&](const Socket& lifeline) noexcept {
-      std::thread(run_rank, rank, std::cref(lifeline)).join();
+    children.fork([&](const Socket& control_socket) noexcept {
+      std::thread(run_rank, rank, std::cref(control_socket)).join();
     });
   }
   listener = {};
-  return supervise(children.lifelines(), [&](int rank) { return children.obituary(rank); });
+  return supervise(children.control_sockets(),
+                   [&](int rank) { return children.exit_reason(rank); });
 }
 
 }  // namespace rankwise

@@ -21,8 +21,8 @@ std::chrono::milliseconds in_milliseconds(Seconds timeout) {
 }
 
 /// Waits for all members, because a backend's own timeout would not say who is missing.
-void call_the_roll(c10d::Store& store, const std::string& name, const std::vector<int>& members,
-                   int rank, Seconds timeout) {
+void wait_for_members(c10d::Store& store, const std::string& name, const std::vector<int>& members,
+                      int rank, Seconds timeout) {
   const auto key = [](int member) { return fmt::format("present/{}", member); };
   store.add(key(rank), 1);
   store.add("present", 1);
@@ -60,7 +60,7 @@ c10::intrusive_ptr<c10d::Backend> ProcessWorld::connect(const std::string& name,
   const auto store =
       c10::make_intrusive<c10d::PrefixStore>(fmt::format("{}/{}", key, count++), store_);
   try {
-    call_the_roll(*store, name, members, rank(), timeout);
+    wait_for_members(*store, name, members, rank(), timeout);
     const int local_rank = local_rank_in(members);
     const auto limit = in_milliseconds(timeout);
     latest =

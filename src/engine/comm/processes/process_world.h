@@ -14,11 +14,11 @@ using StorePtr = c10::intrusive_ptr<c10d::Store>;
 StorePtr open_store(const std::string& host, int port, Socket listener, Seconds timeout);
 
 /// A rank that is a process, whose groups find each other through a store.
-class ProcessWorld : public SeatedWorld {
+class ProcessWorld : public LaunchedWorld {
  public:
   /// `address` is as for `gloo_backend`.
-  ProcessWorld(Seat seat, const LaunchOptions& options, StorePtr store, std::string address)
-      : SeatedWorld(seat, options), store_(std::move(store)), address_(std::move(address)) {}
+  ProcessWorld(RankInfo info, const LaunchOptions& options, StorePtr store, std::string address)
+      : LaunchedWorld(info, options), store_(std::move(store)), address_(std::move(address)) {}
 
   c10::intrusive_ptr<c10d::Backend> connect(const std::string& name,
                                             const std::vector<int>& members,
@@ -27,14 +27,14 @@ class ProcessWorld : public SeatedWorld {
  private:
   /// The latest backend of a name outlives its group. Closing it would fail a peer's last call,
   /// and hide this rank's own error behind that one.
-  struct Namesakes {
+  struct GroupsOfName {
     int count = 0;
     c10::intrusive_ptr<c10d::Backend> latest;
   };
 
   StorePtr store_;
   std::string address_;
-  std::map<std::string, Namesakes> groups_;
+  std::map<std::string, GroupsOfName> groups_;
 };
 
 }  // namespace rankwise

@@ -18,36 +18,38 @@ constexpr std::chrono::milliseconds kGrace{500};
 
 }  // namespace
 
-void send_outcome(const Socket& lifeline, const Outcome& outcome) {
+void send_outcome(const Socket& control_socket, const Outcome& outcome) {
   const auto& failure = outcome.failure;
-  lifeline.send(failure ? (failure->in_transport ? kFailedInTransport : kFailed) + failure->message
-                        : kSucceeded + outcome.result);
+  control_socket.send(failure ? (failure->in_transport ? kFailedInTransport : kFailed) +
+                                    failure->message
+                              : kSucceeded + outcome.result);
 }
 
-std::optional<Outcome> receive_outcome(const Socket& lifeline) {
-  const auto message = lifeline.receive();
+std::optional<Outcome> receive_outcome(const Socket& control_socket) {
+  const auto message = control_socket.receive();
   if (!message || message->empty()) return std::nullopt;
   if (message->front() == kSucceeded) return Outcome{.result = message->substr(1)};
   return Outcome{.failure = Failure{message->substr(1), message->front() == kFailedInTransport}};
 }
 
-Outcome supervise(const std::vector<Socket>& lifelines,
-                  const std::function<std::string(int rank)>& obituary) {
+Outcome supervise(const std::vector<Socket>& control_sockets,
+                  const std::function<std::string(int rank)>& exit_reason) {
   std::vector<pollfd> watched;
-  watched.reserve(lifelines.size());
-  for (const auto& lifeline : lifelines) watched.push_back({lifeline.descriptor(), POLLIN});
+  watched.reserve(control_sockets.size());
+  for (const auto& control_socket : control_sockets)
+    watched.push_back({control_socket.descriptor(), POLLIN});
 
   Outcome verdict;
   Clock::time_point deadline;
-  for (size_t running = lifelines.size(); running > 0;) {
+  for (size_t running = control_sockets.size(); running > 0;) {
     if (verdict.failure && Clock::now() > deadline) break;
     if (poll(watched.data(), watched.size(), verdict.failure ? 20 : -1) <= 0) continue;
     for (int rank = 0; rank < std::ssize(watched); ++rank) {
       if (watched[rank].revents == 0) continue;
       watched[rank].fd = -1;
       --running;
-      auto outcome = receive_outcome(lifelines[rank]);
-      if (!outcome) return {.failure = Failure{obituary(rank), true}};
+      auto outcome = receive_outcome(control_sockets[rank]);
+      if (!outcome) return {.failure = Failure{exit_reason(rank), true}};
       if (!outcome->failure) {
         if (rank == 0) verdict.result = std::move(outcome->result);
       } else if (!outcome->failure->in_transport) {

@@ -8,33 +8,33 @@
 namespace rankwise {
 namespace {
 
-using Kind = Offer::Kind;
+using Kind = Operands::Kind;
 using Tensors = std::vector<at::Tensor>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 class ThreadWork : public c10d::Work {
  public:
-  ThreadWork(std::shared_ptr<Switchboard> switchboard, std::shared_ptr<Meeting> meeting,
+  ThreadWork(std::shared_ptr<Coordinator> coordinator, std::shared_ptr<Collective> collective,
              Seconds timeout)
-      : switchboard_(std::move(switchboard)), meeting_(std::move(meeting)), timeout_(timeout) {}
+      : coordinator_(std::move(coordinator)), meeting_(std::move(collective)), timeout_(timeout) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
-    switchboard_->wait(*meeting_, timeout == kNoTimeout ? timeout_ : Seconds(timeout));
+    coordinator_->wait(*meeting_, timeout == kNoTimeout ? timeout_ : Seconds(timeout));
     return true;
   }
 
  private:
-  std::shared_ptr<Switchboard> switchboard_;
-  std::shared_ptr<Meeting> meeting_;
+  std::shared_ptr<Coordinator> coordinator_;
+  std::shared_ptr<Collective> meeting_;
   Seconds timeout_;
 };
 
 class ThreadBackend : public c10d::Backend {
  public:
-  ThreadBackend(std::shared_ptr<Switchboard> switchboard, int group, int rank, int size,
+  ThreadBackend(std::shared_ptr<Coordinator> coordinator, int group, int rank, int size,
                 Seconds timeout)
       : Backend(rank, size),
-        switchboard_(std::move(switchboard)),
+        coordinator_(std::move(coordinator)),
         group_(group),
         timeout_(timeout) {}
 
@@ -54,9 +54,9 @@ class ThreadBackend : public c10d::Backend {
   }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    Offer offer{.kind = Kind::Broadcast, .root = options.rootRank};
-    (rank_ == options.rootRank ? offer.inputs : offer.outputs) = tensors;
-    return collective(std::move(offer));
+    Operands operands{.kind = Kind::Broadcast, .root = options.rootRank};
+    (rank_ == options.rootRank ? operands.inputs : operands.outputs) = tensors;
+    return collective(std::move(operands));
   }
 
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -83,30 +83,32 @@ class ThreadBackend : public c10d::Backend {
   }
 
  private:
-  WorkPtr collective(Offer offer) { return post({group_}, size_, rank_, std::move(offer)); }
+  WorkPtr collective(Operands operands) {
+    return post({group_}, size_, rank_, std::move(operands));
+  }
 
-  WorkPtr post(const Switchboard::Lane& lane, int seats, int seat, Offer offer) {
-    for (const auto* tensors : {&offer.inputs, &offer.outputs}) {
+  WorkPtr post(const Coordinator::Lane& lane, int members, int member, Operands operands) {
+    for (const auto* tensors : {&operands.inputs, &operands.outputs}) {
       for (const auto& tensor : *tensors) {
         if (!tensor.is_cpu() || !tensor.is_contiguous()) {
           fail("thread ranks exchange only contiguous tensors on the CPU");
         }
       }
     }
-    auto meeting = switchboard_->post(lane, seats, seat, std::move(offer));
-    return c10::make_intrusive<ThreadWork>(switchboard_, std::move(meeting), timeout_);
+    auto collective = coordinator_->post(lane, members, member, std::move(operands));
+    return c10::make_intrusive<ThreadWork>(coordinator_, std::move(collective), timeout_);
   }
 
-  std::shared_ptr<Switchboard> switchboard_;
+  std::shared_ptr<Coordinator> coordinator_;
   int group_;
   Seconds timeout_;
 };
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> thread_backend(std::shared_ptr<Switchboard> switchboard,
+c10::intrusive_ptr<c10d::Backend> thread_backend(std::shared_ptr<Coordinator> coordinator,
                                                  int group, int rank, int size, Seconds timeout) {
-  return c10::make_intrusive<ThreadBackend>(std::move(switchboard), group, rank, size, timeout);
+  return c10::make_intrusive<ThreadBackend>(std::move(coordinator), group, rank, size, timeout);
 }
 
 }  // namespace rankwise

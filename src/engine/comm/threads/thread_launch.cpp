@@ -28,27 +28,27 @@ std::string explanation_of(const std::vector<std::shared_ptr<Writer>>& logs) {
   return text;
 }
 
-class ThreadWorld : public SeatedWorld {
+class ThreadWorld : public LaunchedWorld {
  public:
   ThreadWorld(int rank, int size, const LaunchOptions& options,
-              std::shared_ptr<Switchboard> switchboard)
-      : SeatedWorld({rank, size, rank, size}, options), switchboard_(std::move(switchboard)) {}
+              std::shared_ptr<Coordinator> coordinator)
+      : LaunchedWorld({rank, size, rank, size}, options), coordinator_(std::move(coordinator)) {}
 
   c10::intrusive_ptr<c10d::Backend> connect(const std::string& name,
                                             const std::vector<int>& members,
                                             Seconds timeout) override {
-    return thread_backend(switchboard_, switchboard_->open_group(name, members, rank()),
+    return thread_backend(coordinator_, coordinator_->open_group(name, members, rank()),
                           local_rank_in(members), static_cast<int>(members.size()), timeout);
   }
 
  private:
-  std::shared_ptr<Switchboard> switchboard_;
+  std::shared_ptr<Coordinator> coordinator_;
 };
 
 }  // namespace
 
 Outcome launch_threads(int ranks, const LaunchOptions& options, const Body& body) {
-  const auto switchboard = std::make_shared<Switchboard>(ranks, ranks <= core_count());
+  const auto coordinator = std::make_shared<Coordinator>(ranks, ranks <= core_count());
   std::vector<std::shared_ptr<Writer>> logs(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     logs[rank] = std::make_shared<Writer>(
@@ -57,22 +57,23 @@ Outcome launch_threads(int ranks, const LaunchOptions& options, const Body& body
   std::string result;
   const auto run_rank = [&](int rank) {
     listen_by_thread();
-    const Subscription logging(
-        [&log = logs[rank]](const Call& call, Ticket& ticket) { ticket.enter(log, call); });
-    Outcome outcome = ThreadWorld(rank, ranks, options, switchboard).run(body);
+    const Subscription logging([&log = logs[rank]](const Call& call, TracedCall& traced_call) {
+      traced_call.enter(log, call);
+    });
+    Outcome outcome = ThreadWorld(rank, ranks, options, coordinator).run(body);
     logs[rank]->set_ending(outcome.failure ? Ending::Raised : Ending::Finished);
     if (rank == 0) result = std::move(outcome.result);
-    switchboard->leave(outcome.failure);
+    coordinator->leave(outcome.failure);
   };
   std::vector<std::jthread> threads;
   try {
     for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(run_rank, rank);
   } catch (const std::system_error& error) {
-    switchboard->leave(Failure{fmt::format("cannot start thread {} of {}: {}. Use fewer ranks",
+    coordinator->leave(Failure{fmt::format("cannot start thread {} of {}: {}. Use fewer ranks",
                                            threads.size() + 1, ranks, error.what())});
   }
   threads.clear();
-  auto failure = switchboard->failure();
+  auto failure = coordinator->failure();
   if (failure && failure->in_transport) failure->message += explanation_of(logs);
   return {std::move(result), failure};
 }

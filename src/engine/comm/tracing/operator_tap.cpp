@@ -207,20 +207,20 @@ void tap(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit
   Call call = read_call(*std::ranges::find(kOperators, name, &Operator::name), frame, *group, info);
   const bool on_device = keys.highestBackendKey() != c10::BackendComponent::CPUBit;
   if (on_device) call.tag = 0;  // NCCL ignores it
-  Ticket ticket = announce(call);
+  TracedCall traced_call = announce(call);
 
   const bool blocks = handle.schema().returns().empty();
-  if (blocks) ticket.mark(Status::Waiting);
+  if (blocks) traced_call.mark(Status::Waiting);
   try {
     handle.redispatchBoxed(keys, stack);
   } catch (const std::exception& error) {
-    ticket.mark(is_argument_check(error) && !blocks ? Status::Refused : Status::Failed);
+    traced_call.mark(is_argument_check(error) && !blocks ? Status::Refused : Status::Failed);
     throw;
   }
-  if (blocks) return ticket.mark(Status::Done);
+  if (blocks) return traced_call.mark(Status::Done);
   auto work = stack->back().toCustomClass<c10d::Work>();
-  if (auto traced =
-          traced_work(work, std::move(ticket), on_device, call.peer == collective_log::kAnyRank)) {
+  if (auto traced = traced_work(work, std::move(traced_call), on_device,
+                                call.peer == collective_log::kAnyRank)) {
     stack->back() = std::move(traced);
   }
 }

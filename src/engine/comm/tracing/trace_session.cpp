@@ -79,8 +79,8 @@ class TraceSession::Log : public std::enable_shared_from_this<Log> {
     if (rank && !is_open()) open(*rank, world);
     if (is_open()) resume();
     if (sessions_++ > 0) return;
-    subscription_.emplace([self = shared_from_this()](const Call& call, Ticket& ticket) {
-      self->write(call, ticket);
+    subscription_.emplace([self = shared_from_this()](const Call& call, TracedCall& traced_call) {
+      self->write(call, traced_call);
     });
   }
 
@@ -110,14 +110,14 @@ class TraceSession::Log : public std::enable_shared_from_this<Log> {
     if (!listens_by_thread()) watch_sigterm(writer_.get());
   }
 
-  void write(const Call& call, Ticket& ticket) {
+  void write(const Call& call, TracedCall& traced_call) {
     const std::scoped_lock lock(mutex_);
     if (!is_open()) {
       open(call.rank, 0);
       resume();
     }
     if (call.rank == rank_) {
-      ticket.enter(writer_, call);
+      traced_call.enter(writer_, call);
     } else if (!std::exchange(warned_, true)) {
       fmt::print(stderr, "rankwise: group {} is not traced: it does not list this rank as {}\n",
                  printable(call.group->name), rank_);

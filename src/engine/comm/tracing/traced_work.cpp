@@ -20,42 +20,43 @@ Status status_after(const std::exception_ptr& error) {
 
 class TracedWork : public c10d::Work {
  public:
-  TracedWork(c10::intrusive_ptr<Work> work, Ticket ticket, bool on_device, bool from_any_rank)
+  TracedWork(c10::intrusive_ptr<Work> work, TracedCall traced_call, bool on_device,
+             bool from_any_rank)
       : Work(-1, work->retrieveOpType()),
         work_(std::move(work)),
-        ticket_(std::move(ticket)),
+        traced_call_(std::move(traced_call)),
         on_device_(on_device),
         from_any_rank_(from_any_rank) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
-    ticket_.mark(Status::Waiting);
+    traced_call_.mark(Status::Waiting);
     try {
       const bool completed = work_->wait(timeout);
-      if (completed && from_any_rank_) ticket_.set_source(work_->sourceRank());
-      ticket_.mark(completed && (!on_device_ || work_->isCompleted()) ? Status::Done
-                                                                      : Status::Started);
+      if (completed && from_any_rank_) traced_call_.set_source(work_->sourceRank());
+      traced_call_.mark(completed && (!on_device_ || work_->isCompleted()) ? Status::Done
+                                                                           : Status::Started);
       return completed;
     } catch (...) {
       const auto error = work_->exception();  // none if only this wait timed out
-      ticket_.mark(error ? status_after(error) : Status::Failed);
+      traced_call_.mark(error ? status_after(error) : Status::Failed);
       throw;
     }
   }
 
   c10::intrusive_ptr<Future> getFuture() override {
     auto future = work_->getFuture();
-    ticket_.mark(Status::Promised);
+    traced_call_.mark(Status::Promised);
     if (on_device_) return future;
-    future->addCallback(
-        [ticket = ticket_](Future& done) { ticket.mark(status_after(done.exception_ptr())); },
-        /*uses_future=*/false);
+    future->addCallback([traced_call = traced_call_](
+                            Future& done) { traced_call.mark(status_after(done.exception_ptr())); },
+                        /*uses_future=*/false);
     return future;
   }
 
   /// A rank that polls is waiting too, though it may do other things between polls.
   bool isCompleted() override {
     const bool completed = work_->isCompleted();
-    ticket_.mark(completed ? status_after(work_->exception()) : Status::Promised);
+    traced_call_.mark(completed ? status_after(work_->exception()) : Status::Promised);
     return completed;
   }
 
@@ -73,7 +74,7 @@ class TracedWork : public c10d::Work {
 
  private:
   c10::intrusive_ptr<Work> work_;
-  Ticket ticket_;
+  TracedCall traced_call_;
   bool on_device_;
   bool from_any_rank_;
 };
@@ -86,11 +87,12 @@ bool is_argument_check(const std::exception& error) {
          dynamic_cast<const std::logic_error*>(&error) != nullptr;
 }
 
-c10::intrusive_ptr<c10d::Work> traced_work(c10::intrusive_ptr<c10d::Work> work, Ticket ticket,
-                                           bool on_device, bool from_any_rank) {
-  if (!work && !on_device) ticket.mark(Status::Done);
-  if (!work || ticket.empty()) return work;
-  return c10::make_intrusive<TracedWork>(std::move(work), std::move(ticket), on_device,
+c10::intrusive_ptr<c10d::Work> traced_work(c10::intrusive_ptr<c10d::Work> work,
+                                           TracedCall traced_call, bool on_device,
+                                           bool from_any_rank) {
+  if (!work && !on_device) traced_call.mark(Status::Done);
+  if (!work || traced_call.empty()) return work;
+  return c10::make_intrusive<TracedWork>(std::move(work), std::move(traced_call), on_device,
                                          from_any_rank);
 }
 

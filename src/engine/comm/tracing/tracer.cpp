@@ -5,7 +5,7 @@
 
 namespace rankwise {
 
-struct Subscription::Audience {
+struct Subscription::Listeners {
   std::mutex mutex;
   std::vector<std::shared_ptr<const Listener>> listeners;
 };
@@ -15,12 +15,12 @@ namespace {
 using collective_log::Arguments;
 using collective_log::condensed;
 
-thread_local std::shared_ptr<Subscription::Audience> thread_audience;
+thread_local std::shared_ptr<Subscription::Listeners> thread_listeners;
 
-const std::shared_ptr<Subscription::Audience>& audience() {
+const std::shared_ptr<Subscription::Listeners>& rank_listeners() {
   // Never destroyed: a listener may belong to an interpreter that is gone by then.
-  static const auto* of_process = new auto(std::make_shared<Subscription::Audience>());
-  return thread_audience ? thread_audience : *of_process;
+  static const auto* of_process = new auto(std::make_shared<Subscription::Listeners>());
+  return thread_listeners ? thread_listeners : *of_process;
 }
 
 std::string dtype_name(at::TensorList tensors) {
@@ -36,40 +36,40 @@ std::vector<int64_t> element_counts(at::TensorList tensors) {
 
 }  // namespace
 
-void Ticket::enter(const std::shared_ptr<collective_log::Writer>& log, const Call& call) {
+void TracedCall::enter(const std::shared_ptr<collective_log::Writer>& log, const Call& call) {
   entries_.emplace_back(log, log->begin(call));
 }
 
-void Ticket::mark(Status status) const {
+void TracedCall::mark(Status status) const {
   for (const auto& [log, position] : entries_) log->mark(position, status);
 }
 
-void Ticket::set_source(int local_rank) const {
+void TracedCall::set_source(int local_rank) const {
   for (const auto& [log, position] : entries_) log->set_source(position, local_rank);
 }
 
-Ticket announce(const Call& call) {
-  std::unique_lock lock(audience()->mutex);
-  const auto listeners = audience()->listeners;
+TracedCall announce(const Call& call) {
+  std::unique_lock lock(rank_listeners()->mutex);
+  const auto listeners = rank_listeners()->listeners;
   lock.unlock();
-  Ticket ticket;
-  for (const auto& listener : listeners) (*listener)(call, ticket);
-  return ticket;
+  TracedCall traced_call;
+  for (const auto& listener : listeners) (*listener)(call, traced_call);
+  return traced_call;
 }
 
-void listen_by_thread() { thread_audience = std::make_shared<Subscription::Audience>(); }
+void listen_by_thread() { thread_listeners = std::make_shared<Subscription::Listeners>(); }
 
-bool listens_by_thread() { return thread_audience != nullptr; }
+bool listens_by_thread() { return thread_listeners != nullptr; }
 
 Subscription::Subscription(Listener listener)
-    : audience_(audience()), listener_(std::make_shared<Listener>(std::move(listener))) {
-  const std::scoped_lock lock(audience_->mutex);
-  audience_->listeners.push_back(listener_);
+    : listeners_(rank_listeners()), listener_(std::make_shared<Listener>(std::move(listener))) {
+  const std::scoped_lock lock(listeners_->mutex);
+  listeners_->listeners.push_back(listener_);
 }
 
 Subscription::~Subscription() {
-  const std::scoped_lock lock(audience_->mutex);
-  std::erase(audience_->listeners, listener_);
+  const std::scoped_lock lock(listeners_->mutex);
+  std::erase(listeners_->listeners, listener_);
 }
 
 Arguments arguments_of(std::string op, at::TensorList tensors) {

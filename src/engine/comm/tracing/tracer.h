@@ -15,7 +15,7 @@ using collective_log::Call;
 using collective_log::Status;
 
 /// A call's entries in the logs that hold it. Any thread may update them.
-class Ticket {
+class TracedCall {
  public:
   void enter(const std::shared_ptr<collective_log::Writer>& log, const Call& call);
   void mark(Status status) const;
@@ -27,10 +27,10 @@ class Ticket {
       entries_;
 };
 
-using Listener = std::function<void(const Call&, Ticket&)>;
+using Listener = std::function<void(const Call&, TracedCall&)>;
 
 /// Tells every listener of the calling rank, before the call starts.
-Ticket announce(const Call& call);
+TracedCall announce(const Call& call);
 
 /// Gives the calling thread listeners of its own, in place of the process's: it is a rank.
 void listen_by_thread();
@@ -44,10 +44,10 @@ class Subscription {
   Subscription(const Subscription&) = delete;
   Subscription& operator=(const Subscription&) = delete;
 
-  struct Audience;
+  struct Listeners;
 
  private:
-  std::shared_ptr<Audience> audience_;
+  std::shared_ptr<Listeners> listeners_;
   std::shared_ptr<const Listener> listener_;
 };
 

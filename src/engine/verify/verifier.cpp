@@ -1,4 +1,4 @@
-#include "engine/verify/referee.h"
+#include "engine/verify/verifier.h"
 
 #include <cmath>
 
@@ -24,40 +24,40 @@ CheckerOptions checker_options(const EngineOptions& options) {
 }
 
 /// A tensor this many times over its allowance is wrong whatever the luck.
-constexpr double kBeyondDoubt = 16;
+constexpr double kClearExcess = 16;
 
 /// Whether the weights that layers read are kept apart from those that the optimizer writes.
 bool has_working_copy(const EngineOptions& options) {
   return options.layout.zero_size() > 1 || options.dtype != wide_type(options.dtype);
 }
 
-void take_over(const std::string& name, const ShardedTensor& theirs, const at::Tensor& own) {
+void copy_from_run(const std::string& name, const ShardedTensor& theirs, const at::Tensor& own) {
   read_shard(name, theirs, whole_shard(theirs.shape), own);
 }
 
 }  // namespace
 
-void Agenda::add(std::string name, Shape shape, Handler handler) {
+void PendingChecks::add(std::string name, Shape shape, Handler handler) {
   wanted_.push_back({std::move(name), std::move(shape)});
   handlers_.push_back(std::move(handler));
 }
 
-void Agenda::hear(const Group& everyone, c10::Device device,
-                  const std::vector<Holding>& holdings) const {
-  collect(everyone, device, holdings, wanted_,
+void PendingChecks::gather_and_check(const Group& everyone, c10::Device device,
+                                     const std::vector<LocalTensor>& locals) const {
+  collect(everyone, device, locals, wanted_,
           [&](size_t index, const ShardedTensor& tensor) { handlers_[index](tensor); });
 }
 
-std::string docket(Kind kind, const std::string& name) {
+std::string key_of(Kind kind, const std::string& name) {
   return fmt::format("{} {}", name_of(kind), name);
 }
 
-Referee::Referee(const Model& model, const EngineOptions& options, c10::Device device)
+Verifier::Verifier(const Model& model, const EngineOptions& options, c10::Device device)
     : options_(options), checker_(checker_options(options)), references_(model, options, device) {}
 
-void Referee::demand(Agenda& agenda, const std::string& key, const Subject& subject,
-                     const at::Tensor& like, Agenda::Handler judge) {
-  agenda.add(key, like.sizes().vec(),
+void Verifier::expect(PendingChecks& checks, const std::string& key, const Subject& subject,
+                      const at::Tensor& like, PendingChecks::Handler judge) {
+  checks.add(key, like.sizes().vec(),
              [this, subject, judge = std::move(judge)](const ShardedTensor& tensor) {
                if (!tensor.pieces.empty()) {
                  judge(tensor);
@@ -67,80 +67,81 @@ void Referee::demand(Agenda& agenda, const std::string& key, const Subject& subj
              });
 }
 
-void Referee::demand_near(Agenda& agenda, const Expectation& expected) {
+void Verifier::expect_close(PendingChecks& checks, const Expectation& expected) {
   const auto judge = [this, expected](const ShardedTensor& tensor) {
     const auto& [what, reference, noise] = expected;
     const bool is_root = !decided();
     checker_.within_noise(what, tensor, view_of(reference), noise);
     if (is_root && decided()) {
       const Finding root = checker_.report().findings.front();
-      in_doubt_ = noise.drowns_tensor() ||
-                  (root.error > root.allowed && root.error < kBeyondDoubt * root.allowed);
+      is_marginal_ = noise.dominates() ||
+                     (root.error > root.allowed && root.error < kClearExcess * root.allowed);
     }
     // The norm and the update are replayed on the run's own gradients.
-    if (what.kind == Kind::Gradient && !decided()) take_over(what.name, tensor, reference);
+    if (what.kind == Kind::Gradient && !decided()) copy_from_run(what.name, tensor, reference);
   };
-  demand(agenda, docket(expected.subject.kind, expected.subject.name), expected.subject,
+  expect(checks, key_of(expected.subject.kind, expected.subject.name), expected.subject,
          expected.reference, judge);
 }
 
-void Referee::give_up(std::string reason) {
-  unfair_ = true;
+void Verifier::set_inconclusive(std::string reason) {
+  is_inconclusive_ = true;
   checker_.inconclusive(std::move(reason));
 }
 
-Agenda Referee::initial_weights() {
-  Agenda agenda;
+PendingChecks Verifier::initial_weights() {
+  PendingChecks checks;
   for (const ParameterPtr& parameter : references_.reference().parameters) {
     const Subject weight{0, Kind::Weight, parameter->name};
-    demand(agenda, working_copy(parameter->name), weight, parameter->value,
+    expect(checks, working_copy(parameter->name), weight, parameter->value,
            [=, this](const ShardedTensor& tensor) {
              checker_.identical(weight, tensor, view_of(parameter->value));
            });
   }
-  return agenda;
+  return checks;
 }
 
-Agenda Referee::choices(const std::vector<Wanted>& made) {
+PendingChecks Verifier::choices(const std::vector<TensorRequest>& made) {
   references_.choices.clear();
-  Agenda agenda;
-  for (const Wanted& choice : made) {
+  PendingChecks checks;
+  for (const TensorRequest& choice : made) {
     if (!references_.choices.emplace(choice.name, at::zeros(choice.shape, at::kLong)).second) {
       continue;
     }
-    agenda.add(choice.name, choice.shape, [this, name = choice.name](const ShardedTensor& tensor) {
-      take_over(name, tensor, references_.choices[name]);
+    checks.add(choice.name, choice.shape, [this, name = choice.name](const ShardedTensor& tensor) {
+      copy_from_run(name, tensor, references_.choices[name]);
     });
   }
-  return agenda;
+  return checks;
 }
 
-Agenda Referee::forward_and_backward(const Batch& batch, double grad_norm) {
+PendingChecks Verifier::forward_and_backward(const Batch& batch, double grad_norm) {
   return judge_passes(references_.run(batch), grad_norm);
 }
 
-Agenda Referee::second_opinion(const Batch& batch, double grad_norm) {
+PendingChecks Verifier::resample_noise(const Batch& batch, double grad_norm) {
   checker_.retract(step());
   return judge_passes(references_.run_thoroughly(batch), grad_norm);
 }
 
-Agenda Referee::judge_passes(Expectations expected, double grad_norm) {
-  Agenda agenda;
-  in_doubt_ = false;
+PendingChecks Verifier::judge_passes(Expectations expected, double grad_norm) {
+  PendingChecks checks;
+  is_marginal_ = false;
   const bool is_scaled = options_.dtype == at::kHalf;
   const bool reference_is_finite = std::isfinite(expected.grad_norm);
   if (expected.drew_random_numbers) {
-    give_up(
+    set_inconclusive(
         "the model draws from torch's global random generator, so no two runs agree. Use "
         "rankwise::dropout, or turn that randomness off.");
   } else if (!is_scaled && !reference_is_finite) {
-    give_up(fmt::format("step {}: the serial reference's own gradient is not finite", step()));
+    set_inconclusive(
+        fmt::format("step {}: the serial reference's own gradient is not finite", step()));
   } else if (is_scaled && reference_is_finite != std::isfinite(grad_norm)) {
-    give_up(
+    set_inconclusive(
         fmt::format("step {}: only the {} overflowed at the loss scale. Verify in bf16 or fp32.",
                     step(), reference_is_finite ? "run" : "reference"));
   }
-  if (unfair_) return agenda;
+  if (is_inconclusive_) return checks;
 
   if (!reference_is_finite) {
     checker_.note(fmt::format(
@@ -149,16 +150,16 @@ Agenda Referee::judge_passes(Expectations expected, double grad_norm) {
     expected.backward.resize(1);
   }
   for (const auto* pass : {&expected.forward, &expected.backward}) {
-    for (const Expectation& expectation : *pass) demand_near(agenda, expectation);
+    for (const Expectation& expectation : *pass) expect_close(checks, expectation);
   }
-  if (reference_is_finite) demand_norm(agenda);
+  if (reference_is_finite) expect_norm(checks);
   saw_gradients_ |= reference_is_finite;
-  return agenda;
+  return checks;
 }
 
-void Referee::demand_norm(Agenda& agenda) {
+void Verifier::expect_norm(PendingChecks& checks) {
   const Subject norm{step(), Kind::GradNorm, "grad_norm"};
-  agenda.add(docket(norm.kind, norm.name), {}, [=, this](const ShardedTensor& tensor) {
+  checks.add(key_of(norm.kind, norm.name), {}, [=, this](const ShardedTensor& tensor) {
     if (decided()) return;
     const auto replay =
         at::scalar_tensor(references_.reference().gradients.norm(), wide_type(options_.dtype));
@@ -166,21 +167,21 @@ void Referee::demand_norm(Agenda& agenda) {
   });
 }
 
-Agenda Referee::update(double grad_norm) {
-  Agenda agenda;
+PendingChecks Verifier::update(double grad_norm) {
+  PendingChecks checks;
   auto& slots = references_.reference().optimizer.slots();
   for (OptimizerSlot& slot : slots) {
     const ParameterPtr parameter = slot.parameter;
     if (!parameter->trainable) {
-      // A buffer may change in the forward pass, so the twin shows its noise.
-      demand_near(agenda, references_.expect_buffer(&slot - slots.data()));
+      // A buffer may change in the forward pass, so the calibration run shows its noise.
+      expect_close(checks, references_.expect_buffer(&slot - slots.data()));
       continue;
     }
     for (const auto& entry : slot.tensors()) {
       const at::Tensor own = entry.second;
       const bool is_weight = own.is_same(slot.master);
       const Subject updated{step(), is_weight ? Kind::Update : Kind::State, entry.first};
-      demand(agenda, docket(Kind::State, entry.first), updated, own,
+      expect(checks, key_of(Kind::State, entry.first), updated, own,
              [=, this, &slot](const ShardedTensor& tensor) {
                std::optional<TensorView> before;
                if (is_weight) {  // it comes first, and its moments move with it
@@ -188,22 +189,22 @@ Agenda Referee::update(double grad_norm) {
                  references_.reference().update(slot, grad_norm);
                }
                checker_.replayed(updated, tensor, view_of(own), before);
-               if (!decided()) take_over(updated.name, tensor, own);
+               if (!decided()) copy_from_run(updated.name, tensor, own);
              });
     }
     if (!has_working_copy(options_)) continue;
     const Subject published{step(), Kind::Update, parameter->name};
-    demand(agenda, working_copy(parameter->name), published, slot.master,
+    expect(checks, working_copy(parameter->name), published, slot.master,
            [=, this, &slot](const ShardedTensor& tensor) {
              if (!decided()) {
                checker_.identical(published, tensor, view_of(slot.master.to(options_.dtype)));
              }
            });
   }
-  return agenda;
+  return checks;
 }
 
-Report Referee::report() {
+Report Verifier::report() {
   if (!saw_gradients_ && !decided()) {
     checker_.inconclusive("every step overflowed, so no gradient was compared. Verify more steps.");
   }

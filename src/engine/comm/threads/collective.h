@@ -10,7 +10,7 @@
 namespace rankwise {
 
 /// What one thread rank brings to a collective or a message.
-struct Offer {
+struct Operands {
   enum class Kind {
     Barrier,
     AllReduce,
@@ -28,27 +28,27 @@ struct Offer {
   int64_t root = 0;
 };
 
-/// One collective or message among threads. Once every seat is taken it is cut into slices, which
-/// whoever waits for it takes in turn. So it never needs a rank that is busy elsewhere, and the
-/// result does not depend on who did which slice.
-class Meeting {
+/// One collective or message among threads. Once every member has arrived it is cut into slices,
+/// which whoever waits for it takes in turn. So it never needs a rank that is busy elsewhere, and
+/// the result does not depend on who did which slice.
+class Collective {
  public:
-  enum class Stage { Gathering, Ready, Done };
+  enum class Stage { Pending, Ready, Done };
 
-  explicit Meeting(int seats) : offers_(seats), vacant_(seats) {}
+  explicit Collective(int members) : operands_(members), missing_(members) {}
 
-  bool is_taken(int seat) const { return offers_[seat].has_value(); }
-  /// Returns whether that was the last seat.
-  bool take(int seat, Offer offer);
+  bool has_arrived(int member) const { return operands_[member].has_value(); }
+  /// Returns whether that was the last member.
+  bool record_arrival(int member, Operands operands);
 
-  /// Turns the offers into slices, or returns false if they disagree.
+  /// Turns the operands into slices, or returns false if they disagree.
   bool plan();
   bool is_small() const { return slices_.size() <= 1; }
   /// Does slices until none is unclaimed. Returns true to the one caller that finished the last.
   bool work();
 
-  /// Written under the mutex of the `Switchboard`, which also guards the two members after it.
-  std::atomic<Stage> stage = Stage::Gathering;
+  /// Written under the mutex of the `Coordinator`, which also guards the two members after it.
+  std::atomic<Stage> stage = Stage::Pending;
   std::condition_variable advanced;
   int blocked_ranks = 0;
 
@@ -59,8 +59,8 @@ class Meeting {
     int64_t end;
   };
 
-  std::vector<std::optional<Offer>> offers_;
-  int vacant_;
+  std::vector<std::optional<Operands>> operands_;
+  int missing_;
   std::vector<Transfer> transfers_;
   std::vector<Slice> slices_;
   std::atomic<size_t> claimed_ = 0;

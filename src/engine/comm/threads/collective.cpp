@@ -1,4 +1,4 @@
-#include "engine/comm/threads/meeting.h"
+#include "engine/comm/threads/collective.h"
 
 #include <algorithm>
 
@@ -12,13 +12,13 @@ constexpr int64_t kSliceBytes = 1 << 19;
 constexpr int64_t kLeastSliceElements = 2048;
 
 /// The transfer in which a rank's tensor at `index` of its inputs or outputs takes part.
-size_t transfer_of(Offer::Kind kind, bool is_input, size_t rank, size_t index, size_t ranks) {
+size_t transfer_of(Operands::Kind kind, bool is_input, size_t rank, size_t index, size_t ranks) {
   switch (kind) {
-    case Offer::Kind::AllGather:
+    case Operands::Kind::AllGather:
       return is_input ? rank : index;
-    case Offer::Kind::ReduceScatter:
+    case Operands::Kind::ReduceScatter:
       return is_input ? index : rank;
-    case Offer::Kind::AllToAll:
+    case Operands::Kind::AllToAll:
       return is_input ? rank * ranks + index : index * ranks + rank;
     default:
       return 0;
@@ -38,23 +38,23 @@ bool is_uniform(const Transfer& transfer) {
 
 }  // namespace
 
-bool Meeting::take(int seat, Offer offer) {
-  offers_[seat] = std::move(offer);
-  return --vacant_ == 0;
+bool Collective::record_arrival(int member, Operands operands) {
+  operands_[member] = std::move(operands);
+  return --missing_ == 0;
 }
 
-bool Meeting::plan() {
-  const Offer& first = *offers_[0];
-  for (size_t rank = 0; rank < offers_.size(); ++rank) {
-    Offer& offer = *offers_[rank];
-    if (offer.kind != first.kind || offer.reduction != first.reduction ||
-        offer.root != first.root) {
+bool Collective::plan() {
+  const Operands& first = *operands_[0];
+  for (size_t rank = 0; rank < operands_.size(); ++rank) {
+    Operands& operands = *operands_[rank];
+    if (operands.kind != first.kind || operands.reduction != first.reduction ||
+        operands.root != first.root) {
       return false;
     }
     for (const bool is_input : {true, false}) {
-      auto& tensors = is_input ? offer.inputs : offer.outputs;
+      auto& tensors = is_input ? operands.inputs : operands.outputs;
       for (size_t index = 0; index < tensors.size(); ++index) {
-        const size_t at = transfer_of(first.kind, is_input, rank, index, offers_.size());
+        const size_t at = transfer_of(first.kind, is_input, rank, index, operands_.size());
         if (at >= transfers_.size()) transfers_.resize(at + 1, {.reduction = first.reduction});
         auto& side = is_input ? transfers_[at].sources : transfers_[at].targets;
         side.push_back(std::move(tensors[index]));
@@ -76,8 +76,8 @@ bool Meeting::plan() {
   return true;
 }
 
-bool Meeting::work() {
-  // A meeting without data still has one turn, so that somebody finishes it.
+bool Collective::work() {
+  // A collective without data still has one turn, so that somebody finishes it.
   const size_t turns = std::max<size_t>(slices_.size(), 1);
   for (size_t turn = claimed_++; turn < turns; turn = claimed_++) {
     if (turn < slices_.size()) {

@@ -9,6 +9,9 @@ dependencies:
   - clangxx=22
   - compiler-rt=22
   - lld=22
+  - sysroot_linux-64=2.28
+  - patchelf=0.17
+  - wheel=0
   - cmake=4.4
   - ninja=1.13
   - ccache=4.14
@@ -19,7 +22,6 @@ dependencies:
   - fmt=12.1
   - libhwy=1.4
   - nlohmann_json=3.12
-  - pybind11=3.0
   - tomlplusplus=3.3
   - xxhash=0.8
   - huggingface_hub=1.32

@@ -9,7 +9,7 @@ set(CMAKE_LINK_DEPENDS_NO_SHARED ON)
 # A precompiled header fits only identical flags, so executables are compiled as libraries are.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_COMPILE_OPTIONS_PIE -fPIC)
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd)
 
 find_program(CCACHE ccache)
 if(CCACHE)

@@ -20,6 +20,7 @@ foreach(header nccl.h cuda_runtime.h crt/host_config.h nv/target cublas_v2.h cus
   list(APPEND cuda_includes ${${folder}})
 endforeach()
 
+set(RANKWISE_WITH_CUDA ON)
 target_include_directories(rankwise SYSTEM PRIVATE ${cuda_includes})
 set_source_files_properties(src/engine/comm/cuda.cpp PROPERTIES
   COMPILE_DEFINITIONS USE_C10D_NCCL SKIP_PRECOMPILE_HEADERS ON)

@@ -1,17 +1,22 @@
 find_package(Threads REQUIRED)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/find_torch.py
+  OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 if(NOT TORCH_ROOT)
-  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch: pip install torch==2.14.1, "
+  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch: pip install torch, "
                       "or choose another interpreter with -DPython_EXECUTABLE=PATH")
 endif()
 file(STRINGS ${TORCH_ROOT}/version.py TORCH_VERSION REGEX "^__version__")
 string(REGEX MATCH "[0-9][^+'\"]*" TORCH_VERSION "${TORCH_VERSION}")
 include(${CMAKE_CURRENT_LIST_DIR}/Torch.cmake)
+
+set(RANKWISE_ENGINE ON)
+if(TORCH_VERSION VERSION_LESS 2.11)
+  set(RANKWISE_ENGINE OFF)
+  message(WARNING "The engine needs torch 2.11 or later, and ${TORCH_ROOT} is ${TORCH_VERSION}, "
+                  "so only the checker is built.")
+endif()
 
 # All that is missing is named at once, with its Debian and its conda-forge package.
 macro(need found debian conda)
@@ -21,8 +26,6 @@ macro(need found debian conda)
   endif()
 endmacro()
 
-# One process should have one OpenMP, and PyPI's torch brings its own.
-find_file(OpenMP_gomp_LIBRARY libgomp.so.1 PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH)
 find_package(OpenMP QUIET)
 need(OpenMP_CXX_FOUND libomp-dev llvm-openmp)
 find_package(CLI11 QUIET)
@@ -38,11 +41,6 @@ need(XXHASH_INCLUDE_DIR libxxhash-dev xxhash)
 # torch's headers include fmt, so its own copy comes first.
 find_path(FMT_INCLUDE_DIR fmt/format.h HINTS ${TORCH_INCLUDE_DIR})
 need(FMT_INCLUDE_DIR libfmt-dev fmt)
-if(RANKWISE_PYTHON)
-  need(Python_Development.Module_FOUND python3-dev python)
-  find_path(PYBIND11_INCLUDE_DIR pybind11/pybind11.h PATHS ${TORCH_INCLUDE_DIR} NO_DEFAULT_PATH)
-  need(PYBIND11_INCLUDE_DIR pybind11-dev pybind11)
-endif()
 if(RANKWISE_TESTS)
   find_package(GTest QUIET)
   need(GTest_FOUND libgtest-dev gtest)
@@ -62,7 +60,7 @@ target_include_directories(rankwise_private SYSTEM INTERFACE
 target_compile_definitions(rankwise_private INTERFACE
   XXH_INLINE_ALL RANKWISE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rankwise_private INTERFACE
-  hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX Threads::Threads)
+  hwy::hwy nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 # Compiling fmt into every file is slow, so link it where it comes with its headers.
 find_library(FMT_LIBRARY fmt PATHS ${FMT_INCLUDE_DIR}/../lib NO_DEFAULT_PATH)

@@ -19,24 +19,41 @@ function(rankwise_internal target)
   endif()
 endfunction()
 
-function(rankwise_library target folders headers)
+function(rankwise_sources target folders headers)
   list(TRANSFORM folders REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0/*.cpp")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
-  add_library(${target} SHARED ${sources})
+  target_sources(${target} PRIVATE ${sources})
   set_target_properties(${target} PROPERTIES DEFINE_SYMBOL "")
-  target_include_directories(${target} PUBLIC
-    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-  target_compile_features(${target} PUBLIC cxx_std_20)
   target_precompile_headers(${target} PRIVATE ${headers})
   rankwise_internal(${target})
 endfunction()
 
-rankwise_library(rankwise_core "common;checker" "${core_headers}")
-rankwise_library(rankwise "${engine_folders}" "${torch_headers}")
+# Python's library takes these objects too.
+add_library(rankwise_objects OBJECT)
+rankwise_sources(rankwise_objects "common;checker" "${core_headers}")
+
+add_library(rankwise_core SHARED $<TARGET_OBJECTS:rankwise_objects>)
+target_include_directories(rankwise_core PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_compile_features(rankwise_core PUBLIC cxx_std_20)
+rankwise_internal(rankwise_core)
+
+if(NOT RANKWISE_ENGINE)
+  return()
+endif()
+add_library(rankwise SHARED)
+rankwise_sources(rankwise "${engine_folders}" "${torch_headers}")
 target_link_libraries(rankwise PUBLIC rankwise_core rankwise_torch)
 
-# The library carries its Python step as text, so that it works wherever it is installed.
+# The library carries its Python steps as text, so that it works wherever it is installed.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/engine/data/hub.py)
 file(READ ${PROJECT_SOURCE_DIR}/src/engine/data/hub.py hub_script)
-configure_file(cmake/hub_script.h.in include/generated/hub_script.h @ONLY)
-set_property(SOURCE src/engine/data/hub.cpp PROPERTY INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/include)
+if(NOT SKBUILD) # a wheel's command names its own interpreter
+  set(build_python ${Python_EXECUTABLE})
+endif()
+configure_file(src/engine/data/hub_script.h.in include/generated/hub_script.h @ONLY)
+set_property(SOURCE src/engine/data/python_step.cpp src/engine/data/tokenizer.cpp
+  PROPERTY INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/include)
+
+include(${CMAKE_CURRENT_LIST_DIR}/Gloo.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)

@@ -1,15 +1,16 @@
-# The module rankwise._core, and an importable package around it in the build folder.
-find_library(TORCH_PYTHON_LIBRARY torch_python PATHS ${TORCH_LIBRARY_DIR} NO_DEFAULT_PATH REQUIRED)
+# The library behind rankwise._core, and an importable package around it in the build folder.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/rankwise)
 
-# pybind11 comes from beside torch's headers: only the one that torch was built with sees its types.
+# It exports only its C functions, so it shares no C++ symbol with the torch beside it.
 file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cpp)
-Python_add_library(rankwise_python MODULE WITH_SOABI ${bindings})
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map)
+add_library(rankwise_python MODULE ${bindings} $<TARGET_OBJECTS:rankwise_objects>)
 set_target_properties(rankwise_python PROPERTIES
-  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} DEFINE_SYMBOL ""
-  INSTALL_RPATH $ORIGIN/lib)
-target_link_libraries(rankwise_python PRIVATE rankwise ${TORCH_PYTHON_LIBRARY})
-rankwise_internal(rankwise_python PCH rankwise)
+  LIBRARY_OUTPUT_DIRECTORY ${package}/lib DEFINE_SYMBOL "" LINK_DEPENDS ${exports}
+  INSTALL_RPATH "${rpath}")
+target_link_options(rankwise_python PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined
+  "$<$<BOOL:${RANKWISE_PORTABLE}>:-static-libstdc++;-static-libgcc>")
+rankwise_internal(rankwise_python PCH rankwise_objects)
 
 # Links rather than copies, so that an edit needs no build.
 file(GLOB_RECURSE links ${package}/*.py ${package}/*.pyi)
@@ -18,7 +19,7 @@ foreach(link IN LISTS links)
     file(REMOVE ${link})
   endif()
 endforeach()
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.py *.pyi *.typed)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.py *.typed)
 foreach(source IN LISTS sources)
   set(link ${CMAKE_CURRENT_BINARY_DIR}/${source})
   file(REAL_PATH ${source} source)
@@ -32,11 +33,14 @@ foreach(source IN LISTS sources)
   file(MAKE_DIRECTORY ${folder})
   file(CREATE_LINK ${source} ${link} SYMBOLIC)
 endforeach()
-file(GENERATE OUTPUT ${package}/torch_version.txt CONTENT ${TORCH_VERSION})
 
 if(SKBUILD)
-  install(TARGETS rankwise_python LIBRARY DESTINATION . COMPONENT python)
-  install(FILES ${package}/torch_version.txt DESTINATION . COMPONENT python)
-  install(FILES pytest_rankwise.py rankwise_command.py
-    DESTINATION ${SKBUILD_PLATLIB_DIR} COMPONENT python)
+  install(TARGETS rankwise_python LIBRARY DESTINATION lib COMPONENT python)
+  install(FILES pytest_rankwise.py DESTINATION ${SKBUILD_PLATLIB_DIR} COMPONENT python)
+endif()
+if(SKBUILD AND RANKWISE_ENGINE)
+  # What rankwise/_command.py checks before it starts the engine.
+  file(GENERATE OUTPUT engine.json
+    CONTENT "{\"torch\": \"${TORCH_VERSION}\", \"cuda\": $<BOOL:${RANKWISE_WITH_CUDA}>}\n")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/engine.json DESTINATION . COMPONENT python)
 endif()

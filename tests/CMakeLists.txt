@@ -15,7 +15,7 @@ target_precompile_headers(test_support PRIVATE ${torch_headers} <gtest/gtest.h>)
 rankwise_internal(test_support)
 
 add_custom_target(cpp_tests)
-add_custom_target(precompiled_headers DEPENDS rankwise test_support)
+add_custom_target(precompiled_headers DEPENDS rankwise_objects rankwise test_support)
 set_target_properties(test_support PROPERTIES EXCLUDE_FROM_ALL ON)
 
 file(GLOB tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*/*_test.cpp)

@@ -1,45 +1,52 @@
-#include "bindings.h"
+#include "abi.h"
 #include "checker/diff/recordings.h"
 #include "checker/recording/recording.h"
 #include "checker/report/render.h"
 #include "common/files/json_file.h"
-#include "engine/tensors/tensor_view.h"
 
-namespace rankwise {
-namespace {
+namespace rankwise::abi {
 
-namespace fs = std::filesystem;
-using recording::Ending;
 using recording::RecordingWriter;
-using Texts = std::vector<std::string>;
 
-void add(RecordingWriter& writer, const std::string& line, const at::Tensor& tensor) {
-  writer.add(parse_json(line, "a recorded tensor's description"), view_of(tensor));
+extern "C" {
+
+Reply rankwise_recording_open(const char* folder, int rank, int world, bool filtered) {
+  return guarded(
+      [&] { return Reply{.handle = new RecordingWriter(folder, rank, world, filtered)}; });
 }
 
-/// The report as JSON and as text.
-std::pair<std::string, std::string> diff(const fs::path& reference, const fs::path& candidate,
-                                         const std::optional<fs::path>& calibrate,
-                                         const Texts& ignore, const Texts& place) {
-  const Report report =
-      diff_recordings(reference, candidate,
-                      {.calibrate = calibrate.value_or(""), .ignore = ignore, .place = place});
-  return {to_json(report).dump(), to_text(report)};
+Reply rankwise_recording_add(RecordingWriter* writer, const char* line, const Tensor* tensor) {
+  return guarded([&] {
+    writer->add(parse_json(line, "a recorded tensor's description"), tensor->values().view);
+  });
 }
 
-const Bindings kRecord([](py::module_& module) {
-  py::enum_<Ending>(module, "Ending")
-      .value("FAILED", Ending::Failed)
-      .value("FINISHED", Ending::Finished)
-      .value("LIMIT", Ending::Limit);
-  py::class_<RecordingWriter>(module, "RecordingWriter")
-      .def(py::init<const fs::path&, int, int, bool>())
-      .def("add", &add)
-      .def("flush", &RecordingWriter::flush)
-      .def("finish_step", &RecordingWriter::finish_step)
-      .def("end", &RecordingWriter::end);
-  module.def("diff_recordings", &diff, py::call_guard<py::gil_scoped_release>());
-});
+Reply rankwise_recording_flush(RecordingWriter* writer) {
+  return guarded([&] { writer->flush(); });
+}
 
-}  // namespace
-}  // namespace rankwise
+Reply rankwise_recording_finish_step(RecordingWriter* writer, int step) {
+  return guarded([&] { writer->finish_step(step); });
+}
+
+Reply rankwise_recording_end(RecordingWriter* writer, int ending, const char* reason) {
+  return guarded([&] { writer->end(static_cast<recording::Ending>(ending), reason); });
+}
+
+Reply rankwise_recording_free(RecordingWriter* writer) {
+  return guarded([&] { delete writer; });
+}
+
+/// [the report, its text]
+Reply rankwise_diff_recordings(const char* reference, const char* candidate, const char* calibrate,
+                               const char* options) {
+  return guarded([&] {
+    const auto given = nlohmann::json::parse(options);
+    const Report report = diff_recordings(
+        reference, candidate,
+        {.calibrate = calibrate, .ignore = given.at("ignore"), .place = given.at("place")});
+    return json_reply({to_json(report), to_text(report)});
+  });
+}
+}
+}  // namespace rankwise::abi

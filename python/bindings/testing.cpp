@@ -1,24 +1,60 @@
-#include "bindings.h"
-#include "engine/testing/values.h"
+#include "abi.h"
+#include "checker/assertions/nested.h"
 
-namespace rankwise {
-namespace {
+namespace rankwise::abi {
 
-std::optional<std::string> mismatch(const at::Tensor& actual, const at::Tensor& expected,
-                                    std::optional<double> rtol, std::optional<double> atol,
-                                    bool equal_nan) {
-  return test::mismatch(
-      actual, expected,
-      test::tolerance_for(actual.scalar_type(), expected.scalar_type(), rtol, atol, equal_nan));
+using nlohmann::json;
+
+extern "C" {
+
+/// No text if they agree. Without `has_tolerance`, their dtypes decide.
+Reply rankwise_mismatch(const Tensor* actual, const Tensor* expected, bool has_tolerance,
+                        double rtol, double atol, bool equal_nan) {
+  return guarded([&] {
+    const auto a = actual->values();
+    const auto b = expected->values();
+    const auto given = [&](double value) {
+      return has_tolerance ? std::optional(value) : std::nullopt;
+    };
+    const auto difference =
+        mismatch(a, b, tolerance_for(a, b, given(rtol), given(atol), equal_nan));
+    return difference ? text_reply(*difference) : Reply{};
+  });
 }
 
-const Bindings kTesting([](py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> unlocked;
-  module.def("mismatch", &mismatch, unlocked);
-  module.def("fingerprint", &test::fingerprint, unlocked);
-  module.def("odd_ones_out", &test::odd_ones_out);
-  module.def("listed", &test::listed);
-});
+/// `table` lists [kind, is_sequence, [[key, step, node], ...]], or null for a leaf. The reply lists
+/// [path, actual, expected, difference or null].
+Reply rankwise_pair_leaves(const char* table, const char* path, int actual, int expected) {
+  return guarded([&] {
+    std::vector<test::Node> nodes;
+    for (const json& row : json::parse(table)) {
+      test::Node& node = nodes.emplace_back();
+      if (row.is_null()) continue;
+      node = {row.at(0), row.at(1)};
+      for (const json& child : row.at(2))
+        node.children.push_back({child.at(0), child.at(1), child.at(2)});
+    }
+    json pairs = json::array();
+    for (const auto& pair : pair_leaves(nodes, {path, actual, expected})) {
+      pairs.push_back({pair.path, pair.actual, pair.expected,
+                       pair.difference ? json(*pair.difference) : json()});
+    }
+    return json_reply(pairs);
+  });
+}
 
-}  // namespace
-}  // namespace rankwise
+Reply rankwise_fingerprint(const Tensor* tensor) {
+  return guarded([&] { return text_reply(fingerprint(tensor->values())); });
+}
+
+Reply rankwise_odd_ones_out(const char* fingerprints, const char* ranks) {
+  return guarded([&] {
+    return json_reply(test::odd_ones_out(json::parse(fingerprints), json::parse(ranks)));
+  });
+}
+
+Reply rankwise_listed(const char* failures) {
+  return guarded([&] { return text_reply(test::listed(json::parse(failures))); });
+}
+}
+}  // namespace rankwise::abi

@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from rankwise import _torch
 from rankwise._core import Error
 
 Result = TypeVar("Result")
@@ -219,7 +220,7 @@ def _start_method(function: Callable[[], Any]) -> Any:
 def _obstacle_to_fork() -> str | None:
     if dist.is_initialized():
         return "this process is in a process group"
-    if torch.accelerator.current_accelerator() is not None:
+    if _torch.accelerator() is not None:
         # Only a child can tell whether the driver or autograd's device threads have been started.
         probe = _start(multiprocessing.get_context("fork"), _exit_with_fork_damage)
         probe.join()
@@ -233,9 +234,9 @@ def _exit_with_fork_damage() -> None:
     try:
         with torch.inference_mode(False):
             torch.autograd.backward(torch.ones((), requires_grad=True, device="cpu"))
-        devices = torch.get_device_module(torch.accelerator.current_accelerator())
+        devices = torch.get_device_module(_torch.accelerator())
         # A CUDA build calls the fork bad once anything has asked for a GPU, even if there is none.
-        damaged = devices._is_in_bad_fork() and devices.device_count() > 0
+        damaged = _torch.is_in_bad_fork(devices) and devices.device_count() > 0
     finally:
         os._exit(int(damaged))
 

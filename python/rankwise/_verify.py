@@ -1,8 +1,6 @@
 """Checks a training function on several ranks against the same function on one."""
 
 import contextlib
-import importlib
-import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,9 +10,10 @@ from typing import Any
 
 import torch
 
+from rankwise import _torch
 from rankwise._core import diff_recordings
 from rankwise._record import DEFAULT_STEPS, record
-from rankwise._record_variants import in_float64, without_dropout
+from rankwise._record.variants import in_float64, without_dropout
 from rankwise._spawn import run_on_ranks
 
 
@@ -69,8 +68,7 @@ def verify(
     to float64. Every run has a Gloo process group, and starts from torch's seed 0. `ignore` and
     `place` are as for `rankwise diff`. `keep` is a folder in which to leave the recordings.
     """
-    # Optimizers import this when first used, which would take each rank seconds.
-    importlib.import_module("torch._dynamo")
+    _torch.import_compiler()
     with contextlib.ExitStack() as stack:
         folder = Path(keep or stack.enter_context(tempfile.TemporaryDirectory(prefix="rankwise-")))
         serial, exact, parallel = folder / "serial", folder / "exact", folder / "parallel"
@@ -87,8 +85,7 @@ def compare(
     ignore: Sequence[str] = (),
     place: Sequence[str] = (),
 ) -> Report:
-    as_json, text = diff_recordings(reference, candidate, calibrate, ignore, place)
-    fields = json.loads(as_json)
+    fields, text = diff_recordings(reference, candidate, calibrate, ignore, place)
     return Report(
         fields["verdict"],
         fields["checked"],

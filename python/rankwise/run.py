@@ -11,9 +11,10 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from rankwise._core import Error
-from rankwise._record import DEFAULT_STEPS, Recorder, record
-from rankwise._record_hooks import intercept
-from rankwise._record_variants import in_float64, without_dropout
+from rankwise._intercept import intercept
+from rankwise._record import DEFAULT_STEPS, record
+from rankwise._record.recorder import Recorder
+from rankwise._record.variants import in_float64, without_dropout
 from rankwise._trace import trace_program
 
 
@@ -73,7 +74,7 @@ def _run_as_main(script: str, source: bytes, arguments: list[str]) -> None:
         __loader__=SourceFileLoader("__main__", path),
     )
     sys.argv = [script, *arguments]
-    if not sys.flags.safe_path:
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):  # -P came in 3.11
         sys.path[0] = os.path.dirname(os.path.realpath(script))
     sys.modules["__main__"] = module
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))

@@ -3,22 +3,40 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
 #include <exception>
 #include <functional>
 
 #include "cli/commands.h"
+#include "common/base/fail.h"
 
 namespace rankwise::cli {
 
-inline constexpr const char* kDiffSummary = "Compare two recordings or two checkpoints";
-inline constexpr const char* kExplainSummary = "Find the first fault in a trace of collectives";
+/// A command of `rankwise-engine`, which `rankwise` lists in its help.
+struct EngineCommand {
+  const char* name;
+  const char* summary;
+};
+
+inline constexpr EngineCommand kVerify = {"verify",
+                                          "Train under a layout beside a serial run, and compare"};
+inline constexpr EngineCommand kTrain = {"train", "Train a language model under a layout"};
+inline constexpr EngineCommand kPlan = {"plan",
+                                        "Show a layout's groups, stages, schedule and memory"};
 
 /// The exit code of `command`, which runs once `app` has taken the arguments. Prints any error.
 inline int parse_and_run(CLI::App& app, int argc, char** argv,
                          const std::function<int()>& command) {
   try {
     app.parse(argc, argv);
-    return command();
+    const int code = command();
+    // A result that never arrived must not look like success.
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+      fail("cannot write to standard output: {}", std::strerror(errno));
+    }
+    return code;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kDone : kBadInput;
   } catch (const std::exception& error) {

@@ -12,12 +12,13 @@
 
 #include "cli/app.h"
 #include "cli/commands.h"
+#include "common/base/fail.h"
 
 namespace rankwise::cli {
 namespace {
 
 CLI::App* add_diff(CLI::App& app, DiffArguments& a) {
-  auto* diff = app.add_subcommand("diff", kDiffSummary);
+  auto* diff = app.add_subcommand("diff", "Compare two recordings or two checkpoints");
   diff->add_option("REFERENCE", a.reference)->required();
   diff->add_option("CANDIDATE", a.candidate)->required();
   diff->add_option("--calibrate", a.calibrate, "The reference, recorded again with --float64");
@@ -35,7 +36,7 @@ CLI::App* add_diff(CLI::App& app, DiffArguments& a) {
 }
 
 CLI::App* add_explain(CLI::App& app, ExplainArguments& a) {
-  auto* explain = app.add_subcommand("explain", kExplainSummary);
+  auto* explain = app.add_subcommand("explain", "Find the first fault in a trace of collectives");
   explain->add_option("TRACE_DIR", a.trace)->required();
   explain->add_flag("--json", a.json, "Print JSON");
   return explain;
@@ -52,16 +53,22 @@ int become_engine(char** argv) {
 }
 
 int run(int argc, char** argv) {
-  const std::string_view command = argc > 1 ? argv[1] : "";
-  if (command != "diff" && command != "explain") return become_engine(argv);
-  CLI::App app("", "rankwise");
+  CLI::App app("Trains across many ranks, and checks that the result is the serial one",
+               "rankwise");
   app.require_subcommand(1);
+  app.set_version_flag("--version", RANKWISE_VERSION);
+  for (const auto& [name, summary] : {kVerify, kTrain, kPlan}) {
+    if (argc > 1 && argv[1] == std::string_view(name)) return become_engine(argv);
+    app.add_subcommand(name, summary);
+  }
   DiffArguments diff_arguments;
   ExplainArguments explain_arguments;
   const auto* diff = add_diff(app, diff_arguments);
-  add_explain(app, explain_arguments);
+  const auto* explain = add_explain(app, explain_arguments);
   return parse_and_run(app, argc, argv, [&] {
-    return diff->parsed() ? run_diff(diff_arguments) : run_explain(explain_arguments);
+    if (diff->parsed()) return run_diff(diff_arguments);
+    if (explain->parsed()) return run_explain(explain_arguments);
+    fail("the command must be the first argument");
   });
 }
 

@@ -3,17 +3,14 @@
 #include "cli/app.h"
 #include "cli/commands.h"
 #include "cli/run_arguments.h"
-#include "common/base/fail.h"
 #include "engine/train/tensor_memory.h"
 
 namespace rankwise::cli {
 namespace {
 
 CLI::App* add_run(CLI::App& app, Command command, RunArguments& a) {
-  auto* run =
-      command == Command::Verify
-          ? app.add_subcommand("verify", "Train under a layout beside a serial run, and compare")
-          : app.add_subcommand("train", "Train a language model under a layout");
+  const auto [name, summary] = command == Command::Verify ? kVerify : kTrain;
+  auto* run = app.add_subcommand(name, summary);
   run->add_option("CONFIG", a.config, "A TOML file whose keys are these flags; flags win");
   Settings defaults;
   const nlohmann::json shown = saved_settings(defaults);
@@ -40,7 +37,7 @@ CLI::App* add_run(CLI::App& app, Command command, RunArguments& a) {
 }
 
 CLI::App* add_plan(CLI::App& app, PlanArguments& a) {
-  auto* plan = app.add_subcommand("plan", "Show a layout's groups, stages, schedule and memory");
+  auto* plan = app.add_subcommand(kPlan.name, kPlan.summary);
   plan->add_option("--layout", a.layout, "Such as dp=2,pp=2,tp=2")->required();
   auto* layers = plan->add_option("--layers", a.layers, "Deal this many layers to the stages");
   plan->add_option("--model", a.model, "A Hugging Face folder or hub name")->excludes(layers);
@@ -50,23 +47,18 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& a) {
 }
 
 int run(int argc, char** argv) {
-  CLI::App app("Trains across many ranks, and checks that the result is the serial one",
-               "rankwise");
+  CLI::App app("", "rankwise");
   app.require_subcommand(1);
-  app.set_version_flag("--version", RANKWISE_VERSION);
   RunArguments run_arguments;
   PlanArguments plan_arguments;
   const auto* verify = add_run(app, Command::Verify, run_arguments);
   const auto* train = add_run(app, Command::Train, run_arguments);
-  const auto* plan = add_plan(app, plan_arguments);
-  app.add_subcommand("diff", kDiffSummary);
-  app.add_subcommand("explain", kExplainSummary);
+  add_plan(app, plan_arguments);
   return parse_and_run(app, argc, argv, [&] {
     if (verify->parsed() || train->parsed()) keep_tensor_memory();
     if (verify->parsed()) return run_verify(run_arguments);
     if (train->parsed()) return run_train(run_arguments);
-    if (plan->parsed()) return run_plan(plan_arguments);
-    fail("the command must be the first argument");
+    return run_plan(plan_arguments);
   });
 }
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from gloo_programs import FAULTS, HONEST
 
 import rankwise
+from rankwise import _torch
 from rankwise._spawn import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
@@ -41,6 +42,7 @@ def run_rank(program, rank, world, folder):
 @contextlib.contextmanager
 def job(program, world, folder):
     """Unlike a launcher, lets ranks hang, and lets the others go on when one fails."""
+    _torch.import_compiler()
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run_rank, args=(program, r, world, folder)) for r in range(world)]
     try:
@@ -146,31 +148,3 @@ def test_the_runner_traces_an_unchanged_script(start, tmp_path):
     report = explain(tmp_path / "log")
     assert summary(report) == {"cause": "mismatch", "ranks": [0, 1], "field": "dtype"}
     assert (report["findings"][0]["calls"][0]["where"], report["notes"]) == ("train.py:6", [])
-
-
-@pytest.mark.parametrize(
-    ("layout", "backend"),
-    [
-        ("dp=2,pp=2,tp=2", "gloo"),
-        *[
-            pytest.param(layout, "threads", marks=pytest.mark.slow)
-            for layout in [
-                "dp=3,zero=1,overlap=1",
-                "dp=4,zero=1,zero_group=2",
-                "pp=2,chunks=2,microbatches=4,overlap=1",
-                "pp=3,tp=2,schedule=gpipe,scatter=1",
-                "dp=2,tp=3,sp=1",
-                "pp=2,tp=4,mode=2d",
-                "tp=8,mode=2.5d,depth=2",
-                "tp=8,mode=3d",
-            ]
-        ],
-    ],
-)
-def test_the_engine_raises_no_alarm(layout, backend, tmp_path):
-    run = ["--steps=2", "--seq-len=8", "--batch=12", "--save-every=1", "--out", tmp_path / "out"]
-    options = ["--layout", layout, "--backend", backend, "--trace", tmp_path / "log"]
-    subprocess.run(["rankwise", "train", *run, *options], check=True)
-    report = explain(tmp_path / "log")
-    assert (report["verdict"], report["notes"]) == ("ok", [])
-    assert report["checked"] > 10

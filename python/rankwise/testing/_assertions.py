@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from rankwise import _core
-from rankwise.testing._trees import Rules, listed, local, plain, require_none
+from rankwise._host_memory import in_host_memory
+from rankwise.testing._trees import Rules, local, plain, require_none
 
 __tracebackhide__ = True
 
@@ -51,7 +52,7 @@ def assert_close(
         allow_subclasses=allow_subclasses,
     ).differences(actual, expected)
     if failures and msg is not None:
-        raise AssertionError(msg if isinstance(msg, str) else msg(listed(failures)))
+        raise AssertionError(msg if isinstance(msg, str) else msg(_core.listed(failures)))
     require_none(failures)
 
 
@@ -150,9 +151,10 @@ def assert_equal_in_group(
     tensor: torch.Tensor, process_group: dist.ProcessGroup | None = None
 ) -> None:
     """All ranks hold the same bits. Sends only checksums, and fails on all, naming the odd ones."""
-    ranks = dist.get_process_group_ranks(process_group)
+    ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
     fingerprints = [""] * len(ranks)
-    dist.all_gather_object(fingerprints, _core.fingerprint(plain(local(tensor))), process_group)
+    own = _core.fingerprint(in_host_memory(plain(local(tensor))))
+    dist.all_gather_object(fingerprints, own, process_group)
     require_none(_core.odd_ones_out(fingerprints, ranks))
 
 

@@ -1,7 +1,7 @@
 """Turns an existing tensor object into a DTensor.
 
-Python cannot give it the class DTensor, whose slots make a larger object. So it gets a proxy for that
-class which keeps the same attributes in its dict, and which `isinstance` takes for a DTensor.
+Python cannot give it the class DTensor, whose slots make a larger object. So it gets a proxy class,
+which keeps the same attributes in its dict, and which `isinstance` takes for a DTensor.
 """
 
 import copy
@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from rankwise import _torch
+
 _NOT_SHARED = {"__slots__", "__slotnames__", "__new__", "__init__", *DTensor.__slots__}
 
 
 def _as_real(proxy: Any) -> Any:
     real = proxy.detach().requires_grad_(proxy.requires_grad)
-    return torch.nn.Parameter(real, real.requires_grad) if proxy._is_param else real
+    is_parameter = isinstance(proxy, torch.nn.Parameter)
+    return torch.nn.Parameter(real, real.requires_grad) if is_parameter else real
 
 
 _Proxy = type(
@@ -32,9 +35,5 @@ _Proxy = type(
 
 def become(tensor: Any, donor: DTensor) -> None:
     """`tensor` takes over the value of `donor`, which must not be used again."""
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    torch._C._swap_tensor_impl(tensor, donor)
-    vars(tensor).update(
-        _local_tensor=donor._local_tensor, _spec=donor._spec, _is_param=is_parameter
-    )
+    _torch.move_dtensor_into(tensor, donor)
     tensor.__class__ = _Proxy

@@ -50,7 +50,7 @@ def split_param_single_dim_tp1d(
 ) -> None:
     """Turns `param`, in place, into a DTensor of which each rank keeps its chunk along `dim`."""
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+    from torch.distributed.tensor import DTensor, Replicate, Shard
 
     from rankwise.testing._in_place_dtensor import become
 
@@ -58,12 +58,12 @@ def split_param_single_dim_tp1d(
         raise ValueError(f"the parameter is already split, as {param.placements}: split it once")
     if not -param.ndim <= dim < param.ndim:
         raise IndexError(f"cannot split dimension {dim} of a tensor of shape {list(param.shape)}")
-    group = pg or dist.distributed_c10d._get_default_group()
+    group: Any = pg or dist.group.WORLD
     mesh = DeviceMesh.from_group(group, param.device.type)
 
     def split(whole: torch.Tensor) -> Any:
-        placements = [Shard(dim % param.ndim)]
-        return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).clone()
+        replicated = DTensor.from_local(whole.detach(), mesh, [Replicate()], run_check=False)
+        return replicated.redistribute(placements=[Shard(dim % param.ndim)]).clone()
 
     sharded = split(param).requires_grad_(param.requires_grad)
     if param.grad is not None:

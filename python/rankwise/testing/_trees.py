@@ -1,14 +1,14 @@
-"""Walks two nested values side by side, and lists every difference with its path."""
+"""Lists every difference between two nested values. The core pairs their leaves."""
 
 import dataclasses
-import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from rankwise import _core
+from rankwise import _core, _torch
+from rankwise._host_memory import in_host_memory
 
 _NUMBER_DTYPES = {
     bool: torch.bool,
@@ -37,55 +37,22 @@ class Rules:
     ignore_keys: Collection[Any] = ()
 
     def differences(self, actual: Any, expected: Any, path: str = "") -> list[str]:
-        return [
-            f"{where}: {what}" if where else what
-            for where, what in self._walk(actual, expected, path, frozenset())
-        ]
+        table = _NodeTable(self)
+        roots = table.add(actual), table.add(expected)
+        is_nested = all(table.nodes[root] for root in roots)
+        pairs = (
+            _core.pair_leaves(table.nodes, path, *roots) if is_nested else [(path, *roots, None)]
+        )
+        failures = []
+        for where, a, b, structural in pairs:
+            what = structural or self._leaves(table.values[a], table.values[b], where)
+            if what is not None:
+                failures.append(f"{where}: {what}" if where else what)
+        return failures
 
     def require(self, actual: Any, expected: Any, path: str = "") -> None:
         __tracebackhide__ = True
         require_none(self.differences(actual, expected, path))
-
-    def _walk(
-        self, actual: Any, expected: Any, path: str, above: frozenset[tuple[int, int]]
-    ) -> Iterator[tuple[str, str]]:
-        if (pair := (id(actual), id(expected))) in above:
-            return
-        above |= {pair}
-        if all(isinstance(v, torch.Tensor) and v.is_nested for v in (actual, expected)):
-            actual, expected = actual.unbind(), expected.unbind()
-        if _is_sequence(actual) and _is_sequence(expected):
-            if len(actual) != len(expected):
-                yield path, f"length {len(actual)} instead of {len(expected)}"
-            for i, (a, b) in enumerate(zip(actual, expected, strict=False)):
-                yield from self._walk(a, b, f"{path}[{i}]", above)
-            return
-        ours, theirs = self._entries(actual), self._entries(expected)
-        if ours is None or theirs is None or not _same_kind(actual, expected):
-            if (what := self._leaves(actual, expected, path)) is not None:
-                yield path, what
-            return
-        for key in [*theirs, *(key for key in ours if key not in theirs)]:
-            if key in self.ignore_keys:
-                continue
-            below = f"{path}.{key}" if isinstance(key, str) else f"{path}[{key!r}]"
-            below = below if path else below.removeprefix(".")
-            if key in ours and key in theirs:
-                yield from self._walk(ours[key], theirs[key], below, above)
-            else:
-                yield below, "missing" if key in theirs else "not expected"
-
-    def _entries(self, value: Any) -> Mapping[Any, Any] | None:
-        if isinstance(value, Mapping):
-            return value
-        if isinstance(value, torch.Tensor) or callable(value):
-            return None
-        if dataclasses.is_dataclass(value):
-            return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
-        # Such as a key-value cache, whose == would only ask whether it is the same object.
-        if self.exact_leaves and not any("__eq__" in vars(c) for c in type(value).__mro__[:-1]):
-            return getattr(value, "__dict__", None) or None
-        return None
 
     def _leaves(self, actual: Any, expected: Any, path: str) -> str | None:
         if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
@@ -107,7 +74,7 @@ class Rules:
         a, b = (v.item() if isinstance(v, np.number | np.bool_) else v for v in (actual, expected))
         kinds = [next((k for k in _NUMBER_DTYPES if isinstance(v, k)), None) for v in (a, b)]
         if kinds[0] is None or kinds[1] is None:
-            if not _same_kind(a, b):
+            if type(a) is not type(b):
                 raise _incomparable(actual, expected, path)
             return None if a == b else f"{_brief(a)} instead of {_brief(b)}"
         if self.check_dtype and kinds[0] is not kinds[1]:
@@ -118,7 +85,7 @@ class Rules:
             return f"{a} instead of {b}"
         a = torch.tensor(a, dtype=_NUMBER_DTYPES[kinds[0]], device="cpu")
         b = torch.tensor(b, dtype=_NUMBER_DTYPES[kinds[1]], device="cpu")
-        return _core.mismatch(a, b, self.rtol, self.atol, self.equal_nan)
+        return _mismatch(a, b, self.rtol, self.atol, self.equal_nan)
 
     def _tensors(self, actual: torch.Tensor, expected: torch.Tensor) -> str | None:
         if actual.shape != expected.shape:
@@ -144,29 +111,84 @@ class Rules:
             dtype = self.cast if isinstance(self.cast, torch.dtype) else narrower
             actual, expected = actual.to(dtype), expected.to(dtype)
         elif isinstance(self.cast, torch.dtype):  # a count would lose its last digits
-            return _core.mismatch(actual, expected, 0, 0, False)
-        return _core.mismatch(actual, expected, self.rtol, self.atol, self.equal_nan)
+            return _mismatch(actual, expected, 0, 0, False)
+        return _mismatch(actual, expected, self.rtol, self.atol, self.equal_nan)
+
+
+class _NodeTable:
+    """Values and all that is within them, each once, as the core's nodes."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.nodes: list[_core.Node] = []
+        self.values: list[Any] = []
+        self._rules = rules
+        self._index_by_id: dict[int, int] = {}
+        self._key_numbers: dict[Any, str] = {}
+
+    def add(self, value: Any) -> int:
+        index = self._index_by_id.setdefault(id(value), len(self.values))
+        if index == len(self.values):
+            self.values.append(value)
+            self.nodes.append(None)
+            self.nodes[index] = self._node(value)
+        return index
+
+    def _node(self, value: Any) -> _core.Node:
+        if isinstance(value, torch.Tensor):
+            return self._sequence("nested tensor", value.unbind()) if value.is_nested else None
+        if _is_sequence(value):
+            return self._sequence("sequence", value)
+        if (entries := self._entries(value)) is None:
+            return None
+        children = [
+            (
+                self._key_numbers.setdefault(key, str(len(self._key_numbers))),
+                _core.unicode(f".{key}" if isinstance(key, str) else f"[{key!r}]"),
+                self.add(entry),
+            )
+            for key, entry in entries.items()
+            if key not in self._rules.ignore_keys
+        ]
+        return "mapping" if entries is value else str(id(type(value))), False, children
+
+    def _sequence(self, kind: str, items: Sequence[Any]) -> _core.Node:
+        return kind, True, [("", f"[{i}]", self.add(item)) for i, item in enumerate(items)]
+
+    def _entries(self, value: Any) -> Mapping[Any, Any] | None:
+        if isinstance(value, Mapping):
+            return value
+        if callable(value):
+            return None
+        if dataclasses.is_dataclass(value):
+            return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
+        # Such as a key-value cache, whose == would only ask whether it is the same object.
+        if self._rules.exact_leaves and not any(
+            "__eq__" in vars(c) for c in type(value).__mro__[:-1]
+        ):
+            return getattr(value, "__dict__", None) or None
+        return None
 
 
 def require_none(failures: list[str]) -> None:
     __tracebackhide__ = True
     if failures:
-        raise AssertionError(listed(failures))
+        raise AssertionError(_core.listed(failures))
 
 
-def listed(failures: list[str]) -> str:
-    return _core.listed([failure.encode(errors="backslashreplace") for failure in failures])
-
-
-def _is_dtensor(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent if unused
-    return module is not None and isinstance(tensor, module.DTensor)
+def _mismatch(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    rtol: float | None,
+    atol: float | None,
+    equal_nan: bool,
+) -> str | None:
+    return _core.mismatch(in_host_memory(actual), in_host_memory(expected), rtol, atol, equal_nan)
 
 
 def _placed_alike(a: Any, b: Any) -> bool:
     return (
-        _is_dtensor(a)
-        and _is_dtensor(b)
+        _torch.is_dtensor(a)
+        and _torch.is_dtensor(b)
         and (a.device_mesh, a.placements) == (b.device_mesh, b.placements)
         and not any(placement.is_partial() for placement in a.placements)
     )
@@ -174,13 +196,15 @@ def _placed_alike(a: Any, b: Any) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """What this rank holds of a tensor."""
-    held: torch.Tensor = tensor.to_local() if _is_dtensor(tensor) else tensor
+    held: torch.Tensor = tensor.to_local() if _torch.is_dtensor(tensor) else tensor
     return held
 
 
 def plain(tensor: Any) -> torch.Tensor:
     """A tensor whose memory holds its values. A DTensor is gathered, which all ranks must do."""
-    values: torch.Tensor = tensor.detach().full_tensor() if _is_dtensor(tensor) else tensor.detach()
+    values: torch.Tensor = (
+        tensor.detach().full_tensor() if _torch.is_dtensor(tensor) else tensor.detach()
+    )
     if values.is_quantized:
         return values.dequantize()
     if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -197,10 +221,6 @@ def _from_numpy(array: Any) -> torch.Tensor:
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def _same_kind(a: Any, b: Any) -> bool:
-    return type(a) is type(b) or (isinstance(a, Mapping) and isinstance(b, Mapping))
 
 
 def _incomparable(actual: Any, expected: Any, path: str) -> TypeError:

@@ -66,7 +66,10 @@ class HangFinder {
     std::vector<CallRef> calls;
     for (const Status status : {Status::Failed, Status::Waiting, Status::Promised}) {
       for (const Entry& entry : lanes_.calls_of(rank)) {
-        if (entry.status == status) calls.push_back({rank, &entry});
+        if (entry.status != status) continue;
+        // The log may not show the end of a call that is under way. Once all have made it, it ends.
+        const CallRef call{rank, &entry};
+        if (status != Status::Promised || !missing_from(call).empty()) calls.push_back(call);
       }
       if (!calls.empty() || state(rank) == RankState::Finished) break;
     }

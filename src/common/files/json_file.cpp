@@ -27,7 +27,10 @@ std::string as_standard_json(std::string_view text, const std::string& what) {
       --depth;
     } else if (next == '\0') {
       // The parser would take it for the end, and ignore the rest.
-      fail("{} is not valid JSON: it has a zero byte at position {}", what, standard.size());
+      fail(
+          "{} is not valid JSON: it has a zero byte at position {}. If it is UTF-16, save it as "
+          "UTF-8",
+          what, standard.size());
     } else if (text.starts_with("NaN") || text.starts_with("Infinity") ||
                text.starts_with("-Infinity")) {
       standard += "null";

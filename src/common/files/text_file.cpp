@@ -11,12 +11,6 @@
 
 namespace rankwise {
 
-bool is_wide_text(std::string_view bytes) {
-  using namespace std::string_view_literals;
-  return bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff") ||
-         bytes.starts_with("\0\0\xfe\xff"sv);
-}
-
 std::string read_text(const std::filesystem::path& path, int64_t max_bytes) {
   const std::string name = printable(path.string());
   const auto require_within_limit = [&](uintmax_t size) {
@@ -40,10 +34,6 @@ std::string read_text(const std::filesystem::path& path, int64_t max_bytes) {
   }
   if (std::ferror(file.get()) != 0) fail_to_read(path, errno);
 
-  if (is_wide_text(text)) fail("{} is encoded as UTF-16 or UTF-32: save it as UTF-8", name);
-  if (text.substr(0, 2).find('\0') != std::string::npos) {
-    fail("{} is binary data or UTF-16, where text is needed: save it as UTF-8", name);
-  }
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   return text;
 }

@@ -15,6 +15,7 @@ namespace rankwise {
 namespace {
 
 constexpr int kMostRanks = 1 << 20;
+constexpr int kTorchPort = 29500;
 
 class Variables {
  public:
@@ -92,7 +93,7 @@ Job torchrun_job(const Variables& variables) {
   const std::string master = variables.text("MASTER_ADDR");
   const bool on_one_host = master == "localhost" || master == "127.0.0.1";
   job.local_size = variables.number("LOCAL_WORLD_SIZE", 1, job.size, on_one_host ? job.size : 1);
-  job.port = 29500;
+  job.port = kTorchPort;
   job.launcher_owns_store = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   job.attempt =
       variables.number("TORCHELASTIC_RESTART_COUNT", 0, std::numeric_limits<int>::max(), 0);
@@ -104,6 +105,15 @@ Job mpirun_job(const Variables& variables) {
                             "OMPI_COMM_WORLD_LOCAL_RANK");
   job.local_size = variables.number("OMPI_COMM_WORLD_LOCAL_SIZE", 1, job.size, 1);
   job.port = port_for(variables.text("PMIX_NAMESPACE"));
+  return job;
+}
+
+/// MPICH's and Intel MPI's mpiexec.
+Job hydra_job(const Variables& variables) {
+  Job job = variables.place("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
+  job.local_size = variables.number("MPI_LOCALNRANKS", 1, job.size, 1);
+  // It does not name its jobs, but the ranks of one host are children of one process.
+  job.port = job.local_size == job.size ? port_for(std::to_string(getppid())) : kTorchPort;
   return job;
 }
 
@@ -134,13 +144,15 @@ std::optional<Job> current_job() {
 
 std::optional<Job> job_in(const Environment& environment) {
   const Variables variables(environment);
-  // srun may start the other two, so it comes last. A batch script has a rank, but no step, and
+  // srun may start the others, so it comes last. A batch script has a rank, but no step, and
   // the shell of `srun --pty` has a step whose other tasks do not run its commands.
   Job job;
   if (variables.has("RANK") && variables.has("WORLD_SIZE")) {
     job = torchrun_job(variables);
   } else if (variables.has("OMPI_COMM_WORLD_SIZE")) {
     job = mpirun_job(variables);
+  } else if (variables.has("PMI_SIZE") && variables.has("MPI_LOCALNRANKS")) {
+    job = hydra_job(variables);
   } else if (variables.has("SLURM_STEP_NUM_TASKS") && !variables.has("SLURM_PTY_PORT")) {
     job = srun_job(variables);
   }

@@ -6,7 +6,7 @@
 
 namespace rankwise {
 
-/// This process's place in a job that torchrun, mpirun or srun has started.
+/// This process's place in a job that torchrun, MPI or srun has started.
 struct Job {
   int rank = 0;
   int size = 1;

@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 
+#include "common/base/openmp.h"
 #include "common/numeric/walk.h"
 
 namespace rankwise {
@@ -22,13 +24,12 @@ Chunks::Chunks(int64_t count)
 
 void Chunks::for_each(const std::function<void(int64_t, int64_t, int64_t)>& work) const {
   const int64_t chunks = size();
-  const auto run = [&](int64_t i) { work(i, i * length_, std::min(count_, (i + 1) * length_)); };
-  if (chunks > 1 && getpid() == kLoadingProcess) {
-#pragma omp parallel for schedule(dynamic)
-    for (int64_t i = 0; i < chunks; ++i) run(i);
-  } else {
-    for (int64_t i = 0; i < chunks; ++i) run(i);
-  }
+  std::atomic<int64_t> next = 0;
+  run_on_team(getpid() == kLoadingProcess ? static_cast<int>(chunks) : 1, [&](int, int) {
+    for (int64_t i = next++; i < chunks; i = next++) {
+      work(i, i * length_, std::min(count_, (i + 1) * length_));
+    }
+  });
 }
 
 }  // namespace rankwise

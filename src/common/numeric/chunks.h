@@ -11,7 +11,7 @@ class Chunks {
   explicit Chunks(int64_t count);
 
   int64_t size() const { return (count_ + length_ - 1) / length_; }
-  /// Calls `work(chunk, first, last)` for each, on OpenMP's threads. It must not throw.
+  /// Calls `work(chunk, first, last)` for each, on OpenMP's threads.
   void for_each(const std::function<void(int64_t, int64_t, int64_t)>& work) const;
 
  private:

@@ -316,6 +316,11 @@ std::optional<TorchType> torch_type(const Value& global) {
   return std::nullopt;
 }
 
+std::optional<TorchType> torch_type_named(std::string_view dtype) {
+  const auto found = std::ranges::find(kTypes, dtype, &TypeNames::dtype);
+  return found == kTypes.end() ? std::nullopt : std::optional(found->type);
+}
+
 std::optional<StorageId> storage_id(const Value& persistent) {
   if (persistent.type != Type::Persistent) return std::nullopt;
   // ("storage", class, key, device, elements[, view]); views of storages ended with torch 0.4.

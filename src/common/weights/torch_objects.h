@@ -25,6 +25,9 @@ struct TorchType {
 /// For a dtype ("torch.float32") or a class of storage ("torch.FloatStorage").
 std::optional<TorchType> torch_type(const pickle::Value& global);
 
+/// For the name of a dtype, such as "float32".
+std::optional<TorchType> torch_type_named(std::string_view dtype);
+
 /// What the persistent id of a storage says.
 struct StorageId {
   std::string_view key;

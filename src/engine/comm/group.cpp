@@ -10,6 +10,7 @@
 #include "engine/comm/peer_error.h"
 #include "engine/comm/processes/gloo_backend.h"
 #include "engine/comm/reduce_op.h"
+#include "engine/comm/tracing/tensor_metas.h"
 #include "engine/comm/tracing/traced_work.h"
 
 namespace rankwise {
@@ -39,7 +40,7 @@ int64_t rows_of(const at::Tensor& tensor, std::string_view op) {
 }
 
 collective_log::Arguments reducing(collective_log::Arguments arguments, Reduction op) {
-  arguments.reduce_op = name_of(reduce_op_of(op));
+  arguments.reduce_op = collective_log::reduce_op_name(reduce_op_of(op).op_);
   return arguments;
 }
 
@@ -100,11 +101,12 @@ struct Group::State {
 
   Call message(Direction direction, const at::Tensor& tensor, int peer, int tag, bool async) const {
     check_peer(peer, tag);
-    return {.arguments = arguments_of(direction == Direction::Send ? "send" : "recv", tensor),
-            .direction = direction,
-            .peer = info->members[peer],
-            .tag = tag,
-            .async = async};
+    return {
+        .arguments = arguments_of(direction == Direction::Send ? "send" : "recv", metas_of(tensor)),
+        .direction = direction,
+        .peer = info->members[peer],
+        .tag = tag,
+        .async = async};
   }
 
   template <typename Post>
@@ -141,7 +143,8 @@ struct Group::State {
   Pending all_reduce(const at::Tensor& tensor, Reduction op, bool async, Site site) const {
     check_reducible(tensor);
     if (size() == 1) return {};
-    Call call{.arguments = reducing(arguments_of("all_reduce", tensor), op), .async = async};
+    Call call{.arguments = reducing(arguments_of("all_reduce", metas_of(tensor)), op),
+              .async = async};
     return start_in_place(std::move(call), site, tensor, [&](Tensors& staged) {
       return backend->allreduce(staged, {.reduceOp = reduce_op_of(op)});
     });
@@ -214,7 +217,7 @@ const std::vector<int>& Group::members() const { return state_->info->members; }
 void Group::barrier(Site site) const {
   if (size() == 1) return;
   state_
-      ->start({.arguments = arguments_of("barrier")}, site,
+      ->start({.arguments = collective_log::arguments_of("barrier")}, site,
               [&] { return state_->backend->barrier(); })
       .wait();
 }
@@ -234,7 +237,7 @@ void Group::reduce(const at::Tensor& tensor, int root, Reduction op, Site site) 
   const auto post = [&](Tensors& staged) {
     return state_->backend->reduce(staged, {.reduceOp = reduce_op_of(op), .rootRank = root});
   };
-  const Call call = state_->rooted(reducing(arguments_of("reduce", tensor), op), root);
+  const Call call = state_->rooted(reducing(arguments_of("reduce", metas_of(tensor)), op), root);
   state_->start_in_place(call, site, tensor, post).wait();
 }
 
@@ -244,7 +247,7 @@ void Group::broadcast(const at::Tensor& tensor, int root, Site site) const {
   const auto post = [&](Tensors& staged) {
     return state_->backend->broadcast(staged, {.rootRank = root});
   };
-  const Call call = state_->rooted(arguments_of("broadcast", tensor), root);
+  const Call call = state_->rooted(arguments_of("broadcast", metas_of(tensor)), root);
   state_->start_in_place(call, site, rank() == root ? packed(tensor) : tensor, post).wait();
 }
 
@@ -260,7 +263,7 @@ at::Tensor Group::all_gather(const at::Tensor& tensor, const Rows& rows, Site si
   auto whole = with_rows(tensor, total(shares));
   Tensors inputs = {packed(tensor)};
   std::vector<Tensors> outputs = {whole.split_with_sizes(shares)};
-  const Call call{.arguments = arguments_by_rank("all_gather", outputs[0])};
+  const Call call{.arguments = arguments_by_rank("all_gather", metas_of(outputs[0]))};
   state_->start(call, site, [&] { return state_->backend->allgather(outputs, inputs); }).wait();
   return whole;
 }
@@ -272,8 +275,8 @@ at::Tensor Group::reduce_scatter(const at::Tensor& tensor, const Rows& rows, Sit
   std::vector<Tensors> inputs = {packed(tensor).split_with_sizes(shares)};
   Tensors outputs = {with_rows(tensor, shares[rank()])};
   const auto post = [&] { return state_->backend->reduce_scatter(outputs, inputs); };
-  const Call call{.arguments =
-                      reducing(arguments_by_rank("reduce_scatter", inputs[0]), Reduction::Sum)};
+  const Call call{.arguments = reducing(arguments_by_rank("reduce_scatter", metas_of(inputs[0])),
+                                        Reduction::Sum)};
   state_->start(call, site, post).wait();
   return outputs[0];
 }
@@ -291,7 +294,7 @@ at::Tensor Group::all_to_all(const at::Tensor& tensor, const Rows& send_rows,
   auto joined = with_rows(tensor, total(received));
   Tensors inputs = packed(tensor).split_with_sizes(sent);
   Tensors outputs = joined.split_with_sizes(received);
-  Call call{.arguments = exchange_arguments(inputs, outputs)};
+  Call call{.arguments = exchange_arguments(metas_of(inputs), metas_of(outputs))};
   if (tensor.dim() > 1) call.arguments.shapes = {tensor.sizes().slice(1).vec()};
   state_->start(call, site, [&] { return state_->backend->alltoall(outputs, inputs); }).wait();
   return joined;
@@ -306,7 +309,7 @@ Tensors Group::gather(const at::Tensor& tensor, int root, Site site) const {
   if (rank() == root) {
     for (auto& output : outputs) output = at::empty(tensor.sizes(), tensor.options());
   }
-  const Call call = state_->rooted(arguments_of("gather", tensor), root);
+  const Call call = state_->rooted(arguments_of("gather", metas_of(tensor)), root);
   state_->start(call, site, [&] { return state_->backend->alltoall(outputs, inputs); }).wait();
   return rank() == root ? outputs : Tensors();
 }
@@ -331,7 +334,9 @@ void Group::scatter(const at::Tensor& tensor, const Tensors& parts, int root, Si
     outputs[root] = staged[0];
     return state_->backend->alltoall(outputs, inputs);
   };
-  state_->start_in_place(state_->rooted(arguments_of("scatter", tensor), root), site, tensor, post)
+  state_
+      ->start_in_place(state_->rooted(arguments_of("scatter", metas_of(tensor)), root), site,
+                       tensor, post)
       .wait();
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "common/base/fail.h"
@@ -11,12 +10,6 @@ namespace rankwise {
 inline c10d::ReduceOp reduce_op_of(Reduction reduction) {
   if (reduction == Reduction::Sum) return c10d::ReduceOp::SUM;
   return reduction == Reduction::Max ? c10d::ReduceOp::MAX : c10d::ReduceOp::MIN;
-}
-
-inline const char* name_of(const c10d::ReduceOp& op) {
-  constexpr std::array kNames = {"sum",  "avg", "product", "min",       "max",
-                                 "band", "bor", "bxor",    "premul_sum"};
-  return op.op_ < kNames.size() ? kNames[op.op_] : "unknown";
 }
 
 inline Reduction reduction_of(const c10d::ReduceOp& op) {

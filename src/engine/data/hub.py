@@ -1,10 +1,9 @@
-"""The Python side of hub.h, compiled into the library as text. It never imports torch.
+"""The steps of python_step.h, compiled into the library as text. It never imports torch.
 
-Usage: STEP ENTRY ARGUMENT... The step creates the file ENTRY, or prints why not.
+Usage: STEP ARGUMENT... The step prints its result, or why there is none.
 """
 
 import array
-import codecs
 import contextlib
 import itertools
 import json
@@ -28,7 +27,8 @@ class Refusal(Exception):
     """A message for the user."""
 
 
-def download(name: str, tokenizer_files: list[str], with_weights: bool) -> list[Path]:
+def download(name: str, tokenizer_files: list[str], with_weights: bool) -> Path:
+    """Fills the hub's cache, and returns the snapshot's folder."""
     from huggingface_hub import errors, hf_hub_download
 
     files: list[Path] = []
@@ -79,14 +79,13 @@ def download(name: str, tokenizer_files: list[str], with_weights: bool) -> list[
             f"{name} is not a folder, and the hub did not deliver it ({reason}): "
             "check the spelling and the network, or give a folder"
         ) from None
-    return files
+    return files[0].parent
 
 
 def read_text(path: Path) -> str:
     data = path.read_bytes()
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if utf16 else "utf-8").lstrip("\ufeff").replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise Refusal(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
 
@@ -191,15 +190,13 @@ def created_atomically(entry: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def main(step: str, entry: str, *arguments: str) -> tuple[int, str]:
+def main(step: str, *arguments: str) -> tuple[int, str]:
     try:
-        with created_atomically(Path(entry)) as file:
-            if step == "tokenize":
-                folder, text = map(Path, arguments)
-                write_npy(file, encode(load_tokenizer(folder), read_text(text)))
-            else:
-                files = download(arguments[0], list(arguments[1:]), step == "download")
-                file.write(b"\n".join(map(os.fsencode, files)))
+        if step != "tokenize":
+            return 0, str(download(arguments[0], list(arguments[1:]), step == "download"))
+        entry, folder, text = map(Path, arguments)
+        with created_atomically(entry) as file:
+            write_npy(file, encode(load_tokenizer(folder), read_text(text)))
     except ImportError as error:
         return UNSUITABLE, str(error)
     except (Refusal, OSError) as error:

@@ -6,7 +6,6 @@
 
 #include "common/base/fail.h"
 #include "common/base/text.h"
-#include "common/files/text_file.h"
 #include "common/files/zip.h"
 #include "common/numeric/convert.h"
 #include "engine/data/npy.h"
@@ -110,6 +109,12 @@ std::optional<std::string> megatron_prefix(const fs::path& path) {
 }
 
 }  // namespace
+
+bool is_wide_text(std::string_view bytes) {
+  using namespace std::string_view_literals;
+  return bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff") ||
+         bytes.starts_with("\0\0\xfe\xff"sv);
+}
 
 bool TokenFile::holds_tokens(const fs::path& path) {
   if (path.extension() == ".npy" || path.extension() == ".bin" || megatron_prefix(path)) {

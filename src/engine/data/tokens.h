@@ -11,6 +11,9 @@
 
 namespace rankwise {
 
+/// Whether `bytes` start with the mark of UTF-16 or UTF-32, whose zero bytes are not those of ids.
+bool is_wide_text(std::string_view bytes);
+
 /// A mapped file of token ids: .npy, llm.c, Megatron's .idx and .bin, or bare unsigned integers.
 class TokenFile {
  public:

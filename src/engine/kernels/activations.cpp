@@ -1,8 +1,7 @@
 #include "engine/kernels/activations.h"
 
-#include <ATen/Parallel.h>
-
 #include "engine/kernels/differentiable.h"
+#include "engine/kernels/parallel_for.h"
 #include "engine/kernels/precision.h"
 #include "engine/kernels/simd.h"
 
@@ -14,7 +13,7 @@ at::Tensor gelu_tanh(const at::Tensor& x) {
     const auto input = widened(x).contiguous();
     const auto y = at::empty_like(input);
     const auto slope = at::empty_like(input);
-    at::parallel_for(0, y.numel(), kGrain, [&](int64_t begin, int64_t end) {
+    parallel_for(y.numel(), kGrain, [&](int64_t begin, int64_t end) {
       simd::gelu(input.const_data_ptr<float>() + begin, y.data_ptr<float>() + begin,
                  slope.data_ptr<float>() + begin, end - begin);
     });

@@ -1,11 +1,10 @@
 #include "engine/kernels/attention.h"
 
-#include <ATen/Parallel.h>
-
 #include <limits>
 
 #include "engine/kernels/attention_head.h"
 #include "engine/kernels/differentiable.h"
+#include "engine/kernels/parallel_for.h"
 #include "engine/kernels/precision.h"
 
 namespace rankwise {
@@ -86,8 +85,8 @@ class Heads {
     const int64_t heads = weights_.size(1);
     const int64_t key_heads = parts_[1].size(1) / pattern_.head_dim;
     const int64_t group = heads / key_heads;
-    at::parallel_for(
-        0, weights_.size(0) * key_heads, 1 + kGrain / (length * length),
+    parallel_for(
+        weights_.size(0) * key_heads, 1 + kGrain / (length * length),
         [&](int64_t begin, int64_t end) {
           for (int64_t n = begin * group; n < end * group; ++n) {
             const auto rows_of = [&](const at::Tensor& x, int64_t head) {

@@ -1,8 +1,8 @@
 #include "engine/kernels/optimizer.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/Parallel.h>
 
+#include "engine/kernels/parallel_for.h"
 #include "engine/kernels/precision.h"
 
 namespace rankwise {
@@ -18,7 +18,7 @@ void adamw_update(const simd::AdamWStep& step, const at::Tensor& gradient, const
     return;
   }
   AT_DISPATCH_FLOATING_TYPES(weight.scalar_type(), "adamw_update", [&] {
-    at::parallel_for(0, weight.numel(), kGrain, [&](int64_t begin, int64_t end) {
+    parallel_for(weight.numel(), kGrain, [&](int64_t begin, int64_t end) {
       const auto at = [&](const at::Tensor& tensor) { return tensor.data_ptr<scalar_t>() + begin; };
       simd::adamw(step, at(gradient), at(weight), at(exp_avg), at(exp_avg_sq), end - begin);
     });

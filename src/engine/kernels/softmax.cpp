@@ -1,9 +1,8 @@
 #include "engine/kernels/softmax.h"
 
-#include <ATen/Parallel.h>
-
 #include <limits>
 
+#include "engine/kernels/parallel_for.h"
 #include "engine/kernels/precision.h"
 #include "engine/kernels/simd.h"
 
@@ -28,7 +27,7 @@ std::pair<at::Tensor, at::Tensor> shifted_exponentials(const at::Tensor& scores,
   const float* shift = shifts.const_data_ptr<float>();
   float* y = exponentials.data_ptr<float>();
   float* sum = sums.data_ptr<float>();
-  at::parallel_for(0, input.size(0), kGrain / (width + 1), [&](int64_t begin, int64_t end) {
+  parallel_for(input.size(0), kGrain / (width + 1), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       sum[row] = simd::shifted_exponentials(x + row * width, shift[row], y + row * width, width);
     }

@@ -7,7 +7,7 @@
 #include <iterator>
 
 #include "common/base/fail.h"
-#include "engine/testing/values.h"
+#include "engine/testing/values_of.h"
 #include "rankwise/testing.h"
 
 namespace rankwise::test {
@@ -112,7 +112,7 @@ Result is_shard_of(const at::Tensor& local, const at::Tensor& whole, const Place
 
 Result equal_across(const at::Tensor& tensor, const Group& group) {
   const auto device = tensor.defined() ? tensor.device() : at::kCPU;
-  const auto mine = tensor.defined() ? fingerprint(tensor) : "an undefined tensor";
+  const auto mine = tensor.defined() ? fingerprint(values_of(tensor)) : "an undefined tensor";
   return {odd_ones_out(exchange_text(mine, group, device), group.members())};
 }
 

@@ -41,7 +41,7 @@ nlohmann::json read_toml(const std::filesystem::path& path) {
     }
     return values;
   } catch (const toml::parse_error& error) {
-    fail("{}, line {}: {}. A config is TOML, with lines such as: layout = \"dp=2\"", where,
+    fail("{}, line {}: {}. A config is TOML in UTF-8, with lines such as: layout = \"dp=2\"", where,
          error.source().begin.line, printable(error.description()));
   }
 }

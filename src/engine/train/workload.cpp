@@ -10,6 +10,7 @@
 #include "common/files/text_file.h"
 #include "engine/data/built_in_text.h"
 #include "engine/data/hub.h"
+#include "engine/data/tokenizer.h"
 
 namespace rankwise {
 namespace {
@@ -58,7 +59,13 @@ Corpus::Tokens tokens_of(const Settings& settings, const std::optional<fs::path>
   }
   if (TokenFile::holds_tokens(settings.data)) return TokenFile(settings.data);
   if (tokenized) return TokenFile(tokenize(*folder, settings.data));
-  return with_unix_line_ends(read_text(settings.data));
+  const std::string text = read_text(settings.data);
+  if (is_wide_text(text)) {
+    fail(
+        "{} is UTF-16 or UTF-32, and a model without a tokenizer trains on bytes: save it as UTF-8",
+        printable(settings.data));
+  }
+  return with_unix_line_ends(text);
 }
 
 int64_t sequence_length(const Settings& settings, const LanguageModel& model) {

@@ -21,8 +21,6 @@ TEST(TextFile, NamesWhatItCannotRead) {
   const Scratch scratch;
   EXPECT_CONTAINS(error_of([&] { read_text(scratch.path() / "no"); }), "no does not exist");
   EXPECT_CONTAINS(error_of([&] { read_text(scratch.path()); }), "is a folder");
-  EXPECT_CONTAINS(error_of([&] { read_text(scratch.write("a", "\xff\xfe{\0"s)); }), "UTF-16");
-  EXPECT_CONTAINS(error_of([&] { read_text(scratch.write("a", "{\0}\0"s)); }), "UTF-16");
   EXPECT_CONTAINS(error_of([&] { read_text(scratch.write("a", "12345"), 4); }), "larger than 4 B");
 }
 
@@ -48,6 +46,7 @@ TEST(JsonFile, NamesTheCause) {
       {"{\n\"a\": 1,\n}", "line 3"},
       {"{\"a\": 1e999}", "not valid JSON"},
       {"{} \0 more"s, "zero byte"},
+      {"\xff\xfe{\0}\0"s, "save it as UTF-8"},
       {"<html><body>404", "HTML page"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
       {std::string(100'000, '['), "deeper than 64"}};

@@ -2,9 +2,9 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <gtest/gtest.h>
 #include <hwy/highway.h>
-#include <omp.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -247,7 +247,7 @@ TEST(Compare, ALargeTensorLosesNoAccuracyOnAnyNumberOfThreads) {
   candidate[8'765'432] = 3;
   std::vector<long double> sums;
   for (const int threads : {1, 3}) {
-    omp_set_num_threads(threads);
+    at::set_num_threads(threads);
     const auto found = compare(view(candidate), view(reference));
     EXPECT_NEAR(found.reference_norm(), 3000 * static_cast<double>(0.1F), 1e-11);
     EXPECT_EQ(found.worst->index, Shape{8'765'432});

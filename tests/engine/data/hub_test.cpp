@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/data/tokenizer.h"
 #include "support/scratch.h"
 
 // tests/engine/data/test_hub.py holds the script itself to transformers.
@@ -84,8 +85,8 @@ TEST_F(Hub, ABomAndCrlfChangeNoId) {
 TEST_F(Hub, BadTextIsNamed) {
   EXPECT_CONTAINS(error_of([&] { tokenize(model, scratch.write("latin", "ab\xe9 b")); }),
                   "latin is not UTF-8 at byte 2");
-  EXPECT_CONTAINS(error_of([&] { tokenize(model, scratch.path() / "absent"); }), "No such file");
-  EXPECT_CONTAINS(error_of([&] { tokenize(model, model); }), "not a regular file");
+  EXPECT_CONTAINS(error_of([&] { tokenize(model, scratch.path() / "absent"); }), "does not exist");
+  EXPECT_CONTAINS(error_of([&] { tokenize(model, model); }), "is a folder");
 }
 
 TEST_F(Hub, ATokenizerThatCannotBeLoadedIsAnErrorAndNeverBytes) {
@@ -102,6 +103,31 @@ TEST_F(Hub, ANameThatCannotBeDownloadedSaysBothThingsThatWereTried) {
   const ScopedVariable offline("HF_HUB_OFFLINE", "1");
   EXPECT_CONTAINS(error_of([&] { resolve_model("nobody/nothing"); }),
                   "nobody/nothing is not a folder, and the hub did not deliver it");
+}
+
+TEST_F(Hub, AWholeSnapshotInTheHubsCacheNeedsNeitherPythonNorTheNetwork) {
+  const ScopedVariable hub("HF_HUB_CACHE", scratch.path() / "hub");
+  const ScopedVariable python("RANKWISE_PYTHON", "/no/python");
+  const auto add = [&](const std::string& file, const std::string& text = "") {
+    return scratch.write("hub/models--us--tiny/" + file, text).parent_path();
+  };
+  const auto downloads = [](bool with_weights) {
+    return error_of([&] { resolve_model("us/tiny", with_weights); }) != "no error";
+  };
+  add("refs/main", "abc");
+  const fs::path snapshot = add("snapshots/abc/config.json");
+  EXPECT_TRUE(downloads(false));
+  add("snapshots/abc/tokenizer.json");
+  EXPECT_FALSE(downloads(false));
+  add("snapshots/abc/model.safetensors.index.json", R"({"weight_map": {"a": "1", "b": "2"}})");
+  add("snapshots/abc/1");
+  EXPECT_TRUE(downloads(true));
+  add("snapshots/abc/2");
+  EXPECT_EQ(resolve_model("us/tiny"), snapshot);
+
+  fs::remove(snapshot / "tokenizer.json");
+  for (const std::string file : kTokenizerFiles) add(".no_exist/abc/" + file);
+  EXPECT_EQ(resolve_model("us/tiny"), snapshot);
 }
 
 using SlowHub = Hub;

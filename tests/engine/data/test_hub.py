@@ -105,10 +105,9 @@ def download(tmp_path):
 
     def download(step, name, without=None):
         server.files.pop(without, None)
-        entry = tmp_path / "entry"
-        command = [sys.executable, hub.__file__, step, entry, name, "tokenizer.json", "vocab.json"]
+        command = [sys.executable, hub.__file__, step, name, "tokenizer.json", "vocab.json"]
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
-        return result.stdout or [Path(line).name for line in entry.read_text().splitlines()]
+        return result.stdout if result.returncode else set(os.listdir(result.stdout))
 
     yield download
     server.shutdown()
@@ -116,10 +115,10 @@ def download(tmp_path):
 
 
 def test_only_what_we_read_is_downloaded(download):
-    small = ["config.json", "tokenizer.json"]
-    weights = ["model.safetensors.index.json", "1.safetensors", "2.safetensors"]
+    small = {"config.json", "tokenizer.json"}
+    weights = {"model.safetensors.index.json", "1.safetensors", "2.safetensors"}
     assert download("download-without-weights", "us/sharded") == small
-    assert download("download", "us/sharded") == small + weights
+    assert download("download", "us/sharded") == small | weights
 
 
 def test_what_the_hub_lacks_is_named(download):

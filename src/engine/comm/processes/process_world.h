@@ -3,15 +3,10 @@
 #include <map>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "engine/comm/processes/socket.h"
+#include "engine/comm/processes/store.h"
 #include "engine/comm/rank.h"
 
 namespace rankwise {
-
-using StorePtr = c10::intrusive_ptr<c10d::Store>;
-
-/// Connects to a key-value store, which this process also serves if `listener` is open.
-StorePtr open_store(const std::string& host, int port, Socket listener, Seconds timeout);
 
 /// A rank that is a process, whose groups find each other through a store.
 class ProcessWorld : public LaunchedWorld {

@@ -35,7 +35,14 @@ Addresses resolve(const std::string& host, int port) {
   return {found, freeaddrinfo};
 }
 
-std::pair<std::string, int> numeric(const sockaddr* address, socklen_t length) {
+/// `query` is getsockname or getpeername.
+std::pair<std::string, int> numeric(const Socket& socket,
+                                    int (*query)(int, sockaddr*, socklen_t*)) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof storage;
+  if (query(socket.get(), address, &length) != 0)
+    fail("lost a connection: {}", std::strerror(errno));
   std::array<char, NI_MAXHOST> host{};
   std::array<char, NI_MAXSERV> port{};
   getnameinfo(address, length, host.data(), host.size(), port.data(), port.size(),
@@ -48,7 +55,7 @@ std::pair<std::string, int> numeric(const sockaddr* address, socklen_t length) {
 
 template <typename T>
 void set(const Socket& socket, int level, int option, T value) {
-  setsockopt(socket.descriptor(), level, option, &value, sizeof value);
+  setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
 Socket tuned(Socket socket) {
@@ -80,15 +87,6 @@ bool move_all(size_t bytes, Move move) {
 
 }  // namespace
 
-Socket& Socket::operator=(Socket&& other) noexcept {
-  const Socket former(std::exchange(descriptor_, other.release()));
-  return *this;
-}
-
-Socket::~Socket() {
-  if (is_open()) close(descriptor_);
-}
-
 std::pair<Socket, Socket> Socket::pair() {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
@@ -105,8 +103,8 @@ Socket Socket::listen(const std::string& address, int port) {
     Socket socket = open_for(*found);
     set(socket, SOL_SOCKET, SO_REUSEADDR, 1);
     set(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    if (bind(socket.descriptor_, found->ai_addr, found->ai_addrlen) == 0 &&
-        ::listen(socket.descriptor_, SOMAXCONN) == 0) {
+    if (bind(socket.get(), found->ai_addr, found->ai_addrlen) == 0 &&
+        ::listen(socket.get(), SOMAXCONN) == 0) {
       return socket;
     }
     error = errno;
@@ -120,27 +118,24 @@ Socket Socket::connect(const std::string& host, int port, Seconds timeout) {
   do {
     for (const addrinfo* address = found.get(); address != nullptr; address = address->ai_next) {
       Socket socket = tuned(open_for(*address));
-      if (::connect(socket.descriptor_, address->ai_addr, address->ai_addrlen) == 0) return socket;
+      if (::connect(socket.get(), address->ai_addr, address->ai_addrlen) == 0) return socket;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   } while (Clock::now() < deadline);
   return {};
 }
 
-std::pair<std::string, int> Socket::endpoint() const {
-  sockaddr_storage address{};
-  socklen_t length = sizeof address;
-  getsockname(descriptor_, reinterpret_cast<sockaddr*>(&address), &length);
-  return numeric(reinterpret_cast<sockaddr*>(&address), length);
-}
+std::pair<std::string, int> Socket::endpoint() const { return numeric(*this, getsockname); }
+
+std::string Socket::peer_address() const { return numeric(*this, getpeername).first; }
 
 bool Socket::is_readable(Seconds within) const {
-  pollfd watched = {.fd = descriptor_, .events = POLLIN};
+  pollfd watched = {.fd = get(), .events = POLLIN};
   return poll(&watched, 1, static_cast<int>(std::clamp(within.count(), 0.0, 1e6) * 1000)) > 0;
 }
 
 Socket Socket::accept() const {
-  return tuned(Socket(accept4(descriptor_, nullptr, nullptr, SOCK_CLOEXEC)));
+  return tuned(Socket(accept4(get(), nullptr, nullptr, SOCK_CLOEXEC)));
 }
 
 void Socket::send(std::string_view message) const {
@@ -148,24 +143,19 @@ void Socket::send(std::string_view message) const {
   std::string bytes(reinterpret_cast<const char*>(&length), sizeof length);
   bytes += message;
   move_all(bytes.size(), [&](size_t at, size_t count) {
-    return ::send(descriptor_, bytes.data() + at, count, MSG_NOSIGNAL);
+    return ::send(get(), bytes.data() + at, count, MSG_NOSIGNAL);
   });
 }
 
 std::optional<std::string> Socket::receive(size_t most) const {
   const auto read = [&](char* to, size_t bytes) {
-    return move_all(bytes,
-                    [&](size_t at, size_t count) { return recv(descriptor_, to + at, count, 0); });
+    return move_all(bytes, [&](size_t at, size_t count) { return recv(get(), to + at, count, 0); });
   };
   uint64_t length = 0;
   if (!read(reinterpret_cast<char*>(&length), sizeof length) || length > most) return std::nullopt;
   std::string message(length, '\0');
   if (!read(message.data(), length)) return std::nullopt;
   return message;
-}
-
-bool is_loopback(std::string_view address) {
-  return address.starts_with("127.") || address == "::1";
 }
 
 }  // namespace rankwise

@@ -37,7 +37,7 @@ Outcome supervise(const std::vector<Socket>& control_sockets,
   std::vector<pollfd> watched;
   watched.reserve(control_sockets.size());
   for (const auto& control_socket : control_sockets)
-    watched.push_back({control_socket.descriptor(), POLLIN});
+    watched.push_back({control_socket.get(), POLLIN});
 
   Outcome verdict;
   Clock::time_point deadline;

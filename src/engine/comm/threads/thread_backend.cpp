@@ -16,16 +16,18 @@ class ThreadWork : public c10d::Work {
  public:
   ThreadWork(std::shared_ptr<Coordinator> coordinator, std::shared_ptr<Collective> collective,
              Seconds timeout)
-      : coordinator_(std::move(coordinator)), meeting_(std::move(collective)), timeout_(timeout) {}
+      : coordinator_(std::move(coordinator)),
+        collective_(std::move(collective)),
+        timeout_(timeout) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
-    coordinator_->wait(*meeting_, timeout == kNoTimeout ? timeout_ : Seconds(timeout));
+    coordinator_->wait(*collective_, timeout == kNoTimeout ? timeout_ : Seconds(timeout));
     return true;
   }
 
  private:
   std::shared_ptr<Coordinator> coordinator_;
-  std::shared_ptr<Collective> meeting_;
+  std::shared_ptr<Collective> collective_;
   Seconds timeout_;
 };
 

@@ -4,14 +4,16 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "checker/explain/explain.h"
+#include "checker/trace/listeners.h"
 #include "engine/comm/rank.h"
 #include "engine/comm/threads/thread_backend.h"
-#include "engine/comm/tracing/tracer.h"
 
 namespace rankwise {
 namespace {
 
+using collective_log::Call;
 using collective_log::Ending;
+using collective_log::TracedCall;
 using collective_log::Writer;
 
 /// Thread ranks always log to memory, for this much holds their last few thousand calls.
@@ -56,10 +58,11 @@ Outcome launch_threads(int ranks, const LaunchOptions& options, const Body& body
   }
   std::string result;
   const auto run_rank = [&](int rank) {
-    listen_by_thread();
-    const Subscription logging([&log = logs[rank]](const Call& call, TracedCall& traced_call) {
-      traced_call.enter(log, call);
-    });
+    collective_log::listen_by_thread();
+    const collective_log::Subscription logging(
+        [&log = logs[rank]](const Call& call, TracedCall& traced_call) {
+          traced_call.enter(log, call);
+        });
     Outcome outcome = ThreadWorld(rank, ranks, options, coordinator).run(body);
     logs[rank]->set_ending(outcome.failure ? Ending::Raised : Ending::Finished);
     if (rank == 0) result = std::move(outcome.result);

@@ -1,5 +1,7 @@
 #include "engine/comm/tracing/traced_work.h"
 
+#include <torch/version.h>
+
 namespace rankwise {
 namespace {
 
@@ -70,7 +72,12 @@ class TracedWork : public c10d::Work {
   c10::intrusive_ptr<Future> getFutureResult() override { return work_->getFutureResult(); }
   float getDuration() const override { return work_->getDuration(); }
   uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 214
   std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
+#endif
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 216
+  bool hasFutureResult() const override { return work_->hasFutureResult(); }
+#endif
 
  private:
   c10::intrusive_ptr<Work> work_;

@@ -2,9 +2,13 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "engine/comm/tracing/tracer.h"
+#include "checker/trace/listeners.h"
 
 namespace rankwise {
+
+using collective_log::Call;
+using collective_log::Status;
+using collective_log::TracedCall;
 
 /// Stands in for `work`, and notes on `traced_call` when the rank waits for it and how that ends.
 /// On a device, a wait only orders streams, so there it proves nothing.

@@ -1,0 +1,31 @@
+"""What the call stack says about why a module is running."""
+
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+
+from torch import nn
+
+from rankwise import _torch
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def in_shape_inference() -> bool:
+    return any(map(_torch.infers_shapes, _frames()))
+
+
+def in_construction() -> bool:
+    """Whether a model that is still being built is trying out one of its parts."""
+    return any(
+        frame.f_code.co_name == "register_parametrization"
+        or (
+            frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module)
+        )
+        for frame in _frames()
+    )

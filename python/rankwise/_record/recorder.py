@@ -1,0 +1,334 @@
+"""Turns the events of a training loop into the steps of a recording."""
+
+import fnmatch
+import functools
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from rankwise import _torch
+from rankwise._core import Ending, Error, RecordingWriter
+from rankwise._host_memory import in_host_memory
+from rankwise._rank import rank_and_world
+from rankwise._record.callers import in_construction, in_shape_inference
+from rankwise._record.draws import Draws
+from rankwise._record.graph import graph_behind
+from rankwise._record.models import Models, Samples
+from rankwise._record.optimizers import loss_scale_of, parameters_of, settings_of, state_of
+from rankwise._record.tensors import local_part, tensors_in
+
+_OF_MODULES_AND_WEIGHTS = ("weight", "activation", "unclipped", "gradient", "state")
+
+
+class Recorder:
+    """Turns the hooks' events into steps.
+
+    A step ends not when its optimizer returns, but when the next begins. Only then have all its
+    optimizers stepped, and have the ranks exchanged the weights that each of them updated.
+    """
+
+    current: "Recorder | None" = None
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        steps: int,
+        only: list[str],
+        skip: list[str],
+        activations: bool,
+    ) -> None:
+        # The program may change its working directory. The writer refuses an empty name.
+        folder = os.fspath(folder) and os.path.join(os.getcwd(), folder)
+        self._open = functools.partial(
+            RecordingWriter, folder, *(rank_and_world() or (0, 1)), bool(only or skip)
+        )
+        self._writer = self._open()
+        self._samples: Samples | None = Samples()
+        self._last_step = steps
+        self._only, self._skip, self._activations = only, skip, activations
+        self._process: int | None = os.getpid()
+        self._models = Models()
+        self._initial_weights: set[str] = set()
+        self._optimizers: list[Optimizer] = []
+        self._stepping: list[Optimizer] = []
+        self._thread = threading.get_ident()
+        self._in_forward = False
+        self._is_watching = False
+        self._draws = Draws()
+        self._calls: Counter[str] = Counter()
+        self._step = 0
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._step += 1
+        self._stepped: list[Optimizer] = []
+        self._is_updated = False
+        self._has_work = False
+        self._drew_unseen = False
+        self._first_use: dict[int, int] = {}
+        self._unclipped: set[int] = set()
+        self._with_gradient: set[int] = set()
+        self._weights_at_backward: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    @property
+    def is_on(self) -> bool:
+        # A forked child, such as a data loader, inherits the hooks.
+        return self._process == os.getpid()
+
+    def call_module(self, call: Callable[..., Any], module: nn.Module, /, *a: Any, **k: Any) -> Any:
+        if not self.is_on or _torch.in_backward() or threading.get_ident() != self._thread:
+            return call(module, *a, **k)
+        if self._in_forward:
+            return self._watch(call, module, a, k)
+        if not self._stepping:
+            self._finish_if_updated()
+        self._is_watching = torch.is_grad_enabled() and not (
+            in_shape_inference() or in_construction()
+        )
+        if self._is_watching:
+            self._before_forward(module, a, k)
+        self._in_forward = True
+        try:
+            output = self._watch(call, module, a, k)
+        finally:
+            self._in_forward = False
+        if self._samples and self._has_work:
+            self._samples.take(module)
+        return output
+
+    def settle_start(self) -> None:
+        """From here on, a change of the weights is training rather than setting up."""
+        self._samples = None
+
+    def before_backward(self, roots: Any) -> None:
+        if not self._stepping:
+            self._finish_if_updated()
+        if not self.is_on or in_shape_inference():
+            return
+        self.settle_start()
+        self._has_work = True
+        for _, root in tensors_in(roots):
+            if root.numel() == 1:
+                graph = graph_behind(root)
+                self._first_use = graph.first_use | self._first_use
+                kinks = sorted(graph.kinks)
+                self._write("loss", "loss", root, kinks=kinks, random=self._drew_unseen)
+        self._writer.flush()
+        trained = [p for p, _ in self._models.parameters() if p.requires_grad]
+        parts = [local.values for p in trained[-2:] if (local := local_part(p))]
+        self._weights_at_backward = [(part, part.clone()) for part in parts]
+
+    def before_clipping(
+        self, parameters: list[torch.Tensor], norm: torch.Tensor | None = None, limit: float = 0
+    ) -> None:
+        if not self.is_on:
+            return
+        fresh = {id(parameter) for parameter in parameters} - self._unclipped
+        self._unclipped |= fresh
+        for parameter, names in self._in_backward_order():
+            if id(parameter) in fresh:
+                self._write("unclipped", names[0], parameter.grad)
+        self._write("grad_norm", "grad_norm", norm, limit=limit)
+
+    def before_optimizer(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if not self._stepping and optimizer in self._stepped:
+            self._finish_if_updated()
+        self._stepping.append(optimizer)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not self.is_on or not callable(closure):
+            self._write_gradients(optimizer)
+            return None
+
+        def recorded_closure() -> Any:
+            loss = closure()
+            self._write_gradients(optimizer)
+            return loss
+
+        if len(self._stepping) == 1:
+            self._finish_if_updated()
+        if len(args) > 1:
+            return (args[0], recorded_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": recorded_closure}
+
+    def after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._stepping:
+            self._stepping.pop()
+        if self.is_on:
+            self._stepped.append(optimizer)
+            self._is_updated = self._is_updated or not self._stepping
+
+    def after_overflow(self) -> None:
+        # Runs overflow in different steps, and the float64 run in none.
+        self._end(
+            Ending.FAILED,
+            "its GradScaler skipped a step, as gradients were not finite; lower init_scale",
+        )
+
+    def before_manual_update(self) -> None:
+        self._finish_if_updated()
+        self._write_gradients(None)
+        self._is_updated = True
+
+    def add_named(self, name: str, tensor: torch.Tensor) -> None:
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise Error(f"cannot add {name!r}, a {type(tensor).__name__}: give a name and a tensor")
+        self.settle_start()
+        self._has_work = True
+        self._write("named", name, tensor)
+
+    def close(self, failure: str | None) -> None:
+        """`failure` says what went wrong with the program, if anything."""
+        if not self.is_on:
+            return
+        if self._has_work and not self._is_updated and not failure:
+            # A program without an optimizer has taken one step, up to its gradients.
+            self._write_gradients(None)
+            self._is_updated = self._weights_have_changed()
+            if not self._is_updated:
+                self._writer.finish_step(self._step)
+        self._finish_if_updated()
+        self._end(Ending.FAILED if failure else Ending.FINISHED, failure or "")
+
+    def _weights_have_changed(self) -> bool:
+        """Since the last backward. A sharded program may have freed a weight's memory by now."""
+        return any(
+            local_part(now) and not torch.equal(now, then)
+            for now, then in self._weights_at_backward
+        )
+
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._stepping and self._weights_have_changed():
+            self._end(
+                Ending.FAILED,
+                "it changed its weights without a torch.optim optimizer; record it with "
+                "rankwise.record, and call the recording's step() just before each update",
+            )
+        if not self.is_on:
+            return
+        if self._samples and self._has_work and self._samples.differ_from(module):
+            self._start_again()
+        if self._models.adopt(module):
+            self._write_initial_weights()
+        if self._models.name_of(module) is not None:
+            self._has_work = True
+            inputs = tensors_in(args) + tensors_in(kwargs)
+            # What is drawn before a pass's first module makes the batch.
+            if any(tensor.grad_fn is not None for _, tensor in inputs):
+                self._drew_unseen |= self._draws.since_last_module()
+            for path, tensor in inputs:
+                if not tensor.requires_grad:
+                    self._write("input", path, tensor)
+        self._calls.clear()
+
+    def _start_again(self) -> None:
+        """Drops a trial pass, after which the weights were broadcast or loaded."""
+        self._writer.end(Ending.FAILED, "")
+        self._writer = self._open()
+        self._samples = Samples()
+        self._drew_unseen = False
+        self._initial_weights.clear()
+        self._write_initial_weights()
+
+    def _watch(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        name = self._models.name_of(module)
+        if not self._is_watching or name is None:
+            return call(module, *args, **kwargs)
+        with self._draws.of_module() as draws:
+            output = call(module, *args, **kwargs)
+        floats = [t for _, t in tensors_in(output) if t.is_floating_point() and t.dim() > 0]
+        values = floats[0] if floats and self._activations else None
+        if not self._write("activation", name, values, call=self._calls[name], random=draws.drew):
+            self._drew_unseen |= draws.drew
+        self._calls[name] += 1
+        return output
+
+    def _in_backward_order(self) -> list[tuple[torch.Tensor, list[str]]]:
+        found = [pair for pair in reversed(self._models.parameters()) if pair[0].grad is not None]
+        if all(id(parameter) in self._first_use for parameter, _ in found):
+            found.sort(key=lambda pair: -self._first_use[id(pair[0])])
+        return found
+
+    def _write_initial_weights(self) -> None:
+        for parameter, (name, *aliases) in self._models.parameters():
+            if name not in self._initial_weights and self._write(
+                "weight", name, parameter, step=0, aliases=aliases
+            ):
+                self._initial_weights.add(name)
+                for idle_step in range(1, self._step):
+                    self._write("weight", name, parameter, step=idle_step)
+
+    def _write_gradients(self, optimizer: Optimizer | None) -> None:
+        if not self.is_on:
+            return
+        self.settle_start()
+        settings = {}
+        if optimizer is not None:
+            settings = settings_of(optimizer, depth=len(self._stepping) - 1)
+            self._models.adopt_parameters(parameters_of(optimizer))
+        self._write_initial_weights()
+        if optimizer is not None and optimizer not in self._optimizers:
+            held = {id(p) for other in self._optimizers for p in parameters_of(other)}
+            takes_over = any(id(parameter) in held for parameter in parameters_of(optimizer))
+            for step in range(self._step - 1 if takes_over else 0, self._step):
+                self._write_state(optimizer, step)
+            self._optimizers.append(optimizer)
+        # A later optimizer of the same step speaks for its own parameters again.
+        for parameter, names in self._in_backward_order():
+            how = settings.get(id(parameter))
+            if how or id(parameter) not in self._with_gradient:
+                fields = {"optimizer": how} if how else {}
+                scale = loss_scale_of(optimizer) if how else 1
+                if self._write("gradient", names[0], parameter.grad, scale, **fields):
+                    self._with_gradient.add(id(parameter))
+        self._writer.flush()
+
+    def _write_state(self, optimizer: Optimizer, step: int) -> None:
+        for parameter, names in self._models.parameters():
+            for slot, value in state_of(optimizer, parameter).items():
+                self._write("state", names[0], value, step=step, slot=slot)
+
+    def _finish_if_updated(self) -> None:
+        if not self.is_on or not self._is_updated:
+            return
+        for parameter, names in self._models.parameters():
+            self._write("weight", names[0], parameter)
+        for optimizer in self._optimizers:
+            self._write_state(optimizer, self._step)
+        self._writer.finish_step(self._step)
+        if self._step == self._last_step:
+            self._end(Ending.LIMIT, "")
+        self._begin_step()
+
+    def _end(self, ending: Ending, reason: str) -> None:
+        self._writer.end(ending, reason)
+        self._process = None
+        self.settle_start()
+        self._models = Models()
+        self._optimizers.clear()
+
+    def _is_wanted(self, name: str) -> bool:
+        # Wrappers put prefixes before a name, so a glob may match from any dot on.
+        def matches(globs: list[str]) -> bool:
+            return any(fnmatch.fnmatchcase(f".{name}", f"*.{glob}") for glob in globs)
+
+        return (not self._only or matches(self._only)) and not matches(self._skip)
+
+    def _write(
+        self, role: str, name: str, tensor: torch.Tensor | None, scale: float = 1, /, **fields: Any
+    ) -> bool:
+        if not self.is_on or (role in _OF_MODULES_AND_WEIGHTS and not self._is_wanted(name)):
+            return False
+        local = local_part(tensor)
+        if local is None:
+            return False
+        line = {"role": role, "step": self._step, "name": name} | fields | local.fields
+        self._writer.add(line, in_host_memory(local.values if scale == 1 else local.values / scale))
+        return True

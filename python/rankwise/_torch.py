@@ -1,0 +1,263 @@
+"""Every private name of torch that Rankwise uses, and every difference between its releases."""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rankwise._core import Error
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_TESTED = "2.6 to 2.16"
+
+
+def _needed_to(
+    purpose: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, ImportError) as error:
+                raise Error(
+                    f"torch {torch.__version__} lacks what Rankwise uses to {purpose} ({error}): "
+                    f"update Rankwise, or use torch {_TESTED}"
+                ) from error
+
+        return checked
+
+    return decorate
+
+
+def _existing(owner: Any, name: str) -> tuple[Any, str]:
+    getattr(owner, name)
+    return owner, name
+
+
+def _loaded(module: str) -> Any:
+    """A program that has not imported a module has none of its objects, and imports are slow."""
+    return sys.modules.get(module)
+
+
+# Tensors
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = _loaded("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+@_needed_to("tell tensors from a tracer's stand-ins")
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    is_fake = isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
+    return is_fake or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+@_needed_to("read tensors")
+def is_unstored_zeros(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+@_needed_to("wait for a functional collective's result")
+def awaited(tensor: torch.Tensor) -> Any:
+    module = _loaded("torch.distributed._functional_collectives")
+    if module is None or not isinstance(tensor, module.AsyncCollectiveTensor):
+        return tensor
+    return tensor.trigger_wait()
+
+
+@_needed_to("walk nested arguments")
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map(function, tree)
+
+
+@_needed_to("read a DTensor")
+def local_tensor(dtensor: Any) -> Any:
+    return dtensor._local_tensor
+
+
+@_needed_to("locate a DTensor's shard")
+def split_as_placed(placement: Any, tensor: torch.Tensor, ranks: int) -> list[torch.Tensor]:
+    return list(placement._split_tensor(tensor, ranks, with_padding=False)[0])
+
+
+@_needed_to("turn a parameter into a DTensor in place")
+def move_dtensor_into(tensor: Any, donor: Any) -> None:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    torch._C._swap_tensor_impl(tensor, donor)
+    vars(tensor).update(
+        _local_tensor=donor._local_tensor, _spec=donor._spec, _is_param=is_parameter
+    )
+
+
+# Modules, autograd and optimizers
+
+
+@_needed_to("see modules being called")
+def module_call() -> tuple[Any, str]:
+    """The owner and name of the method that runs a module's own hooks and its forward."""
+    return _existing(nn.Module, "_call_impl")
+
+
+@_needed_to("see gradients before clipping")
+def clipping_step() -> tuple[Any, str]:
+    """The owner and name of what clip_grad_norm_ looks up at each call, however it was imported."""
+    return _existing(nn.utils.clip_grad, "_clip_grads_with_norm_")
+
+
+def children_of(module: nn.Module) -> list[nn.Module | None]:
+    """Also of a module that is still being built."""
+    return list(vars(module).get("_modules", {}).values())
+
+
+@_needed_to("see a GradScaler skip a step")
+def has_overflowed(scaler: Any, optimizer: Any) -> bool:
+    return any(scaler._found_inf_per_device(optimizer).values())
+
+
+@_needed_to("tell forward from recomputation")
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@_needed_to("order gradients")
+def leaf_of(node: Any) -> torch.Tensor | None:
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
+
+
+@_needed_to("order gradients")
+def creation_order(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def input_width(node: Any) -> int | None:
+    """The last size of an operation's input, if it saved that."""
+    sizes = getattr(node, "_saved_self_sym_sizes", None)
+    return sizes[-1] if sizes else None
+
+
+@_needed_to("allow for ties in top-k")
+def output_width(node: Any) -> int:
+    return int(node._input_metadata[0].shape[-1])
+
+
+@_needed_to("find FSDP's shards")
+def fsdp_gathered_parameters(module: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each parameter that FSDP2 has gathered for `module`, with its shard."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    has_several = hasattr(state, "_fsdp_param_groups")
+    groups = state._fsdp_param_groups if has_several else filter(None, [state._fsdp_param_group])
+    return [
+        (parameter._unsharded_param, parameter.sharded_param)
+        for group in groups
+        for parameter in group.fsdp_params
+        if getattr(parameter, "_unsharded_param", None) is not None
+    ]
+
+
+def infers_shapes(frame: FrameType) -> bool:
+    """Whether torch.distributed.pipelining is running a stage only to learn its shapes."""
+    is_pipelining = frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining")
+    return bool(is_pipelining) and frame.f_code.co_name.endswith(
+        ("_metadata_inference", "_shape_inference")
+    )
+
+
+# Processes
+
+
+def import_compiler() -> None:
+    """Optimizers and the tracer import this when first used, which would take each rank seconds."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch._dynamo")
+
+
+def accelerator() -> torch.device | None:
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:  # torch 2.6, when it was built for none
+        return None
+
+
+@_needed_to("tell whether ranks can be forked")
+def is_in_bad_fork(device_module: Any) -> bool:
+    return bool(device_module._is_in_bad_fork())
+
+
+# The dispatcher
+
+BACKWARD_FUNCTION = "_engine_run_backward"
+OPERATOR_CALL_FILE = "/torch/_ops.py"
+COMPILER_FOLDER = "/torch/_dynamo/"
+FUNCTIONAL_NAMESPACE = "_c10d_functional"
+
+
+class Operator:
+    """An operator, for a kernel on its BackendSelect key."""
+
+    @_needed_to("trace collectives")
+    def __init__(self, overload: Any) -> None:
+        self.redispatch = overload.redispatch
+        self.argument_names = [argument.name for argument in overload._schema.arguments]
+        self.defaults = {
+            argument.name: argument.default_value
+            for argument in overload._schema.arguments
+            if argument.has_default_value()
+        }
+        self.returns_work = bool(overload._schema.returns)
+        keys = torch._C.DispatchKey
+        self.keys_below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+        self.meta_key, self.cpu_key = keys.Meta, keys.CPU
+
+
+@_needed_to("trace collectives")
+def library(namespace: str, stack: contextlib.ExitStack) -> Any:
+    """A library of kernels, which are removed when `stack` closes."""
+    kernels = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+    stack.callback(kernels._destroy)
+    return kernels
+
+
+@_needed_to("trace collectives")
+def unboxed_group(boxed: Any) -> Any:
+    return dist.ProcessGroup.unbox(boxed)
+
+
+@_needed_to("trace collectives")
+def unboxed_work(boxed: Any) -> Any:
+    return dist.Work.unbox(boxed)
+
+
+@_needed_to("trace a receive from any rank")
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())
+
+
+@_needed_to("trace collectives")
+def reduce_op_number(boxed: Any, caller: FrameType | None) -> int:
+    if "op" in boxed._method_names():
+        return int(boxed.op())
+    # Older releases do not open the box, but the caller holds what is in it: options, or the name
+    # that it gave a functional collective. Callers in C++, as DDP's reducer, sum.
+    variables = dict(caller.f_locals) if caller else {}
+    for value in variables.values():
+        if type(value).__module__ == dist.Work.__module__ and hasattr(value, "reduceOp"):
+            return int(value.reduceOp.op)
+    named: dict[str, Any] = dist.ReduceOp.RedOpType.__members__
+    if caller and caller.f_code.co_filename.endswith(OPERATOR_CALL_FILE):
+        for value in variables.get("args", ()):
+            if isinstance(value, str) and value.upper() in named:
+                return int(named[value.upper()])
+    return int(named["SUM"])

@@ -1,0 +1,85 @@
+#include "engine/comm/processes/rendezvous.h"
+
+#include <numeric>
+#include <thread>
+
+#include "checker/trace/call.h"
+#include "common/base/fail.h"
+#include "common/base/text.h"
+
+namespace rankwise {
+namespace {
+
+constexpr const char* kLoopback = "127.0.0.1";
+constexpr const char* kMasterAddress = "master_address";
+constexpr const char* kFailure = "failure";
+
+/// Ranks look for another's failure this often, and the store's host outlives several looks.
+constexpr Seconds kLook{0.2};
+
+bool is_loopback(std::string_view address) {
+  return address.starts_with("127.") || address == "::1";
+}
+
+/// Why the job cannot start, if it cannot.
+std::string wait_for_job(c10d::Store& store, const Job& job, Seconds timeout) {
+  if (!record_arrival(store, job.rank))
+    return fmt::format("two processes claim to be rank {}", job.rank);
+  std::vector<int> missing(job.size);
+  std::iota(missing.begin(), missing.end(), 0);
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (!wait_for_arrivals(store, job.size, kLook)) {
+    if (store.check({kFailure})) return store.get_to_str(kFailure);
+    if (std::chrono::steady_clock::now() < deadline) continue;
+    missing = not_arrived(store, missing);
+    if (missing.empty()) break;
+    return fmt::format("timed out after {:g} s: {} never joined the job", timeout.count(),
+                       collective_log::describe_ranks(missing));
+  }
+  return "";
+}
+
+}  // namespace
+
+Rendezvous::Rendezvous(const Job& job, Seconds timeout) {
+  if (job.host.empty()) {
+    fail("{} does not say where rank 0 is: set MASTER_ADDR to its host on every rank",
+         job.launcher);
+  }
+  if (job.local_size == job.size) interface = kLoopback;
+  Socket listener;
+  if (job.rank == 0 && !job.launcher_owns_store) {
+    try {
+      listener = Socket::listen(interface, job.port);
+    } catch (const Error& error) {
+      fail("{}. Set MASTER_PORT to a free port on every rank", error.what());
+    }
+  }
+  // The store's own connection would not tell the addresses of its ends.
+  const std::string host = job.launcher_owns_store || interface.empty() ? job.host : interface;
+  const Socket probe = Socket::connect(host, job.port, timeout);
+  if (!probe.is_open()) {
+    fail(
+        "timed out after {:g} s: rank 0 never joined the job, at {}:{}. Check that it was started, "
+        "and MASTER_ADDR and MASTER_PORT",
+        timeout.count(), printable(host), job.port);
+  }
+  own_address = interface.empty() ? probe.endpoint().first : interface;
+  store_address = probe.peer_address();
+  store = open_store(host, job.port, std::move(listener), timeout);
+}
+
+std::string Rendezvous::join(c10d::Store& launch_store, const Job& job, Seconds timeout) const {
+  // Rank 0's host may not know how others reach it: its own name often resolves to loopback there.
+  if (interface.empty() && !is_loopback(store_address))
+    launch_store.set(kMasterAddress, store_address);
+  if (const std::string failure = wait_for_job(launch_store, job, timeout); !failure.empty()) {
+    launch_store.set(kFailure, failure);
+    if (job.rank == 0) std::this_thread::sleep_for(5 * kLook);
+    throw Error(failure);
+  }
+  const bool is_known_elsewhere = is_loopback(own_address) && launch_store.check({kMasterAddress});
+  return is_known_elsewhere ? launch_store.get_to_str(kMasterAddress) : own_address;
+}
+
+}  // namespace rankwise

@@ -48,7 +48,7 @@ def measure(folder: str) -> dict[str, list[tuple[float, float]]]:
 
     scalar = torch.zeros(1)
     return {
-        "DDP step": paired_times(step, folder, 100),
+        "DDP step": paired_times(step, folder, 400),
         "all-reduce of 4 bytes": paired_times(lambda: dist.all_reduce(scalar), folder, 1000),
     }
 

@@ -21,8 +21,8 @@ struct Reply {
 
 /// Followed in memory by its shape, and then its strides in elements.
 struct Tensor {
-  std::array<char, 32> dtype;
   const void* data;
+  std::array<char, 32> dtype;
   int64_t dims;
 
   test::Values values() const {

@@ -5,19 +5,27 @@ namespace rankwise::abi {
 
 using nlohmann::json;
 
+/// Unless it `is_given`, the dtypes decide.
+struct Tolerance {
+  double rtol;
+  double atol;
+  bool is_given;
+  bool equal_nan;
+};
+
 extern "C" {
 
-/// No text if they agree. Without `has_tolerance`, their dtypes decide.
-Reply rankwise_mismatch(const Tensor* actual, const Tensor* expected, bool has_tolerance,
-                        double rtol, double atol, bool equal_nan) {
+/// No text if they agree.
+Reply rankwise_mismatch(const Tensor* actual, const Tensor* expected, const Tolerance* tolerance) {
   return guarded([&] {
     const auto a = actual->values();
     const auto b = expected->values();
     const auto given = [&](double value) {
-      return has_tolerance ? std::optional(value) : std::nullopt;
+      return tolerance->is_given ? std::optional(value) : std::nullopt;
     };
-    const auto difference =
-        mismatch(a, b, tolerance_for(a, b, given(rtol), given(atol), equal_nan));
+    const auto difference = mismatch(
+        a, b,
+        tolerance_for(a, b, given(tolerance->rtol), given(tolerance->atol), tolerance->equal_nan));
     return difference ? text_reply(*difference) : Reply{};
   });
 }

@@ -15,8 +15,6 @@ using collective_log::Session;
 using collective_log::TracedCall;
 using nlohmann::json;
 
-namespace {
-
 /// `call` points to `group`, so this stays where it was made.
 struct ParsedCall {
   explicit ParsedCall(const char* text) {
@@ -39,8 +37,6 @@ struct ParsedCall {
   Call call;
 };
 
-}  // namespace
-
 extern "C" {
 
 Reply rankwise_traced_operators() {
@@ -59,11 +55,19 @@ Reply rankwise_trace_close(Session* session, bool raised) {
   return guarded([&] { std::unique_ptr<Session>(session)->end(raised); });
 }
 
-Reply rankwise_call_announce(const char* call, const char* frames) {
+Reply rankwise_call_parse(const char* call) {
+  return guarded([&] { return Reply{.handle = new ParsedCall(call)}; });
+}
+
+Reply rankwise_parsed_call_free(ParsedCall* parsed) {
+  return guarded([&] { delete parsed; });
+}
+
+Reply rankwise_call_announce(const ParsedCall* parsed, const char* frames) {
   return guarded([&] {
-    ParsedCall parsed(call);
-    parsed.call.frames = frames;
-    return Reply{.handle = new TracedCall(announce(parsed.call))};
+    Call call = parsed->call;
+    call.frames = frames;
+    return Reply{.handle = new TracedCall(announce(call))};
   });
 }
 
@@ -80,16 +84,15 @@ Reply rankwise_call_free(TracedCall* call) {
 }
 
 /// [op, summary, frames], safe to print.
-Reply rankwise_call_describe(const char* call, const char* frames) {
+Reply rankwise_call_describe(const ParsedCall* parsed, const char* frames) {
   return guarded([&] {
-    const ParsedCall parsed(call);
-    const Call& read = parsed.call;
+    const Call& read = parsed->call;
     json lines = json::array();
     for (const auto line : collective_log::split_frames(frames)) lines.push_back(printable(line));
     return json_reply({read.arguments.op,
                        fmt::format("[rank {}] {} on {} of ranks {}", read.rank,
                                    describe(read.arguments, read.direction, read.peer, read.tag),
-                                   printable(parsed.group.name), parsed.group.members),
+                                   printable(parsed->group.name), parsed->group.members),
                        lines});
   });
 }

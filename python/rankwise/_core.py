@@ -2,11 +2,12 @@
 
 import ctypes
 import enum
+import functools
 import json
 import os
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import c_bool, c_char_p, c_double, c_int, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +68,21 @@ def _function(name: str, *arguments: Any, is_slow: bool = False) -> Callable[...
 class Tensor:
     """Where a tensor's values lie in host memory, for as long as `owner` lives."""
 
+    __slots__ = ("_owner", "packed")
+
     def __init__(
         self, owner: object, dtype: str, address: int, shape: Sequence[int], strides: Sequence[int]
     ) -> None:
         self._owner = owner
-        dims = len(shape)
-        self._as_parameter_ = struct.pack(
-            f"32sP{1 + 2 * dims}q", dtype.encode(), address, dims, *shape, *strides
-        )
+        self.packed = _ADDRESS.pack(address) + _layout(dtype, shape, strides)
+
+
+_ADDRESS = struct.Struct("P")
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(dtype: str, shape: Sequence[int], strides: Sequence[int]) -> bytes:
+    return struct.pack(f"32s{1 + 2 * len(shape)}q", dtype.encode(), len(shape), *shape, *strides)
 
 
 # process.cpp
@@ -116,7 +124,7 @@ class RecordingWriter:
         free(self._handle)
 
     def add(self, line: dict[str, Any], tensor: Tensor) -> None:
-        _recording_add(self._handle, _json(line), tensor)
+        _recording_add(self._handle, _json(line), tensor.packed)
 
     def flush(self) -> None:
         _recording_flush(self._handle)
@@ -149,9 +157,8 @@ def globs(patterns: Sequence[str]) -> list[str]:
 
 # testing.cpp
 
-_mismatch = _function(
-    "mismatch", c_char_p, c_char_p, c_bool, c_double, c_double, c_bool, is_slow=True
-)
+_TOLERANCE = struct.Struct("dd??")
+_mismatch = _function("mismatch", c_char_p, c_char_p, c_char_p, is_slow=True)
 _pair_leaves = _function("pair_leaves", c_char_p, c_char_p, c_int, c_int)
 _fingerprint = _function("fingerprint", c_char_p, is_slow=True)
 _odd_ones_out = _function("odd_ones_out", c_char_p, c_char_p)
@@ -166,7 +173,8 @@ def mismatch(
 ) -> str | None:
     if (rtol is None) != (atol is None):
         raise Error(f"rtol is {rtol} and atol is {atol}: give both, or neither")
-    text = _mismatch(actual, expected, rtol is not None, rtol or 0, atol or 0, equal_nan).text
+    tolerance = _TOLERANCE.pack(rtol or 0, atol or 0, rtol is not None, equal_nan)
+    text = _mismatch(actual.packed, expected.packed, tolerance).text
     return None if text is None else _text(text)
 
 
@@ -179,7 +187,7 @@ def pair_leaves(
 
 
 def fingerprint(tensor: Tensor) -> str:
-    return _text(_fingerprint(tensor).text)
+    return _text(_fingerprint(tensor.packed).text)
 
 
 def odd_ones_out(fingerprints: list[str], ranks: list[int]) -> list[str]:
@@ -195,11 +203,13 @@ def listed(failures: list[str]) -> str:
 _traced_operators = _function("traced_operators")
 _trace_open = _function("trace_open", c_char_p, c_int, c_int)
 _trace_close = _function("trace_close", c_void_p, c_bool)
-_call_announce = _function("call_announce", c_char_p, c_char_p)
+_call_parse = _function("call_parse", c_char_p)
+_parsed_call_free = _function("parsed_call_free", c_void_p)
+_call_announce = _function("call_announce", c_void_p, c_char_p)
 _call_mark = _function("call_mark", c_void_p, c_int)
 _call_set_source = _function("call_set_source", c_void_p, c_int)
 _call_free = _function("call_free", c_void_p)
-_call_describe = _function("call_describe", c_char_p, c_char_p)
+_call_describe = _function("call_describe", c_void_p, c_char_p)
 
 
 class Status(enum.IntEnum):
@@ -227,13 +237,30 @@ class TraceSession:
             _trace_close(handle, raised)
 
 
+class ParsedCall:
+    """An operator's arguments and group, for any number of calls."""
+
+    handle = None
+
+    def __init__(self, call: dict[str, Any]) -> None:
+        self.handle = _call_parse(_json(call)).handle
+
+    def __del__(self, free: Callable[..., object] = _parsed_call_free) -> None:
+        free(self.handle)
+
+    def describe(self, frames: str) -> tuple[str, str, list[str]]:
+        """Its operation, a summary and its frames, safe to print."""
+        op, summary, lines = json.loads(_call_describe(self.handle, _bytes(frames)).text)
+        return op, summary, lines
+
+
 class TracedCall:
     """A call's entries in the open logs."""
 
     _handle = None
 
-    def __init__(self, call: dict[str, Any], frames: str) -> None:
-        self._handle = _call_announce(_json(call), _bytes(frames)).handle
+    def __init__(self, call: ParsedCall, frames: str) -> None:
+        self._handle = _call_announce(call.handle, _bytes(frames)).handle
 
     def __del__(self, free: Callable[..., object] = _call_free) -> None:
         free(self._handle)
@@ -243,9 +270,3 @@ class TracedCall:
 
     def set_source(self, local_rank: int) -> None:
         _call_set_source(self._handle, local_rank)
-
-
-def describe_call(call: dict[str, Any], frames: str) -> tuple[str, str, list[str]]:
-    """Its operation, a summary and its frames, safe to print."""
-    op, summary, lines = json.loads(_call_describe(_json(call), _bytes(frames)).text)
-    return op, summary, lines

@@ -1,8 +1,38 @@
 """Hands a tensor's values to the core, which knows nothing of torch."""
 
+import functools
+from typing import Any
+
 import torch
 
 from rankwise import _core, _torch
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether it is a plain tensor whose values lie in host memory as they are."""
+    try:
+        return (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.is_cpu
+            and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+            # Unstored zeros and freed storage have no address, and sparse or wrapped tensors raise.
+            and tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+        )
+    except RuntimeError:
+        return False
+
+
+def memory_of(tensor: torch.Tensor) -> _core.Tensor:
+    """Of a tensor that `is_ordinary`."""
+    dtype = _name_of(tensor.dtype)
+    return _core.Tensor(tensor, dtype, tensor.data_ptr(), tensor.shape, tensor.stride())
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def in_host_memory(tensor: torch.Tensor) -> _core.Tensor:
@@ -16,8 +46,7 @@ def in_host_memory(tensor: torch.Tensor) -> _core.Tensor:
         if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg().cpu()
         address = tensor.data_ptr()
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return _core.Tensor(tensor, dtype, address, tensor.shape, tensor.stride())
+    return _core.Tensor(tensor, _name_of(tensor.dtype), address, tensor.shape, tensor.stride())
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

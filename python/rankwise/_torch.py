@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -245,17 +245,23 @@ def source_rank(work: Any) -> int:
     return int(work._source_rank())
 
 
+@functools.cache
+def _opens_reduce_ops() -> bool:
+    schemas = torch._C._jit_get_custom_class_schemas()  # type: ignore[attr-defined]
+    return any(schema.name == "op" and "c10d.ReduceOp" in str(schema) for schema in schemas)
+
+
 @_needed_to("trace collectives")
 def reduce_op_number(boxed: Any, caller: FrameType | None) -> int:
-    if "op" in boxed._method_names():
-        return int(boxed.op())
+    if _opens_reduce_ops():
+        return int(boxed._get_method("op")())
     # Older releases do not open the box, but the caller holds what is in it: options, or the name
     # that it gave a functional collective. Callers in C++, as DDP's reducer, sum.
     variables = dict(caller.f_locals) if caller else {}
     for value in variables.values():
         if type(value).__module__ == dist.Work.__module__ and hasattr(value, "reduceOp"):
             return int(value.reduceOp.op)
-    named: dict[str, Any] = dist.ReduceOp.RedOpType.__members__
+    named: Mapping[str, Any] = dist.ReduceOp.RedOpType.__members__
     if caller and caller.f_code.co_filename.endswith(OPERATOR_CALL_FILE):
         for value in variables.get("args", ()):
             if isinstance(value, str) and value.upper() in named:

@@ -6,7 +6,6 @@ runs on the transport's threads, which would then need the GIL, even while Pytho
 """
 
 import collections
-import contextlib
 import re
 import threading
 import weakref
@@ -27,6 +26,12 @@ _FROM_TRANSPORT = re.compile(r"^\[[^]]+:\d+\]|timed out|timeout", re.IGNORECASE 
 def is_argument_check(error: Exception) -> bool:
     """Whether a backend raised this for a call's arguments, and not for its transport."""
     return not isinstance(error, dist.DistError) and not _FROM_TRANSPORT.search(str(error))
+
+
+def _status_after(error: Exception) -> Status:
+    # Gloo turns down a dtype or a reduce op only once the call has its number. That ends the call
+    # and leaves the group whole, so a program may catch the error and go on.
+    return Status.DONE if is_argument_check(error) else Status.FAILED
 
 
 @dataclass
@@ -79,8 +84,7 @@ class Completion:
 
     def wait_for_tensors(self, tensors: Iterable[torch.Tensor], wait: Callable[[], Any]) -> Any:
         found = [self._by_output.get(address) for address in _addresses(tensors)]
-        with self._waiting_for(calls := [call for call in found if call]):
-            result = wait()
+        result = self._wait_for(calls := [call for call in found if call], wait)
         for call in calls:
             self._end(call, Status.STARTED if call.on_device else Status.DONE)
         return result
@@ -92,8 +96,7 @@ class Completion:
             if (call := self._by_work.get(work)) is None:
                 return self._wait(work, *args, **kwargs)
             self._latest.work = None
-            with self._waiting_for([call]):
-                completed = self._wait(work, *args, **kwargs)
+            completed = self._wait_for([call], self._wait, work, *args, **kwargs)
             if completed and call.from_any_rank:
                 call.traced.set_source(_torch.source_rank(work))
             is_done = completed and (not call.on_device or self._is_completed(work))
@@ -118,24 +121,25 @@ class Completion:
     def _note_if_completed(self, work: Any, call: PendingCall) -> bool:
         if not self._is_completed(work):
             return False
-        # Only a wait tells an error, and the program will meet that in its own.
-        with contextlib.suppress(Exception), self._waiting_for([call]):
+        try:
             if not call.on_device:
-                self._wait(work)
+                self._wait(work)  # only a wait tells an error, which the program meets in its own
+        except Exception as error:
+            self._end(call, _status_after(error))
+        else:
             self._end(call, Status.DONE)
         return True
 
-    @contextlib.contextmanager
-    def _waiting_for(self, calls: list[PendingCall]) -> Iterator[None]:
+    def _wait_for(
+        self, calls: list[PendingCall], wait: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         for call in calls:
             call.traced.mark(Status.WAITING)
         try:
-            yield
+            return wait(*args, **kwargs)
         except Exception as error:
-            # Gloo turns down a dtype or a reduce op only once the call has its number. That ends
-            # the call and leaves the group whole, so a program may catch the error and go on.
             for call in calls:
-                self._end(call, Status.DONE if is_argument_check(error) else Status.FAILED)
+                self._end(call, _status_after(error))
             raise
 
     def _end(self, call: PendingCall, status: Status) -> None:

@@ -44,8 +44,8 @@ def distributed_debug_mode(
         raise _core.Error(f"num_stacks is {num_stacks}: give 0 or more frames")
     wanted = set(_OPS) if funcs_to_patch is None else set().union(*map(_ops_of, funcs_to_patch))
 
-    def show(call: dict[str, Any], stack: str) -> None:
-        op, summary, frames = _core.describe_call(call, stack)
+    def show(call: _core.ParsedCall, stack: str) -> None:
+        op, summary, frames = call.describe(stack)
         if op in wanted:
             # One write, so that ranks do not interleave; flushed, because a hang may follow.
             sys.stdout.write("\n    from ".join([summary, *frames[:num_stacks]]) + "\n")

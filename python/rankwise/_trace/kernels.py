@@ -4,8 +4,9 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from rankwise._core import Status
 from rankwise._trace.completion import Completion, PendingCall, is_argument_check
 from rankwise._trace.stack import Stack
 
-Listener = Callable[[dict[str, Any], str], None]
+Listener = Callable[[_core.ParsedCall, str], None]
 
 _WAITS = ("wait_tensor", "wait_tensors")
 
@@ -78,7 +79,8 @@ def _start_call(
     completion.poll()
     stack = Stack()
     arguments = op.defaults | dict(zip(op.argument_names, args, strict=False)) | kwargs
-    call = _copy_call(name, arguments, stack, on_device=not keys.has(op.cpu_key))
+    on_device = not keys.has(op.cpu_key)
+    call = _read_call(name, arguments, stack, on_device)
     for listener in filter(None, _users):
         listener(call, stack.frames)
     traced = _core.TracedCall(call, stack.frames)
@@ -94,12 +96,12 @@ def _start_call(
     boxed = result[-1] if isinstance(result, tuple) else result
     work = None if boxed is None else _torch.unboxed_work(boxed)
     if work is None:
-        if not (call["on_device"] and op.returns_work):
+        if not (on_device and op.returns_work):
             traced.mark(Status.DONE)
         return result
 
     is_message = "tag" in arguments
-    pending = PendingCall(traced, call["on_device"], from_any_rank=name == "recv_any_source_")
+    pending = PendingCall(traced, on_device, from_any_rank=name == "recv_any_source_")
     completion.follow_work(work, pending)
     if not stack.is_from_torch_distributed:
         completion.follow_outputs(_flattened(args[0]), pending)
@@ -118,41 +120,72 @@ def _wait_for_tensors(
     )
 
 
-def _copy_call(
+def _read_call(
     name: str, arguments: dict[str, Any], stack: Stack, on_device: bool
-) -> dict[str, Any]:
-    """An OperatorCall of src/checker/trace/operators.h, and its group."""
-    tensors: dict[str, list[Any]] = {}
-    numbers: dict[str, list[int]] = {}
-    for key, value in arguments.items():
-        for item in _flattened(value):
-            if isinstance(item, torch.Tensor):
-                dtype = str(item.dtype).removeprefix("torch.")
-                tensors.setdefault(key, []).append((dtype, item.shape))
-            elif isinstance(item, int):
-                numbers.setdefault(key, []).append(int(item))
+) -> _core.ParsedCall:
+    outline = {key: _outline(value) for key, value in arguments.items()}
     if "reduce_op" in arguments:
-        numbers["reduce_op"] = [_torch.reduce_op_number(arguments["reduce_op"], stack.caller)]
+        outline["reduce_op"] = (_torch.reduce_op_number(arguments["reduce_op"], stack.caller),)
     if "async_op" not in arguments:
         is_async = not stack.in_blocking_message if "tag" in arguments else stack.asks_for_async()
-        numbers["async_op"] = [int(is_async)]
-    group = _torch.unboxed_group(arguments["process_group"])
-    return {
-        "name": name,
-        "tensors": tensors,
-        "numbers": numbers,
-        "rank": group.rank(),
-        "on_device": on_device,
-        "group": _describe(group),
-    }
+        outline["async_op"] = (is_async,)
+    group = _describe(_torch.unboxed_group(arguments["process_group"]))
+    return _parse(name, tuple(outline.items()), group, on_device)
 
 
-def _describe(group: Any) -> tuple[str, str, list[int]]:
+def _outline(value: Any) -> tuple[Any, ...]:
+    """The numbers in an argument, or the dtype and shape of each of its tensors."""
+    if isinstance(value, int):
+        return (value,)
+    if isinstance(value, list | tuple):
+        return tuple([leaf for item in value for leaf in _outline(item)])
+    return ((value.dtype, value.shape),) if isinstance(value, torch.Tensor) else ()
+
+
+class _Group(NamedTuple):
+    name: str
+    description: str
+    members: tuple[int, ...]
+    rank: int
+
+
+_groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
+
+
+def _describe(group: Any) -> _Group:
+    if (known := _groups.get(group)) is not None:
+        return known
     try:
-        members = dist.get_process_group_ranks(group)
-    except KeyError:  # made without torch.distributed
-        members = list(range(group.size()))
-    return group.group_name, group.group_desc, members
+        members = tuple(dist.get_process_group_ranks(group))
+    except KeyError:  # made without torch.distributed, or not yet registered there
+        return _Group(group.group_name, group.group_desc, tuple(range(group.size())), group.rank())
+    known = _groups[group] = _Group(group.group_name, group.group_desc, members, group.rank())
+    return known
+
+
+@functools.lru_cache(maxsize=1024)  # a training loop repeats its calls
+def _parse(
+    name: str, outline: tuple[tuple[str, Any], ...], group: _Group, on_device: bool
+) -> _core.ParsedCall:
+    """Fills an OperatorCall of src/checker/trace/operators.h, and its group."""
+    tensors: dict[str, list[Any]] = {}
+    numbers: dict[str, list[int]] = {}
+    for key, items in outline:
+        for item in items:
+            if isinstance(item, int):
+                numbers.setdefault(key, []).append(int(item))
+            else:
+                tensors.setdefault(key, []).append((str(item[0]).removeprefix("torch."), item[1]))
+    return _core.ParsedCall(
+        {
+            "name": name,
+            "tensors": tensors,
+            "numbers": numbers,
+            "rank": group.rank,
+            "on_device": on_device,
+            "group": (group.name, group.description, group.members),
+        }
+    )
 
 
 def _flattened(value: Any) -> list[Any]:

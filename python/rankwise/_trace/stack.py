@@ -19,12 +19,27 @@ _DDP = ("/nn/parallel/distributed.py", "/algorithms/join.py")
 _C10D = "/distributed/distributed_c10d.py"
 
 
-@functools.lru_cache(maxsize=4096)
 def _is_users(file: str) -> bool:
     if file.startswith(_HIDDEN) or "/torchinductor_" in file:
         return False
     # Installed packages may lie inside the standard library.
     return not file.startswith(_STANDARD_LIBRARY) or "-packages/" in file
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(places: tuple[tuple[str, str, int], ...]) -> tuple[str, bool]:
+    """The user's frames, and whether the call is part of a send or recv, which wait for it."""
+    lines: list[str] = []
+    via_torch = in_blocking_message = False
+    for file, function, line in places:
+        if _is_users(file):
+            lines.append(f"{file}:{line} in {function}{_VIA_TORCH * via_torch}\n")
+            via_torch = False
+        elif function == _torch.BACKWARD_FUNCTION or (not lines and file.endswith(_DDP)):
+            via_torch = True
+        elif not lines and function in ("send", "recv"):
+            in_blocking_message = True
+    return "".join(lines[:_MOST_FRAMES]), in_blocking_message
 
 
 class Stack:
@@ -36,38 +51,22 @@ class Stack:
             frame = frame.f_back
         self.caller = frame
         """The innermost frame, if this thread has any."""
-        self.in_blocking_message = False
-        """Whether the call is part of a send or recv, which are isend and irecv, and a wait."""
-        lines: list[str] = []
-        via_torch = False
-        while frame and len(lines) < _MOST_FRAMES:
-            file, function = frame.f_code.co_filename, frame.f_code.co_name
-            if _is_users(file):
-                lines.append(f"{file}:{frame.f_lineno} in {function}{_VIA_TORCH * via_torch}\n")
-                via_torch = False
-            elif function == _torch.BACKWARD_FUNCTION or (not lines and file.endswith(_DDP)):
-                via_torch = True
-            elif not lines and function in ("send", "recv"):
-                self.in_blocking_message = True
-            frame = frame.f_back
-        self.frames = "".join(lines)
-
-    def _is_called_from(self, file: str) -> bool:
-        return self.caller is not None and self.caller.f_code.co_filename.endswith(file)
-
-    @property
-    def is_from_torch_distributed(self) -> bool:
-        return self._is_called_from(_C10D)
-
-    @property
-    def is_from_operator(self) -> bool:
+        file = frame.f_code.co_filename if frame else ""
+        self.is_from_torch_distributed = file.endswith(_C10D)
+        self.is_from_operator = file.endswith(_torch.OPERATOR_CALL_FILE)
         """As the calls of functional collectives are."""
-        return self._is_called_from(_torch.OPERATOR_CALL_FILE)
+        places = []
+        while frame:
+            code = frame.f_code
+            places.append((code.co_filename, code.co_name, frame.f_lineno))
+            frame = frame.f_back
+        self.frames, self.in_blocking_message = _read(tuple(places))
 
     def asks_for_async(self) -> bool:
         """For the operators that do not take this argument themselves."""
         return self.caller is not None and self.caller.f_locals.get("async_op") is True
 
 
+@functools.lru_cache(maxsize=4096)
 def _is_tracers(file: str) -> bool:
     return file.startswith(_RANKWISE) or _torch.COMPILER_FOLDER in file

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rankwise import _core, _torch
-from rankwise._host_memory import in_host_memory
+from rankwise._host_memory import in_host_memory, is_ordinary, memory_of
 
 _NUMBER_DTYPES = {
     bool: torch.bool,
@@ -18,7 +18,7 @@ _NUMBER_DTYPES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Rules:
     """What counts as a difference. Without rtol and atol, torch's defaults for the dtype apply."""
 
@@ -37,15 +37,9 @@ class Rules:
     ignore_keys: Collection[Any] = ()
 
     def differences(self, actual: Any, expected: Any, path: str = "") -> list[str]:
-        table = _NodeTable(self)
-        roots = table.add(actual), table.add(expected)
-        is_nested = all(table.nodes[root] for root in roots)
-        pairs = (
-            _core.pair_leaves(table.nodes, path, *roots) if is_nested else [(path, *roots, None)]
-        )
         failures = []
-        for where, a, b, structural in pairs:
-            what = structural or self._leaves(table.values[a], table.values[b], where)
+        for where, a, b, structural in self._pairs(actual, expected, path):
+            what = structural or self._leaves(a, b, where)
             if what is not None:
                 failures.append(f"{where}: {what}" if where else what)
         return failures
@@ -54,7 +48,29 @@ class Rules:
         __tracebackhide__ = True
         require_none(self.differences(actual, expected, path))
 
+    def _pairs(self, actual: Any, expected: Any, path: str) -> list[tuple[str, Any, Any, Any]]:
+        if isinstance(actual, torch.Tensor) and not actual.is_nested:
+            return [(path, actual, expected, None)]
+        table = _NodeTable(self)
+        pairs = _core.pair_leaves(table.nodes, path, table.add(actual), table.add(expected))
+        return [(where, table.values[a], table.values[b], what) for where, a, b, what in pairs]
+
+    def _have_only_values_to_compare(self, actual: Any, expected: Any) -> bool:
+        """The usual case, in which the other checks would take longer than a small comparison."""
+        return (
+            self.cast is None
+            and not self.check_stride
+            and type(actual) is type(expected)
+            and is_ordinary(actual)
+            and is_ordinary(expected)
+            and actual.dtype is expected.dtype
+            and actual.shape == expected.shape
+        )
+
     def _leaves(self, actual: Any, expected: Any, path: str) -> str | None:
+        if self._have_only_values_to_compare(actual, expected):
+            a, b = memory_of(actual), memory_of(expected)
+            return _core.mismatch(a, b, self.rtol, self.atol, self.equal_nan)
         if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
             if self.exact_leaves or not {actual.dtype.kind, expected.dtype.kind} <= set("biufc"):
                 return None if np.array_equal(actual, expected) else "the arrays differ"

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
 FAULTS = []
@@ -63,6 +64,11 @@ def dtypes_differ(rank):
 @fault(3, "mismatch", [2], "reduce_op")
 def reduce_ops_differ(rank):
     dist.all_reduce(ones(), dist.ReduceOp.MAX if rank == 2 else dist.ReduceOp.SUM)  # here
+
+
+@fault(3, "mismatch", [1], "reduce_op")
+def reduce_ops_of_functional_collectives_differ(rank):
+    functional.all_reduce(ones(), "max" if rank == 1 else "sum", dist.group.WORLD).wait()  # here
 
 
 @fault(4, "mismatch", [3], "root")
@@ -190,6 +196,15 @@ def batch_counts_differ_under_ddp(rank):
         model(ones()).sum().backward()  # here
 
 
+@fault(3, "absent", [1], quick=True)
+def rank_is_stuck_under_ddp_with_several_buckets(rank):
+    model = DistributedDataParallel(mlp(), bucket_cap_mb=1e-4)
+    for step in range(4):
+        loss = model(ones(4, 8)).sum()
+        time.sleep(600 if (rank, step) == (1, 3) else 0)
+        loss.backward()  # here
+
+
 @fault(3, "absent", [2])
 def hook_of_an_idle_expert(rank):
     experts = [nn.Linear(4, 4, bias=False) for _ in range(2)]
@@ -276,6 +291,15 @@ def groups_in_opposite_orders(rank):
         dist.all_reduce(ones(), group=group)  # here
 
 
+@fault(2, "cycle", [0, 1], quick=True)
+def functional_collective_awaited_before_a_send(rank):
+    if rank == 0:
+        total = functional.all_reduce(ones(), "sum", dist.group.WORLD)  # here
+        dist.send(total + 1, 1)
+    else:
+        dist.recv(ones(), 0)  # here
+
+
 @fault(2, "cycle", [0, 1])
 def cycle_that_times_out(rank):
     if rank == 0:
@@ -324,6 +348,16 @@ def ranks_that_run_different_code(rank):
     for work in dist.batch_isend_irecv(ring):
         work.wait()
     dist.monitored_barrier()
+
+
+@honest(2, quick=True)
+def functional_collective_awaited_after_a_send(rank):
+    if rank == 1:
+        dist.recv(ones(), 0)
+    total = functional.all_reduce(ones(), "sum", dist.group.WORLD)
+    if rank == 0:
+        dist.send(ones(), 1)
+    assert total.wait().tolist() == [2] * 4
 
 
 @honest(2)
@@ -420,9 +454,7 @@ def pipelining(rank):
 
 @honest(2)
 def compiled_collectives(rank):
-    from torch.distributed import _functional_collectives as collectives
-
     step = torch.compile(
-        lambda x: collectives.all_reduce(x + 1, "sum", dist.group.WORLD) * 2, backend="aot_eager"
+        lambda x: functional.all_reduce(x + 1, "sum", dist.group.WORLD) * 2, backend="aot_eager"
     )
     assert step(ones()).tolist() == [8] * 4

@@ -45,6 +45,18 @@ TEST(Job, IsReadFromSlurm) {
   }
 }
 
+TEST(Job, IsReadFromMpich) {
+  const Variables rank = {
+      {"PMI_RANK", "3"}, {"PMI_SIZE", "4"}, {"MPI_LOCALRANKID", "1"}, {"MPI_LOCALNRANKS", "2"}};
+  for (const Variables& variables : {rank, srun_task(rank)}) {
+    const Job job = job_with(variables).value();
+    EXPECT_EQ(std::tuple(job.rank, job.size, job.local_rank, job.local_size),
+              std::tuple(3, 4, 1, 2));
+  }
+  // srun sets these two as well, but only its own variables name the hosts.
+  EXPECT_EQ(job_with(srun_task({{"PMI_RANK", "5"}, {"PMI_SIZE", "7"}}))->host, "gpu007");
+}
+
 TEST(Job, IsNotSeenInABatchScriptOrAStepOfOneTask) {
   auto script = srun_task({{"SLURM_PROCID", "0"}});
   script.erase("SLURM_STEP_NUM_TASKS");

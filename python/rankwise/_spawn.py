@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from rankwise import _torch
+from rankwise import _openmp, _torch
 from rankwise._core import Error
 
 Result = TypeVar("Result")
@@ -34,7 +34,6 @@ _MOST_RANKS = 256
 # What Gloo and the stores tell a rank whose peer has failed.
 _PEER_IS_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|failed to recv", re.IGNORECASE)
 _PR_SET_PDEATHSIG = 1
-_OMP_PAUSE_SOFT = 1
 
 
 class RankError(Error):
@@ -66,8 +65,9 @@ def run_on_ranks(
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rankwise-")))
         port = stack.enter_context(reserved_port())
-        job = _Job(function, ranks, folder, port, timeout, process_group, os.getpid())
         context = _start_method(function)
+        is_forked = context.get_start_method() == "fork"
+        job = _Job(function, ranks, folder, port, timeout, process_group, os.getpid(), is_forked)
         started: list[_Rank] = []
         stack.callback(_end, started)
         for rank in range(ranks):
@@ -93,6 +93,7 @@ class _Job:
     timeout: float | None
     process_group: bool
     parent: int
+    is_forked: bool
 
     def stack_file(self, rank: int) -> Path:
         return self.folder / f"stack{rank}"
@@ -145,6 +146,8 @@ class _Job:
             GLOO_SOCKET_IFNAME="lo",
         )
         torch.set_num_threads(1)
+        if self.is_forked:
+            _openmp.after_fork()
         if self.process_group:
             dist.init_process_group(
                 "gloo",
@@ -203,9 +206,7 @@ def _start(context: Any, target: Callable[..., None], *arguments: Any) -> BasePr
 def _start_method(function: Callable[[], Any]) -> Any:
     obstacle = _obstacle_to_fork()
     if obstacle is None:
-        # GNU OpenMP would wait, in the child, for the parent's idle threads: let them go.
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+        _openmp.before_fork()
         return multiprocessing.get_context("fork")
     try:
         pickle.dumps(function)

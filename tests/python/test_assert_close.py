@@ -115,7 +115,6 @@ CASES = [
     (z.conj(), z, {}),
     (z.conj().imag, -z.imag, {}),
     (x.to(torch.float8_e4m3fn), x.to(torch.float8_e4m3fn), {}),
-    (x.to(torch.float8_e5m2fnuz), (x + 1).to(torch.float8_e5m2fnuz), {}),
     (x, x, {"rtol": 0.1}),
     (x, x.numpy(), {}),
     (x, 1.0, {}),
@@ -139,8 +138,6 @@ CASES = [
     ([x], {0: x}, {}),
     ({"a": x, "b": [x]}, OrderedDict(b=[x], a=x), {}),
     ({"a": x}, {"a": x, "b": x}, {}),
-    (Output(x), Output(x.clone()), {}),
-    (Output(x), Output(x + 1), {}),
 ]
 
 
@@ -149,6 +146,15 @@ def test_stands_in_for_torch(actual, expected, options):
     for pair in [(actual, expected), (expected, actual)]:
         theirs = outcome(torch.testing.assert_close, *pair, **options)
         assert outcome(assert_close, *pair, **options) == theirs
+
+
+@pytest.mark.parametrize(
+    "wrap", [Output, lambda t: t.to(torch.float8_e5m2fnuz)], ids=["class", "fp8"]
+)
+def test_compares_what_only_newer_releases_of_torch_do(wrap):
+    assert_close(wrap(x), wrap(x.clone()))
+    assert outcome(assert_close, wrap(x), wrap(x + 1)) is AssertionError
+    assert outcome(assert_close, wrap(x + 1), wrap(x)) is AssertionError
 
 
 def test_integers_beyond_float64_are_told_apart():

@@ -25,6 +25,10 @@ def _is_narrow(value: Any) -> bool:
     return is_float and value.dtype != torch.float64
 
 
+def _mixes_widths(values: Any) -> bool:
+    return len({_is_narrow(t) for _, t in tensors_in(values) if t.is_floating_point()}) > 1
+
+
 def _widened(values: Any) -> Any:
     # Containers are rebuilt only if they must be, since a module may fill one that it was given.
     if not any(_is_narrow(tensor) for _, tensor in tensors_in(values)):
@@ -39,13 +43,14 @@ class _WidenOnConflict(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        try:
-            return func(*args, **kwargs)
-        except RuntimeError:
-            floats = [t for _, t in tensors_in((args, kwargs)) if t.is_floating_point()]
-            if len({_is_narrow(tensor) for tensor in floats}) < 2:
-                raise
         name = getattr(func, "__name__", "")
+        # Older releases of torch refuse a loss's narrow target only in backward.
+        if not (name.endswith("_loss") and _mixes_widths((args, kwargs))):
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError:
+                if not _mixes_widths((args, kwargs)):
+                    raise
         is_setter = name in ("__setitem__", "__set__")  # as of a master weight's `grad`
         is_in_place = is_setter or (name.endswith("_") and not name.endswith("__"))
         if is_in_place and _is_narrow(args[0]):

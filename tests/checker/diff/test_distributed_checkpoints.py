@@ -7,10 +7,12 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 from rankwise._spawn import run_on_ranks
+
+HAS_OTHER_WRITERS = torch.__version__ >= "2.9"
+needs_other_writers = pytest.mark.skipif(not HAS_OTHER_WRITERS, reason="torch cannot write these")
 
 
 def tensors():
@@ -41,13 +43,13 @@ def save_layouts(folder):
     save("columns", placed(line, Shard(1)))
     save("grid", placed(grid, Shard(0), Shard(1)))
     save("hybrid", placed(grid, Replicate(), Shard(0)))
-    if ranks == 2:
+    if ranks == 2 and HAS_OTHER_WRITERS:
         save("alone", placed(line, Shard(0)), use_collectives=False)
         drifted = {"w": torch.arange(4.0) + torch.distributed.get_rank()}
         dcp.save(drifted, checkpoint_id=folder / "drifted", use_collectives=False)
         writer = dcp.HuggingFaceStorageWriter(str(folder / "hub"), save_distributed=True)
         dcp.save(placed(line, Shard(1)), storage_writer=writer)
-        as_safetensors = {"serialization_format": SerializationFormat.SAFETENSORS}
+        as_safetensors = {"serialization_format": dcp.filesystem.SerializationFormat.SAFETENSORS}
         writer = dcp.FileSystemWriter(folder / "safetensors", **as_safetensors)
         dcp.save(placed(line, Shard(1)), storage_writer=writer)
 
@@ -72,6 +74,7 @@ def test_any_layout_equals_the_whole_and_any_other(diff, save, saved, layout, ra
     diff(saved / f"{layout}{ranks}", saved / "grid4").assert_equal(4)
 
 
+@needs_other_writers
 def test_reads_the_other_writers(diff, save, saved):
     diff(saved / "rows4", saved / "alone2").assert_equal(4)
     for folder in ("hub", "safetensors"):
@@ -88,6 +91,7 @@ def test_names_the_global_index_and_the_rank(diff, save, saved):
     assert outcome.finding("model.uneven")["ranks"] == [2]
 
 
+@needs_other_writers
 def test_replicas_that_disagree_are_found_on_either_side(diff, save, saved):
     whole = save("whole.pt", {"w": torch.arange(4.0)})
     for outcome in (diff(whole, saved / "drifted"), diff(saved / "drifted", whole)):

@@ -46,6 +46,8 @@ def test_reads_views_ties_and_subclasses(diff, save, way):
 def test_reads_every_dtype(diff, save):
     names = """float64 float32 bfloat16 float16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz
         float8_e5m2fnuz float8_e8m0fnu int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool"""
+    if torch.__version__ < "2.7":
+        names = names.replace("float8_e8m0fnu", "")
     state = {name: (torch.rand(3, 5) * 9).to(getattr(torch, name))[1:] for name in names.split()}
     wide = {name: value.double() for name, value in state.items()}
     diff(save("a.pt", state), save("b.safetensors", wide), "--atol", 0).assert_equal(len(state))

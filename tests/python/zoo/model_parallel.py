@@ -180,15 +180,20 @@ def pipeline(setup):
     stage, tied = nn.Sequential(*parts[rank]), model.head.weight
     optimizer = adamw(stage.parameters())
     counts = []
+    divides_twice = bug == "divides by the microbatches twice"
+    can_scale = torch.__version__ >= "2.7"
     schedule = Schedule1F1B(
         PipelineStage(stage, rank, 2, torch.device("cpu")),
         n_microbatches=4,
         loss_fn=lambda logits, labels: summed_loss(logits, labels) / counts[-1],
-        scale_grads=bug == "divides by the microbatches twice",
+        **({"scale_grads": divides_twice} if can_scale else {}),
     )
     for tokens, labels, count in batches(setup):
         counts.append(count)
         schedule.step(tokens) if rank == 0 else schedule.step(target=labels)
+        if divides_twice and not can_scale:
+            for parameter in stage.parameters():
+                parameter.grad /= 4
         if bug != "lets the tied copies drift":
             dist.all_reduce(tied.grad)
         if bug == "clips each stage by its own norm":

@@ -12,12 +12,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 PROVIDED = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread)\.so|lib(torch|c10)")
-# The executables bring their own, under the usual names, so that torch in their process shares
-# them. Python's process already has the system's.
-RUNTIME = ("libstdc++.so.6", "libgcc_s.so.1")
-# What manylinux_2_28 promises of those, according to auditwheel's policy for it.
 OLDEST_GLIBC = (2, 28)
-SYSTEM_RUNTIME = {"GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
+# What manylinux_2_28 promises of the system's C++ runtime, according to auditwheel's policy.
+SYSTEM_RUNTIME = {
+    "libstdc++.so.6": {"GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11)},
+    "libgcc_s.so.1": {"GCC": (7, 0, 0)},
+}
 
 
 def output_of(*command: str | Path) -> str:
@@ -39,48 +39,54 @@ def private_name(library: str) -> str:
     return library.replace(".so", "-rankwise.so", 1)
 
 
+def system_suffices(binary: Path, library: str) -> bool:
+    promised = SYSTEM_RUNTIME.get(library)
+    return promised is not None and all(
+        newest_version(binary, family) <= version for family, version in promised.items()
+    )
+
+
 def bundle(package: Path) -> None:
     """Copies in what the package's binaries need, and has them look nowhere else."""
     lib, executables = package / "lib", sorted((package / "bin").iterdir())
     pending = [*executables, *sorted(lib.iterdir())]
     listing = "".join(output_of("ldd", binary) for binary in pending)
     found = dict(re.findall(r"(\S+) => (/.+) \(0x", listing))
-    (lib / "runtime").mkdir()
-    for name in RUNTIME:
-        shutil.copy(found[name], lib / "runtime" / name)
-        output_of("patchelf", "--remove-rpath", lib / "runtime" / name)
     ours = {binary.name for binary in pending}
     for binary in pending:
-        for name in needed_by(binary):
-            needs_new_libgcc = newest_version(binary, "GCC") > SYSTEM_RUNTIME["GCC"]
-            is_shared = name in RUNTIME and not (name.startswith("libgcc") and needs_new_libgcc)
-            if PROVIDED.match(name) or name in ours or is_shared:
-                continue
+        # An executable loads our runtime first, before torch can bring in an older one.
+        names = [
+            name
+            for name in needed_by(binary)
+            if not PROVIDED.match(name)
+            and name not in ours
+            and (binary in executables or not system_suffices(binary, name))
+        ]
+        for name in names:
             copy = lib / private_name(name)
             if not copy.exists():
-                shutil.copy(found[name], copy)
-                output_of("patchelf", "--set-soname", copy.name, copy)
+                output_of("strip", "--strip-unneeded", found[name], "-o", copy)
+                # The runtime keeps its soname, so that torch in the engine's process shares it.
+                if name not in SYSTEM_RUNTIME:
+                    output_of("patchelf", "--set-soname", copy.name, copy)
                 pending.append(copy)
             output_of("patchelf", "--replace-needed", name, copy.name, binary)
         # RPATH, unlike RUNPATH, comes before LD_LIBRARY_PATH and also serves indirect needs.
-        rpath = "$ORIGIN/../lib:$ORIGIN/../lib/runtime" if binary in executables else "$ORIGIN"
+        rpath = "$ORIGIN/../lib" if binary in executables else "$ORIGIN"
         output_of("patchelf", "--force-rpath", "--set-rpath", rpath, binary)
 
 
-def require_old_runtime(binary: Path) -> None:
-    """Of Python's library and what it loads."""
-    needed = needed_by(binary)
-    families = {"libstdc++.so.6": ("GLIBCXX", "CXXABI"), "libgcc_s.so.1": ("GCC",)}
-    for family in (family for name in needed for family in families.get(name, ())):
-        if (version := newest_version(binary, family)) > SYSTEM_RUNTIME[family]:
-            sys.exit(f"{binary.name} needs {family} {version}, which manylinux does not promise")
-    for name in needed:
+def require_system_runtime(binary: Path) -> None:
+    """In Python's process, our libstdc++ would replace the system's for all later imports."""
+    for name in needed_by(binary):
+        if name == private_name("libstdc++.so.6"):
+            sys.exit(f"{binary.name} needs {name}, since the one of manylinux is too old for it")
         if binary.with_name(name).exists():
-            require_old_runtime(binary.with_name(name))
+            require_system_runtime(binary.with_name(name))
 
 
 def platform_tag(package: Path) -> str:
-    binaries = [*package.glob("bin/*"), *package.glob("lib/**/*.so*")]
+    binaries = [*package.glob("bin/*"), *package.glob("lib/*")]
     glibc = max(OLDEST_GLIBC, *(newest_version(binary, "GLIBC") for binary in binaries))
     return f"manylinux_{glibc[0]}_{glibc[1]}_{platform.machine()}"
 
@@ -101,7 +107,7 @@ def main() -> None:
         output_of(*wheel, "unpack", plain, "--dest", work / "unpacked")
         (package,) = work.glob("unpacked/*/rankwise")
         bundle(package)
-        require_old_runtime(package / "lib/librankwise_python.so")
+        require_system_runtime(package / "lib/librankwise_python.so")
         output_of(*wheel, "pack", package.parent, "--dest-dir", work)
         name = output_of(*wheel, "tags", "--platform-tag", platform_tag(package), plain).strip()
         destination.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,13 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #ifdef USE_C10D_NCCL
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::ProcessGroupNCCL;
+#else  // torch 2.16 has only its successor
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+#endif
 #endif
 
 #include "common/base/fail.h"
@@ -41,11 +47,11 @@ c10::intrusive_ptr<c10d::Backend> nccl_backend(const c10::intrusive_ptr<c10d::St
                                                int rank, const std::vector<int>& members,
                                                c10::Device device,
                                                std::chrono::milliseconds timeout) {
-  auto options = c10d::ProcessGroupNCCL::Options::create();
+  auto options = NcclBackend::Options::create();
   options->timeout = timeout;
   options->global_ranks_in_group.assign(members.begin(), members.end());
-  auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(
-      store, rank, static_cast<int>(members.size()), options);
+  auto backend =
+      c10::make_intrusive<NcclBackend>(store, rank, static_cast<int>(members.size()), options);
   backend->setBoundDeviceId(device);
   return backend;
 }

@@ -22,6 +22,7 @@ def paired_times(work: Callable[[], object], folder: str, pairs: int) -> list[tu
 
     def timed(traced: bool) -> float:
         with rankwise.trace(folder) if traced else contextlib.nullcontext():
+            dist.barrier()  # or one rank would wait, on the clock, for the other to open its log
             start = time.perf_counter()
             work()
             return time.perf_counter() - start

@@ -217,9 +217,20 @@ class Operator:
             if argument.has_default_value()
         }
         self.returns_work = bool(overload._schema.returns)
-        keys = torch._C.DispatchKey
-        self.keys_below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
-        self.meta_key, self.cpu_key = keys.Meta, keys.CPU
+        self._keys = torch._C.DispatchKey
+        self._keys_below = torch._C._dispatch_keyset_full_after(self._keys.BackendSelect)
+        self._bits_of = torch._C.DispatchKeySet.raw_repr
+
+    def read_keys(self, keys: Any) -> tuple[Any, bool, bool]:
+        """The keys to go on with, whether the tensors have no values, and whether on a device."""
+        if (read := _read_keys.get(bits := self._bits_of(keys))) is None:
+            below = keys & self._keys_below
+            read = below, below.has(self._keys.Meta), not below.has(self._keys.CPU)
+            _read_keys[bits] = read
+        return read
+
+
+_read_keys: dict[int, tuple[Any, bool, bool]] = {}
 
 
 @_needed_to("trace collectives")

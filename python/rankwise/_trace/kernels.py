@@ -4,17 +4,17 @@ import contextlib
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rankwise import _core, _torch
 from rankwise._core import Status
+from rankwise._trace.arguments import Buckets, read_call
 from rankwise._trace.completion import Completion, PendingCall, is_argument_check
-from rankwise._trace.stack import Stack
+from rankwise._trace.stack import current_stack
 
 Listener = Callable[[_core.ParsedCall, str], None]
 
@@ -24,6 +24,7 @@ _WAITS = ("wait_tensor", "wait_tensors")
 _lock = threading.RLock()
 _users: list[Listener | None] = []
 _installed = contextlib.ExitStack()
+_buckets = Buckets()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
@@ -73,14 +74,18 @@ def _never_compiled(function: Callable[..., Any]) -> Any:
 def _start_call(
     completion: Completion, name: str, op: _torch.Operator, keys: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    keys = keys & op.keys_below
-    if keys.has(op.meta_key):  # a compiler that traces the program sends nothing
+    keys, is_meta, on_device = op.read_keys(keys)
+    if is_meta:  # a compiler that traces the program sends nothing
         return op.redispatch(keys, *args, **kwargs)
     completion.poll()
-    stack = Stack()
-    arguments = op.defaults | dict(zip(op.argument_names, args, strict=False)) | kwargs
-    on_device = not keys.has(op.cpu_key)
-    call = _read_call(name, arguments, stack, on_device)
+    stack, caller = current_stack()
+    may_be_bucket = stack.is_from_autograd and name == "allreduce_"
+    bucket = _buckets.find(args[0], args[1]) if may_be_bucket else None
+    if (call := bucket) is None:
+        arguments = op.defaults | dict(zip(op.argument_names, args, strict=False)) | kwargs
+        call = read_call(name, arguments, stack, caller, on_device)
+        if may_be_bucket:
+            _buckets.add(args[0], args[1], call)
     for listener in filter(None, _users):
         listener(call, stack.frames)
     traced = _core.TracedCall(call, stack.frames)
@@ -100,12 +105,14 @@ def _start_call(
             traced.mark(Status.DONE)
         return result
 
-    is_message = "tag" in arguments
     pending = PendingCall(traced, on_device, from_any_rank=name == "recv_any_source_")
+    if bucket is not None:
+        completion.follow_by_polling(work, pending)
+        return result
     completion.follow_work(work, pending)
     if not stack.is_from_torch_distributed:
         completion.follow_outputs(_flattened(args[0]), pending)
-        if not stack.is_from_operator and not is_message:
+        if not stack.is_from_operator and "tag" not in op.argument_names:
             completion.follow_by_polling(work, pending)
     return result
 
@@ -113,79 +120,9 @@ def _start_call(
 def _wait_for_tensors(
     completion: Completion, name: str, op: _torch.Operator, keys: Any, /, tensors: Any
 ) -> Any:
-    keys = keys & op.keys_below
+    keys, is_meta, _ = op.read_keys(keys)
     wait = functools.partial(op.redispatch, keys, tensors)
-    return (
-        wait() if keys.has(op.meta_key) else completion.wait_for_tensors(_flattened(tensors), wait)
-    )
-
-
-def _read_call(
-    name: str, arguments: dict[str, Any], stack: Stack, on_device: bool
-) -> _core.ParsedCall:
-    outline = {key: _outline(value) for key, value in arguments.items()}
-    if "reduce_op" in arguments:
-        outline["reduce_op"] = (_torch.reduce_op_number(arguments["reduce_op"], stack.caller),)
-    if "async_op" not in arguments:
-        is_async = not stack.in_blocking_message if "tag" in arguments else stack.asks_for_async()
-        outline["async_op"] = (is_async,)
-    group = _describe(_torch.unboxed_group(arguments["process_group"]))
-    return _parse(name, tuple(outline.items()), group, on_device)
-
-
-def _outline(value: Any) -> tuple[Any, ...]:
-    """The numbers in an argument, or the dtype and shape of each of its tensors."""
-    if isinstance(value, int):
-        return (value,)
-    if isinstance(value, list | tuple):
-        return tuple([leaf for item in value for leaf in _outline(item)])
-    return ((value.dtype, value.shape),) if isinstance(value, torch.Tensor) else ()
-
-
-class _Group(NamedTuple):
-    name: str
-    description: str
-    members: tuple[int, ...]
-    rank: int
-
-
-_groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
-
-
-def _describe(group: Any) -> _Group:
-    if (known := _groups.get(group)) is not None:
-        return known
-    try:
-        members = tuple(dist.get_process_group_ranks(group))
-    except KeyError:  # made without torch.distributed, or not yet registered there
-        return _Group(group.group_name, group.group_desc, tuple(range(group.size())), group.rank())
-    known = _groups[group] = _Group(group.group_name, group.group_desc, members, group.rank())
-    return known
-
-
-@functools.lru_cache(maxsize=1024)  # a training loop repeats its calls
-def _parse(
-    name: str, outline: tuple[tuple[str, Any], ...], group: _Group, on_device: bool
-) -> _core.ParsedCall:
-    """Fills an OperatorCall of src/checker/trace/operators.h, and its group."""
-    tensors: dict[str, list[Any]] = {}
-    numbers: dict[str, list[int]] = {}
-    for key, items in outline:
-        for item in items:
-            if isinstance(item, int):
-                numbers.setdefault(key, []).append(int(item))
-            else:
-                tensors.setdefault(key, []).append((str(item[0]).removeprefix("torch."), item[1]))
-    return _core.ParsedCall(
-        {
-            "name": name,
-            "tensors": tensors,
-            "numbers": numbers,
-            "rank": group.rank,
-            "on_device": on_device,
-            "group": (group.name, group.description, group.members),
-        }
-    )
+    return wait() if is_meta else completion.wait_for_tensors(_flattened(tensors), wait)
 
 
 def _flattened(value: Any) -> list[Any]:

@@ -1,15 +1,16 @@
 """Who made a call: the user's frames, and the part of torch in between."""
 
-import functools
 import inspect
 import os
 import sysconfig
+from types import FrameType
 
 import torch
 
 from rankwise import _torch
 
 _MOST_FRAMES = 32
+_MOST_STACKS = 1024
 _VIA_TORCH = " (via torch)"  # kViaTorch of src/checker/explain/order.h
 _RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HIDDEN = (_RANKWISE, os.path.dirname(torch.__file__) + os.sep, "<frozen ", "<eval_with_key>", "<@")
@@ -26,47 +27,57 @@ def _is_users(file: str) -> bool:
     return not file.startswith(_STANDARD_LIBRARY) or "-packages/" in file
 
 
-@functools.lru_cache(maxsize=1024)
-def _read(places: tuple[tuple[str, str, int], ...]) -> tuple[str, bool]:
-    """The user's frames, and whether the call is part of a send or recv, which wait for it."""
-    lines: list[str] = []
-    via_torch = in_blocking_message = False
-    for file, function, line in places:
-        if _is_users(file):
-            lines.append(f"{file}:{line} in {function}{_VIA_TORCH * via_torch}\n")
-            via_torch = False
-        elif function == _torch.BACKWARD_FUNCTION or (not lines and file.endswith(_DDP)):
-            via_torch = True
-        elif not lines and function in ("send", "recv"):
-            in_blocking_message = True
-    return "".join(lines[:_MOST_FRAMES]), in_blocking_message
+def _is_tracers(file: str) -> bool:
+    return file.startswith(_RANKWISE) or _torch.COMPILER_FOLDER in file
 
 
 class Stack:
-    """The stack of the kernel that makes it."""
+    """What the frames of a call say, which is the same whenever the program comes by again."""
 
-    def __init__(self) -> None:
-        frame = inspect.currentframe()
-        while frame and _is_tracers(frame.f_code.co_filename):
-            frame = frame.f_back
-        self.caller = frame
-        """The innermost frame, if this thread has any."""
-        file = frame.f_code.co_filename if frame else ""
+    def __init__(self, frames: list[FrameType]) -> None:
+        self._codes = [frame.f_code for frame in frames]  # kept, so that their ids stay theirs
+        while frames and _is_tracers(frames[0].f_code.co_filename):
+            frames = frames[1:]
+        self.caller_depth = len(self._codes) - len(frames)
+
+        file = frames[0].f_code.co_filename if frames else ""
         self.is_from_torch_distributed = file.endswith(_C10D)
         self.is_from_operator = file.endswith(_torch.OPERATOR_CALL_FILE)
         """As the calls of functional collectives are."""
-        places = []
-        while frame:
-            code = frame.f_code
-            places.append((code.co_filename, code.co_name, frame.f_lineno))
-            frame = frame.f_back
-        self.frames, self.in_blocking_message = _read(tuple(places))
+        self.is_from_autograd = (
+            bool(frames) and frames[0].f_code.co_name == _torch.BACKWARD_FUNCTION
+        )
+        """From C++ code in backward, such as DDP's reducer."""
+        self.in_blocking_message = False
+        """Whether the call is part of a send or recv, which wait for it."""
 
-    def asks_for_async(self) -> bool:
-        """For the operators that do not take this argument themselves."""
-        return self.caller is not None and self.caller.f_locals.get("async_op") is True
+        lines: list[str] = []
+        via_torch = False
+        for frame in frames:
+            file, function = frame.f_code.co_filename, frame.f_code.co_name
+            if _is_users(file):
+                lines.append(f"{file}:{frame.f_lineno} in {function}{_VIA_TORCH * via_torch}\n")
+                via_torch = False
+            elif function == _torch.BACKWARD_FUNCTION or (not lines and file.endswith(_DDP)):
+                via_torch = True
+            elif not lines and function in ("send", "recv"):
+                self.in_blocking_message = True
+        self.frames = "".join(lines[:_MOST_FRAMES])
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_tracers(file: str) -> bool:
-    return file.startswith(_RANKWISE) or _torch.COMPILER_FOLDER in file
+_stacks: dict[tuple[int, ...], Stack] = {}
+
+
+def current_stack() -> tuple[Stack, FrameType | None]:
+    """The stack of the kernel that asks, and its caller's frame if this thread has any."""
+    frames: list[FrameType] = []
+    places: list[int] = []
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        frames.append(frame)
+        places += id(frame.f_code), frame.f_lasti  # a line number would have to be searched for
+    if (stack := _stacks.get(key := tuple(places))) is None:
+        if len(_stacks) >= _MOST_STACKS:
+            _stacks.clear()
+        stack = _stacks[key] = Stack(frames)
+    return stack, frames[stack.caller_depth] if stack.caller_depth < len(frames) else None

@@ -11,24 +11,29 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
+from torch_releases import FSDP2_ON_CPU, LIST_EXCHANGE, Schedule
 
 FAULTS = []
 HONEST = []
 
 
-def fault(world, cause, ranks, field=None, quick=False):
+def marks_of(quick, needs):
+    return [*([] if quick else [pytest.mark.slow]), *needs]
+
+
+def fault(world, cause, ranks, field=None, quick=False, needs=()):
     def register(program):
         expected = {"cause": cause, "ranks": ranks, "field": field}
-        marks = () if quick else pytest.mark.slow
+        marks = marks_of(quick, needs)
         FAULTS.append(pytest.param(program, world, expected, id=program.__name__, marks=marks))
         return program
 
     return register
 
 
-def honest(world, quick=False):
+def honest(world, quick=False, needs=()):
     def register(program):
-        marks = () if quick else pytest.mark.slow
+        marks = marks_of(quick, needs)
         HONEST.append(pytest.param(program, world, id=program.__name__, marks=marks))
         return program
 
@@ -110,7 +115,7 @@ def splits_differ(rank):
     dist.all_to_all_single(ones(sum(expected)), ones(3), expected, [1, 1, 1])  # here
 
 
-@fault(2, "mismatch", [0, 1], "shape")
+@fault(2, "mismatch", [0, 1], "shape", needs=[LIST_EXCHANGE])
 def widths_differ_in_a_list_exchange(rank):
     inputs, outputs = ([ones(4, 2) if rank else ones(2, 4) for _ in range(2)] for _ in range(2))
     dist.all_to_all(outputs, inputs, async_op=True)  # here
@@ -420,7 +425,7 @@ def ddp_with_a_python_hook(rank):
     train(model)
 
 
-@honest(4)
+@honest(4, needs=[FSDP2_ON_CPU])
 def fsdp2_over_dtensor(rank):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import parallel
@@ -444,10 +449,10 @@ def dtensor_with_uneven_shards(rank):
 
 @honest(3)
 def pipelining(rank):
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+    from torch.distributed.pipelining import PipelineStage
 
     stage = PipelineStage(mlp(), rank, 3, torch.device("cpu"))
-    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    schedule = Schedule(stage, 4, loss_fn=nn.functional.mse_loss)
     for _ in range(2):
         schedule.step(*[ones(8, 8)] * (rank == 0), target=ones(8, 8) if rank == 2 else None)
 

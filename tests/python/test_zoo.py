@@ -1,12 +1,14 @@
 import pytest
 import torch
+from torch_releases import FSDP2_ON_CPU
 from zoo.catalogue import BUGS, PROGRAMS, Zoo
 
 QUICK = {"ddp", "tensor", "pipeline"}
 
 
-def speed_of(program):
-    return () if program in QUICK else pytest.mark.slow
+def marks_of(program):
+    needs = [FSDP2_ON_CPU] if program in ("fsdp", "llama_mesh_2d") else []
+    return needs if program in QUICK else [*needs, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +17,7 @@ def zoo(tmp_path_factory):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("program", [pytest.param(name, marks=speed_of(name)) for name in PROGRAMS])
+@pytest.mark.parametrize("program", [pytest.param(name, marks=marks_of(name)) for name in PROGRAMS])
 def test_an_honest_program_is_equal(zoo, program, dtype):
     report = zoo.report(program, dtype=dtype)
     assert report, report
@@ -25,7 +27,7 @@ def test_an_honest_program_is_equal(zoo, program, dtype):
 
 @pytest.mark.parametrize(
     "bug",
-    [pytest.param(b, marks=speed_of(b.program), id=f"{b.program} {b.name}") for b in BUGS],
+    [pytest.param(b, marks=marks_of(b.program), id=f"{b.program} {b.name}") for b in BUGS],
 )
 def test_a_bug_is_named_in_the_step_where_it_begins(zoo, bug):
     report = zoo.report(bug.program, bug.name)

@@ -2,7 +2,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage
+from torch_releases import Schedule
 
 from zoo.model import (
     VOCABULARY,
@@ -182,7 +183,7 @@ def pipeline(setup):
     counts = []
     divides_twice = bug == "divides by the microbatches twice"
     can_scale = torch.__version__ >= "2.7"
-    schedule = Schedule1F1B(
+    schedule = Schedule(
         PipelineStage(stage, rank, 2, torch.device("cpu")),
         n_microbatches=4,
         loss_fn=lambda logits, labels: summed_loss(logits, labels) / counts[-1],

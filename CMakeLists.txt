@@ -11,7 +11,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Library.cmake)
 
 # `rankwise` runs the commands that need no LibTorch, and hands the others to `rankwise-engine`.
-file(GLOB front_sources src/cli/front.cpp src/cli/diff.cpp src/cli/explain.cpp)
+file(GLOB front_sources src/cli/front.cpp src/cli/check.cpp src/cli/diff.cpp src/cli/explain.cpp)
 file(GLOB engine_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 list(REMOVE_ITEM engine_sources ${front_sources})
 

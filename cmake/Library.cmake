@@ -32,6 +32,14 @@ endfunction()
 add_library(rankwise_objects OBJECT)
 rankwise_sources(rankwise_objects "common;checker" "${core_headers}")
 
+# The command carries this as text, since the program may run under another Python.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+  python/rankwise/_startup/sitecustomize.py)
+file(READ ${PROJECT_SOURCE_DIR}/python/rankwise/_startup/sitecustomize.py startup_script)
+configure_file(src/checker/check/startup_script.h.in include/generated/startup_script.h @ONLY)
+set_property(SOURCE src/checker/check/command_runner.cpp
+  PROPERTY INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/include)
+
 add_library(rankwise_core SHARED $<TARGET_OBJECTS:rankwise_objects>)
 target_include_directories(rankwise_core PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

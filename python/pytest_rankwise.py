@@ -5,6 +5,7 @@ It stands outside the package so that suites without the mark do not import torc
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -52,6 +53,18 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         return (yield)
     finally:
         item.obj = test
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Shows a failed test's reports whole: an assertion cuts them short."""
+    outcome = yield
+    recent = getattr(sys.modules.get("rankwise._verify"), "recent", [])
+    if outcome.failed:
+        outcome.sections += [("rankwise.verify", str(report)) for report in recent]
+    if outcome.when == "teardown":
+        recent.clear()
+    return outcome
 
 
 def _call(test: Callable[..., Any], fixtures: dict[str, Any]) -> None:

@@ -9,7 +9,18 @@ namespace rankwise {
 
 enum class Verdict { Equal, Diverged, Inconclusive };
 
-enum class Kind { Weight, Input, Activation, Loss, Gradient, GradNorm, Update, State, Tensor };
+enum class Kind {
+  Weight,
+  Input,
+  Activation,
+  Loss,
+  Gradient,
+  GradNorm,
+  Update,
+  State,
+  Tensor,
+  Buffer
+};
 
 enum class Cause {
   Scaled,
@@ -49,6 +60,10 @@ struct Finding {
   /// Candidate over reference, for `Cause::Scaled`.
   std::optional<double> factor;
   std::string detail;
+  /// What was done wrong, where a test has shown that: "setting", "duplicated_data".
+  std::string mistake;
+  /// The user's file and line, where the finding has one.
+  std::string where;
 };
 
 /// How far one tensor was from the reference, whether it passed or not.
@@ -71,6 +86,12 @@ struct StepSensitivity {
   int64_t below_noise = 0;
 };
 
+/// State that was seen and not compared.
+struct Unchecked {
+  std::string name;
+  std::string why;
+};
+
 struct Report {
   Verdict verdict = Verdict::Inconclusive;
   int64_t checked = 0;
@@ -85,6 +106,7 @@ struct Report {
   std::vector<Measurement> measurements;
   /// Of the first finding, if its values could be compared.
   std::optional<ErrorMap> error_map;
+  std::vector<Unchecked> unchecked;
 };
 
 }  // namespace rankwise

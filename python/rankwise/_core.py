@@ -155,6 +155,83 @@ def globs(patterns: Sequence[str]) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
+# check.cpp
+
+_Runner = ctypes.CFUNCTYPE(c_bool, c_char_p)
+_check = _function("check", c_char_p, _Runner, is_slow=True)
+_store_put = _function("store_put", c_char_p, c_char_p, is_slow=True)
+_sketch = _function("sketch", c_char_p, is_slow=True)
+_follower_open = _function("follower_open", c_char_p, c_int)
+_follower_sources = _function("follower_sources", c_void_p)
+_follower_source = _function("follower_source", c_void_p, c_char_p, c_int)
+_follower_state = _function("follower_state", c_void_p, c_char_p, c_int)
+_follower_unclipped = _function("follower_unclipped", c_void_p, c_char_p, c_int)
+_follower_gradient = _function("follower_gradient", c_void_p, c_char_p, c_int)
+_follower_settings = _function("follower_settings", c_void_p, c_char_p, c_int)
+_follower_optimizer_state = _function("follower_optimizer_state", c_void_p, *[c_char_p] * 3)
+_follower_begin_pass = _function("follower_begin_pass", c_void_p, c_int, c_char_p)
+_follower_draw = _function("follower_draw", c_void_p, c_char_p)
+
+Values = dict[str, Any]
+"""The dtype, shape and address of contiguous values, which last until the next such reply."""
+
+
+def _parsed(reply: _Reply) -> Any:
+    return json.loads(reply.text)
+
+
+def check(
+    options: dict[str, Any], run: Callable[[dict[str, Any]], bool]
+) -> tuple[dict[str, Any], str]:
+    """The report, as `--json` has it and as text. `run` must not raise."""
+    fields, text = _parsed(_check(_json(options), _Runner(lambda given: run(json.loads(given)))))
+    return fields, text
+
+
+def store_put(store: StrPath, tensor: Tensor) -> dict[str, Any]:
+    """Its digest, dtype and shape. With no `store`, nothing is written."""
+    return dict(_parsed(_store_put(os.fsencode(store), tensor.packed)))
+
+
+def sketch(tensor: Tensor) -> Values:
+    return dict(_parsed(_sketch(tensor.packed)))
+
+
+class Follower:
+    """What one rank of the reference takes from the candidate. It lasts as long as the process."""
+
+    def __init__(self, settings: dict[str, Any], rank: int) -> None:
+        self._handle = _follower_open(_json(settings), rank).handle
+
+    def sources(self) -> Any:
+        return _parsed(_follower_sources(self._handle))
+
+    def source(self, name: str, index: int) -> Any:
+        return _parsed(_follower_source(self._handle, _bytes(name), index))
+
+    def state(self, name: str, step: int) -> Any:
+        return _parsed(_follower_state(self._handle, _bytes(name), step))
+
+    def unclipped(self, name: str, step: int) -> Any:
+        return _parsed(_follower_unclipped(self._handle, _bytes(name), step))
+
+    def gradient(self, name: str, step: int) -> Any:
+        return _parsed(_follower_gradient(self._handle, _bytes(name), step))
+
+    def settings(self, name: str, step: int) -> Any:
+        return _parsed(_follower_settings(self._handle, _bytes(name), step))
+
+    def optimizer_state(self, name: str, slot: str, shape: Sequence[int]) -> Any:
+        arguments = _bytes(name), _bytes(slot), _json(shape)
+        return _parsed(_follower_optimizer_state(self._handle, *arguments))
+
+    def begin_pass(self, step: int, rows: Tensor | None) -> Any:
+        return _parsed(_follower_begin_pass(self._handle, step, rows.packed if rows else None))
+
+    def draw(self, request: dict[str, Any]) -> Any:
+        return _parsed(_follower_draw(self._handle, _json(request)))
+
+
 # testing.cpp
 
 _TOLERANCE = struct.Struct("dd??")

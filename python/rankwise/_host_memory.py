@@ -1,5 +1,6 @@
-"""Hands a tensor's values to the core, which knows nothing of torch."""
+"""Hands tensors' values to and from the core, which knows nothing of torch."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -47,6 +48,13 @@ def in_host_memory(tensor: torch.Tensor) -> _core.Tensor:
             tensor = tensor.resolve_conj().resolve_neg().cpu()
         address = tensor.data_ptr()
     return _core.Tensor(tensor, _name_of(tensor.dtype), address, tensor.shape, tensor.stride())
+
+
+def from_host_memory(reply: dict[str, Any]) -> torch.Tensor:
+    """A copy of the values that the core has replied with."""
+    tensor = torch.empty(reply["shape"], dtype=getattr(torch, reply["dtype"]), device="cpu")
+    ctypes.memmove(tensor.data_ptr(), reply["address"], reply["bytes"])
+    return tensor
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

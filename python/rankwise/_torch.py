@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -76,9 +76,40 @@ def awaited(tensor: torch.Tensor) -> Any:
     return tensor.trigger_wait()
 
 
-@_needed_to("walk nested arguments")
-def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
-    return torch.utils._pytree.tree_map(function, tree)
+@_needed_to("tell tensors from wrappers of others")
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that has no memory of its own, as torchao's weights are."""
+    is_dispatching = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return is_dispatching and (is_stand_in(tensor) or tensor.data_ptr() == 0)
+
+
+@_needed_to("read tensors unseen by the program's modes")
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return, attr-defined, unused-ignore]
+
+
+@contextlib.contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    """Takes a TorchFunctionMode off the stack, wherever in that it lies."""
+    before = _modes()
+    _set_modes([other for other in before if other is not mode])
+    try:
+        yield
+    finally:
+        _set_modes(before)
+
+
+@_needed_to("trace a program's data")
+def _modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+
+
+@_needed_to("trace a program's data")
+def _set_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 @_needed_to("read a DTensor")
@@ -113,6 +144,34 @@ def module_call() -> tuple[Any, str]:
 def clipping_step() -> tuple[Any, str]:
     """The owner and name of what clip_grad_norm_ looks up at each call, however it was imported."""
     return _existing(nn.utils.clip_grad, "_clip_grads_with_norm_")
+
+
+@_needed_to("see a DataLoader's batches")
+def loader_next() -> tuple[Any, str]:
+    return _existing(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+
+
+@_needed_to("widen backward")
+def engine_call() -> tuple[Any, str]:
+    return _existing(torch.autograd, BACKWARD_FUNCTION)
+
+
+@_needed_to("keep its hooks out of compiled code")
+def never_compiled(function: Callable[..., Any]) -> Any:
+    """Unlike torch.compiler.disable, it imports the compiler only when it is called."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return torch._disable_dynamo(call)  # type: ignore[attr-defined, unused-ignore]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in vars(module).get("_modules", {})
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
 
 
 def children_of(module: nn.Module) -> list[nn.Module | None]:
@@ -184,6 +243,15 @@ def import_compiler() -> None:
         importlib.import_module("torch._dynamo")
 
 
+@_needed_to("tell whether ranks communicate")
+def collectives_issued() -> int:
+    count = 0
+    for group in dist.distributed_c10d._world.pg_map if dist.is_available() else ():
+        with contextlib.suppress(RuntimeError):  # a backend that does not count
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined, unused-ignore]
+    return count
+
+
 def accelerator() -> torch.device | None:
     try:
         return torch.accelerator.current_accelerator()
@@ -207,7 +275,7 @@ FUNCTIONAL_NAMESPACE = "_c10d_functional"
 class Operator:
     """An operator, for a kernel on its BackendSelect key."""
 
-    @_needed_to("trace collectives")
+    @_needed_to("see operators being called")
     def __init__(self, overload: Any) -> None:
         self.redispatch = overload.redispatch
         self.argument_names = [argument.name for argument in overload._schema.arguments]
@@ -233,7 +301,7 @@ class Operator:
 _read_keys: dict[int, tuple[Any, bool, bool]] = {}
 
 
-@_needed_to("trace collectives")
+@_needed_to("see operators being called")
 def library(namespace: str, stack: contextlib.ExitStack) -> Any:
     """A library of kernels, which are removed when `stack` closes."""
     kernels = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]

@@ -1,8 +1,9 @@
 """Checks a training function on several ranks against the same function on one."""
 
+import collections
 import contextlib
 import os
-import tempfile
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,16 +11,16 @@ from typing import Any
 
 import torch
 
-from rankwise import _torch
-from rankwise._core import diff_recordings
+from rankwise import _check, _core, _torch
+from rankwise._core import Error, diff_recordings, globs
+from rankwise._program.variants import in_float64, without_dropout
 from rankwise._record import DEFAULT_STEPS, record
-from rankwise._record.variants import in_float64, without_dropout
-from rankwise._spawn import run_on_ranks
+from rankwise._spawn import RankError, run_on_ranks
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A tensor that is not what the reference computed, with the fields of `diff --json`."""
+    """A tensor that is not what the reference computed, with the fields of `check --json`."""
 
     step: int
     kind: str
@@ -30,11 +31,13 @@ class Finding:
     cause: str
     detail: str
     factor: float | None = None
+    mistake: str | None = None
+    where: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """True only if the verdict is "equal". It prints as `rankwise diff` does."""
+    """True only if the verdict is "equal". It prints as `rankwise check` does."""
 
     verdict: str
     checked: int
@@ -42,6 +45,8 @@ class Report:
     findings: list[Finding]
     notes: list[str]
     _text: str = field(compare=False)
+    unchecked: dict[str, str] = field(default_factory=dict)
+    """Why each tensor that was seen and not compared was left out."""
 
     def __bool__(self) -> bool:
         return self.verdict == "equal"
@@ -50,32 +55,91 @@ class Report:
         return self._text.rstrip()
 
 
+recent: collections.deque[Report] = collections.deque(maxlen=10)
+"""For the pytest plugin, since an assertion shortens what it shows."""
+
+
 def verify(
     train: Callable[[], object],
     ranks: int,
     *,
     reference: Callable[[], object] | None = None,
-    steps: int = DEFAULT_STEPS,
+    steps: int | tuple[int, int] = DEFAULT_STEPS,
     dropout: bool = True,
     ignore: Sequence[str] = (),
     place: Sequence[str] = (),
+    rename: Sequence[str] = (),
+    accept: Sequence[str] = (),
+    reference_ranks: int = 1,
     keep: str | os.PathLike[str] | None = None,
     timeout: float | None = 300,
 ) -> Report:
     """Runs `train()`, which builds a model and steps it, on `ranks` ranks, and judges the run.
 
-    The references are `reference()`, by default `train()` too, on one rank: as it is, and widened
-    to float64. Every run has a Gloo process group, and starts from torch's seed 0. `ignore` and
-    `place` are as for `rankwise diff`. `keep` is a folder in which to leave the recordings.
+    The reference is `reference()`, by default `train()` too, on one rank. It follows the run as in
+    `rankwise check`, whose flags the keywords are. Every run has a Gloo process group, and starts
+    from torch's seed 0. `keep` is a folder in which to leave recordings for `rankwise diff`.
     """
+    first, last = steps if isinstance(steps, tuple) and len(steps) == 2 else (1, steps)
+    if not (isinstance(first, int) and isinstance(last, int) and 1 <= first <= last):
+        raise Error(f"cannot check {steps!r} steps: give a whole number from 1, or (first, last)")
     _torch.import_compiler()
-    with contextlib.ExitStack() as stack:
-        folder = Path(keep or stack.enter_context(tempfile.TemporaryDirectory(prefix="rankwise-")))
-        serial, exact, parallel = folder / "serial", folder / "exact", folder / "parallel"
-        RecordedRun(train, parallel, steps, dropout).on(ranks, timeout)
-        RecordedRun(reference or train, serial, steps, dropout).on(1, timeout)
-        RecordedRun(reference or train, exact, steps, dropout, float64=True).on(1, timeout)
-        return compare(serial, parallel, exact, ignore, place)
+    if keep is not None:
+        RecordedRun(train, Path(keep, "parallel"), last, dropout).on(ranks, timeout)
+        RecordedRun(reference or train, Path(keep, "serial"), last, dropout).on(1, timeout)
+        RecordedRun(reference or train, Path(keep, "exact"), last, dropout, True).on(1, timeout)
+    options = {
+        "first_step": first,
+        "last_step": last,
+        "rules": {"ignore": globs(ignore), "place": globs(place), "rename": globs(rename)},
+        "accept": globs(accept),
+        "has_own_reference": reference is not None,
+    }
+    failures: list[BaseException] = []
+
+    def run(settings: dict[str, Any]) -> bool:
+        is_candidate = settings["role"] == "candidate"
+        function = train if is_candidate else reference or train
+        try:
+            if failures and not isinstance(failures[-1], RankError):
+                raise failures[-1]
+            count = ranks if is_candidate else reference_ranks
+            run_on_ranks(CheckedRun(function, settings, dropout), count, timeout=timeout)
+        except BaseException as error:  # it cannot pass through the core
+            failures.append(error)
+            Path(settings["folder"], "output").write_text(_core.unicode(str(error)))
+            return False
+        return True
+
+    try:
+        recent.append(_report(*_core.check(options, run)))
+    except Error as error:
+        is_of_a_rank = failures and str(failures[-1]).splitlines()[0] in str(error)
+        raise failures[-1] if is_of_a_rank else error from None
+    finally:
+        if failures and not isinstance(failures[-1], RankError):
+            raise failures[-1] from None
+    return recent[-1]
+
+
+@dataclass
+class CheckedRun:
+    """A class rather than a closure, so that it can be pickled where ranks cannot be forked."""
+
+    train: Callable[[], object]
+    settings: dict[str, Any]
+    dropout: bool
+
+    def __call__(self) -> None:
+        torch.manual_seed(0)
+        # The run that the test asked for goes on to its end, and saves what it likes.
+        is_as_asked = self.settings["role"] == "candidate" and not self.settings["widen"]
+        run = _check.start(self.settings | ({"scratch": ""} if is_as_asked else {}), {}, "")
+        if not is_as_asked and torch.distributed.get_world_size() == 1:
+            run.when_over = sys.exit
+        with contextlib.nullcontext() if self.dropout else without_dropout():
+            self.train()
+        run.close()
 
 
 def compare(
@@ -85,7 +149,10 @@ def compare(
     ignore: Sequence[str] = (),
     place: Sequence[str] = (),
 ) -> Report:
-    fields, text = diff_recordings(reference, candidate, calibrate, ignore, place)
+    return _report(*diff_recordings(reference, candidate, calibrate, ignore, place))
+
+
+def _report(fields: dict[str, Any], text: str) -> Report:
     return Report(
         fields["verdict"],
         fields["checked"],
@@ -93,6 +160,7 @@ def compare(
         [_finding(finding) for finding in fields["findings"]],
         fields["notes"],
         text,
+        {item["name"]: item["why"] for item in fields["unchecked"]},
     )
 
 
@@ -104,8 +172,6 @@ def _finding(fields: dict[str, Any]) -> Finding:
 
 @dataclass
 class RecordedRun:
-    """A class rather than a closure, so that it can be pickled where ranks cannot be forked."""
-
     train: Callable[[], object]
     folder: Path
     steps: int = DEFAULT_STEPS

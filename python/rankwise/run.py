@@ -3,18 +3,17 @@
 import argparse
 import builtins
 import contextlib
+import importlib.util
 import os
+import runpy
 import sys
 import types
-from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from rankwise._core import Error
-from rankwise._intercept import intercept
-from rankwise._record import DEFAULT_STEPS, record
-from rankwise._record.recorder import Recorder
-from rankwise._record.variants import in_float64, without_dropout
+from rankwise._record import DEFAULT_STEPS
+from rankwise._record.program import Options, enter_as_parent
 from rankwise._trace import trace_program
 
 
@@ -31,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", action="append", default=[], metavar="GLOB", help="record only these names")
     add("--skip", action="append", default=[], metavar="GLOB", help="do not record these names")
     add("--no-activations", action="store_true", help="do not record modules' outputs")
+    add("-m", action="store_true", dest="is_module", help="SCRIPT is a module, as for python -m")
     add("script", metavar="SCRIPT")
     add("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own")
     return parser
@@ -39,28 +39,23 @@ def _parser() -> argparse.ArgumentParser:
 def _enter_tools(stack: contextlib.ExitStack, options: argparse.Namespace) -> None:
     if options.trace is not None:
         stack.enter_context(trace_program(options.trace))
-    if options.record is not None:
-        recording = record(
-            options.record,
-            steps=options.record_steps,
-            only=options.only,
-            skip=options.skip,
-            activations=not options.no_activations,
-        )
-        stack.enter_context(recording)
-        intercept(stack, os, "_exit", _close_and_exit)
-    # These come last, so that the recording sees what they have changed.
-    if options.float64:
-        stack.enter_context(in_float64())
-    if options.no_dropout:
-        stack.enter_context(without_dropout())
+    enter_as_parent(
+        stack,
+        Options(
+            options.record and os.path.join(os.getcwd(), options.record),
+            options.record_steps,
+            options.only,
+            options.skip,
+            not options.no_activations,
+            options.float64,
+            not options.no_dropout,
+        ),
+    )
 
 
-def _close_and_exit(exit_now: Callable[[int], None], status: int) -> None:
-    """Scripts leave by os._exit to avoid waiting for their process group."""
-    if Recorder.current is not None:
-        Recorder.current.close(f"it exited with status {status}" if status else None)
-    exit_now(status)
+def _run_module_as_main(name: str, arguments: list[str]) -> None:
+    sys.argv = [name, *arguments]
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def _run_as_main(script: str, source: bytes, arguments: list[str]) -> None:
@@ -87,8 +82,10 @@ def _main() -> int:
     arguments = sys.argv[len(sys.argv) - len(options.arguments) :]
     if sys.argv[-len(arguments) - 1] == "--" != options.script:
         arguments.insert(0, "--")
+    if options.is_module and importlib.util.find_spec(options.script.partition(".")[0]) is None:
+        parser.error(f"there is no module {options.script!r}")
     try:
-        source = Path(options.script).read_bytes()
+        source = b"" if options.is_module else Path(options.script).read_bytes()
     except OSError as error:
         parser.error(f"cannot read the script {options.script!r}: {error.strerror}")
     stack = contextlib.ExitStack()
@@ -98,7 +95,10 @@ def _main() -> int:
         print(f"rankwise.run: {error}", file=sys.stderr)
         return 2
     with stack:
-        _run_as_main(options.script, source, arguments)
+        if options.is_module:
+            _run_module_as_main(options.script, arguments)
+        else:
+            _run_as_main(options.script, source, arguments)
     return 0
 
 

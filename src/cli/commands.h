@@ -8,6 +8,20 @@ namespace rankwise::cli {
 
 enum ExitCode { kDone = 0, kFault = 1, kBadInput = 2, kInconclusive = 3 };
 
+struct CheckArguments {
+  std::vector<std::string> command;
+  std::string reference;
+  std::string steps = "3";
+  std::string precision = "both";
+  std::string keep;
+  std::vector<std::string> accept;
+  std::vector<std::string> ignore;
+  std::vector<std::string> rename;
+  std::vector<std::string> place;
+  bool json = false;
+  std::string html;
+};
+
 struct DiffArguments {
   std::string reference;
   std::string candidate;
@@ -35,6 +49,7 @@ struct PlanArguments {
   bool json = false;
 };
 
+int run_check(const CheckArguments& arguments);
 int run_plan(const PlanArguments& arguments);
 int run_diff(const DiffArguments& arguments);
 int run_explain(const ExplainArguments& arguments);

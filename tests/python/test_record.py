@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import rankwise
-from rankwise._record.variants import in_float64
+from rankwise._program.variants import in_float64
 from rankwise._spawn import RankError, run_on_ranks
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from rankwise._core import Error, globs
-from rankwise._record import hooks
+from rankwise._program import hooks
 from rankwise._record.recorder import Recorder
 
 DEFAULT_STEPS = 3
@@ -31,7 +31,6 @@ class Recording:
         self._recorder.before_manual_update()
 
 
-@contextlib.contextmanager
 def record(
     folder: str | os.PathLike[str],
     *,
@@ -39,16 +38,28 @@ def record(
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
     activations: bool = True,
-) -> Iterator[Recording]:
+) -> contextlib.AbstractContextManager[Recording]:
     """Records this rank's first `steps` optimizer steps to `folder`, for `rankwise diff`.
 
     `only` and `skip` are globs of the names of modules and weights.
     """
+    return recording(folder, steps, globs(only), globs(skip), activations, is_lazy=False)
+
+
+@contextlib.contextmanager
+def recording(
+    folder: str | os.PathLike[str],
+    steps: int,
+    only: list[str],
+    skip: list[str],
+    activations: bool,
+    is_lazy: bool,
+) -> Iterator[Recording]:
     if not isinstance(steps, int) or steps < 1:
         raise Error(f"cannot record {steps!r} steps: give a whole number from 1")
     if Recorder.current is not None and Recorder.current.is_on:
         raise Error("this process is being recorded already: use rankwise.record or rankwise.run")
-    recorder = Recorder(folder, steps, globs(only), globs(skip), activations)
+    recorder = Recorder(folder, steps, only, skip, activations, is_lazy)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, Recorder, "current", Recorder.current)
         Recorder.current = recorder

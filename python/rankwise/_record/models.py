@@ -1,37 +1,11 @@
 """Finds a program's models from the modules that it calls, and names their parts."""
 
-import gc
 import itertools
-from collections.abc import Iterator
 
 import torch
 from torch import nn
 
-from rankwise import _torch
-from rankwise._record.tensors import local_part
-
-_SAMPLE = 256
-
-
-def has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
-
-
-def outermost(module: nn.Module) -> nn.Module:
-    """The largest model that `module` is part of.
-
-    A program need not call that one: it may call its `forward`, another method, or its layers.
-    """
-    parents: dict[int, list[nn.Module]] = {}
-    for other in gc.get_objects():
-        if issubclass(type(other), nn.Module):
-            for child in _torch.children_of(other):
-                parents.setdefault(id(child), []).append(other)
-    climbed = {id(module)}
-    while above := [other for other in parents.get(id(module), []) if id(other) not in climbed]:
-        module = max(above, key=lambda other: len(list(other.parameters())))
-        climbed.add(id(module))
-    return module
+from rankwise._program.models import has_parameters, outermost, sharded_by_unsharded
 
 
 class Models:
@@ -68,7 +42,7 @@ class Models:
     def parameters(self) -> list[tuple[torch.Tensor, list[str]]]:
         """Each once, with its names. They are looked up anew, since wrappers replace them."""
         found: dict[int, tuple[torch.Tensor, list[str]]] = {}
-        sharded = dict(itertools.chain(*map(_sharded_by_unsharded, self._roots.values())))
+        sharded = dict(itertools.chain(*map(sharded_by_unsharded, self._roots.values())))
         for prefix, root in self._roots.items():
             for name, visible in root.named_parameters(prefix, remove_duplicate=False):
                 parameter = sharded.get(id(visible), visible)
@@ -76,36 +50,3 @@ class Models:
         for name, loose in self._loose.items():
             found.setdefault(id(loose), (loose, [name]))
         return list(found.values())
-
-
-class Samples:
-    """Some values of each trained weight, as the last call of its module left them."""
-
-    def __init__(self) -> None:
-        self._taken: dict[int, tuple[torch.Tensor, torch.Size, torch.Tensor]] = {}
-
-    def take(self, module: nn.Module) -> None:
-        self._taken |= {id(sample[0]): sample for sample in _samples_of(module)}
-
-    def differ_from(self, module: nn.Module) -> bool:
-        for parameter, shape, now in _samples_of(module):
-            _, old_shape, then = self._taken.get(id(parameter), (parameter, shape, now))
-            is_alike = (shape, now.dtype) == (old_shape, then.dtype)
-            if is_alike and not torch.allclose(now, then, rtol=0, atol=0, equal_nan=True):
-                return True
-        return False
-
-
-def _samples_of(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Size, torch.Tensor]]:
-    for parameter in module.parameters():
-        if parameter.requires_grad and (local := local_part(parameter)):
-            values = local.values.flatten()
-            sample = values[:: len(values) // _SAMPLE + 1].to("cpu", copy=True)
-            yield parameter, local.values.shape, sample
-
-
-def _sharded_by_unsharded(root: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:
-    """While FSDP has gathered a parameter, the module shows that copy in place of the shard."""
-    for module in root.modules():
-        for unsharded, sharded in _torch.fsdp_gathered_parameters(module):
-            yield id(unsharded), sharded

@@ -1,7 +1,6 @@
 """Turns the events of a training loop into the steps of a recording."""
 
 import fnmatch
-import functools
 import os
 import threading
 from collections import Counter
@@ -11,22 +10,25 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
 
 from rankwise import _torch
 from rankwise._core import Ending, Error, RecordingWriter
 from rankwise._host_memory import in_host_memory
+from rankwise._program.callers import in_construction, in_shape_inference
+from rankwise._program.graph import graph_behind
+from rankwise._program.hooks import Observer
+from rankwise._program.models import Samples
+from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of, state_of
+from rankwise._program.tensors import local_part, tensors_in
 from rankwise._rank import rank_and_world
-from rankwise._record.callers import in_construction, in_shape_inference
 from rankwise._record.draws import Draws
-from rankwise._record.graph import graph_behind
-from rankwise._record.models import Models, Samples
-from rankwise._record.optimizers import loss_scale_of, parameters_of, settings_of, state_of
-from rankwise._record.tensors import local_part, tensors_in
+from rankwise._record.models import Models
 
 _OF_MODULES_AND_WEIGHTS = ("weight", "activation", "unclipped", "gradient", "state")
 
 
-class Recorder:
+class Recorder(Observer):
     """Turns the hooks' events into steps.
 
     A step ends not when its optimizer returns, but when the next begins. Only then have all its
@@ -42,13 +44,13 @@ class Recorder:
         only: list[str],
         skip: list[str],
         activations: bool,
+        is_lazy: bool = False,
     ) -> None:
+        """If it `is_lazy`, the process learns its rank later, or may be no rank at all."""
         # The program may change its working directory. The writer refuses an empty name.
-        folder = os.fspath(folder) and os.path.join(os.getcwd(), folder)
-        self._open = functools.partial(
-            RecordingWriter, folder, *(rank_and_world() or (0, 1)), bool(only or skip)
-        )
-        self._writer = self._open()
+        self._folder = os.fspath(folder) and os.path.join(os.getcwd(), folder)
+        self._is_filtered = bool(only or skip)
+        self._opened = None if is_lazy else self._open()
         self._samples: Samples | None = Samples()
         self._last_step = steps
         self._only, self._skip, self._activations = only, skip, activations
@@ -65,6 +67,18 @@ class Recorder:
         self._step = 0
         self._begin_step()
 
+    def _open(self) -> RecordingWriter:
+        return RecordingWriter(self._folder, *(rank_and_world() or (0, 1)), self._is_filtered)
+
+    @property
+    def _writer(self) -> RecordingWriter:
+        self._opened = self._opened or self._open()
+        return self._opened
+
+    @property
+    def has_begun(self) -> bool:
+        return self._opened is not None
+
     def _begin_step(self) -> None:
         self._step += 1
         self._stepped: list[Optimizer] = []
@@ -78,7 +92,9 @@ class Recorder:
 
     @property
     def is_on(self) -> bool:
-        # A forked child, such as a data loader, inherits the hooks.
+        # A forked child inherits the hooks. It is a rank only if its parent has recorded nothing.
+        if self._process and not self.has_begun and get_worker_info() is None:
+            self._process = os.getpid()
         return self._process == os.getpid()
 
     def call_module(self, call: Callable[..., Any], module: nn.Module, /, *a: Any, **k: Any) -> Any:
@@ -103,7 +119,6 @@ class Recorder:
         return output
 
     def settle_start(self) -> None:
-        """From here on, a change of the weights is training rather than setting up."""
         self._samples = None
 
     def before_backward(self, roots: Any) -> None:
@@ -186,7 +201,7 @@ class Recorder:
 
     def close(self, failure: str | None) -> None:
         """`failure` says what went wrong with the program, if anything."""
-        if not self.is_on:
+        if not self.is_on or not self.has_begun:
             return
         if self._has_work and not self._is_updated and not failure:
             # A program without an optimizer has taken one step, up to its gradients.
@@ -231,7 +246,7 @@ class Recorder:
     def _start_again(self) -> None:
         """Drops a trial pass, after which the weights were broadcast or loaded."""
         self._writer.end(Ending.FAILED, "")
-        self._writer = self._open()
+        self._opened = self._open()
         self._samples = Samples()
         self._drew_unseen = False
         self._initial_weights.clear()

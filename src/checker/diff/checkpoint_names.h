@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "checker/diff/name_rules.h"
+#include "checker/align/name_rules.h"
 
 namespace rankwise {
 

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "checker/diff/name_rules.h"
+#include "checker/align/name_rules.h"
 #include "rankwise/report.h"
 
 namespace rankwise {

@@ -134,6 +134,15 @@ TensorView Tiling::read(const Shape& origin, const Shape& extent) const {
   return view_of_doubles(std::move(sums), extent);
 }
 
+TensorView read_padded(ShardedTensor tensor, double padding) {
+  TensorView everywhere = view_of_doubles({padding}, {});
+  everywhere.shape = tensor.shape;
+  everywhere.strides = Shape(tensor.shape.size());
+  // Of overlapping pieces, the first is read.
+  tensor.pieces.push_back({.origin = Shape(tensor.shape.size()), .values = everywhere});
+  return Tiling(tensor).read_all();
+}
+
 bool for_each_block(const Shape& shape,
                     const std::function<bool(const Shape&, const Shape&)>& visit) {
   if (element_count(shape) == 0) return true;

@@ -42,6 +42,9 @@ class Tiling {
   std::vector<Cell> cells_;
 };
 
+/// All of `tensor`, with `padding` where no piece lies.
+TensorView read_padded(ShardedTensor tensor, double padding);
+
 /// Visits boxes of modest size that follow one another in row-major order, until `visit` returns
 /// false. Returns whether it visited all.
 bool for_each_block(const Shape& shape,

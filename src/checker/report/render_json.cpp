@@ -12,8 +12,9 @@ using Json = nlohmann::ordered_json;
 
 // In the order of the enumerators.
 constexpr std::array<std::string_view, 3> kVerdicts{"equal", "diverged", "inconclusive"};
-constexpr std::array<std::string_view, 9> kKinds{
-    "weight", "input", "activation", "loss", "gradient", "grad_norm", "update", "state", "tensor"};
+constexpr std::array<std::string_view, 10> kKinds{"weight",   "input",     "activation", "loss",
+                                                  "gradient", "grad_norm", "update",     "state",
+                                                  "tensor",   "buffer"};
 constexpr std::array<std::string_view, 11> kCauses{
     "scaled",    "unreduced", "replicas_differ", "permuted", "transposed", "not_updated",
     "precision", "nonfinite", "missing",         "shape",    "unknown"};
@@ -53,6 +54,8 @@ Json finding_json(const Finding& finding) {
             {"cause", name_of(finding.cause)}};
   if (finding.factor) json["factor"] = number(*finding.factor);
   json["detail"] = text(finding.detail);
+  if (!finding.mistake.empty()) json["mistake"] = finding.mistake;
+  if (!finding.where.empty()) json["where"] = text(finding.where);
   return json;
 }
 
@@ -64,7 +67,9 @@ Finding parse_finding(const Json& json) {
                   .error = parse_number(json.at("error")),
                   .allowed = parse_number(json.at("allowed")),
                   .cause = parse_word<Cause>(json.at("cause"), kCauses),
-                  .detail = json.at("detail").get<std::string>()};
+                  .detail = json.at("detail").get<std::string>(),
+                  .mistake = json.value("mistake", ""),
+                  .where = json.value("where", "")};
   if (json.contains("factor")) finding.factor = parse_number(json["factor"]);
   return finding;
 }
@@ -89,12 +94,16 @@ Json to_json(const Report& report) {
                 {"sensitivity", number(step.sensitivity)},
                 {"below_noise", step.below_noise}};
   };
+  const auto unchecked_json = [](const Unchecked& item) {
+    return Json{{"name", text(item.name)}, {"why", text(item.why)}};
+  };
   return {{"verdict", name_of(report.verdict)},
           {"checked", report.checked},
           {"sensitivity", number(report.sensitivity)},
           {"findings", array_of(report.findings, finding_json)},
           {"steps", array_of(report.steps, step_json)},
-          {"notes", array_of(report.notes, text)}};
+          {"notes", array_of(report.notes, text)},
+          {"unchecked", array_of(report.unchecked, unchecked_json)}};
 }
 
 Json to_full_json(const Report& report) {
@@ -131,6 +140,10 @@ Report report_from_json(const Json& json) try {
         {entry.at("step").get<int>(), parse_word<Kind>(entry.at("kind"), kKinds),
          entry.at("name").get<std::string>(), parse_number(entry.at("error")),
          parse_number(entry.at("allowed")), entry.at("passed").get<bool>()});
+  }
+  for (const Json& item : json.value("unchecked", Json::array())) {
+    report.unchecked.push_back(
+        {item.at("name").get<std::string>(), item.at("why").get<std::string>()});
   }
   if (json.contains("error_map")) report.error_map = parse_error_map(json["error_map"]);
   return report;

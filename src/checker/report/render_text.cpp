@@ -30,6 +30,8 @@ std::string subject_of(const Finding& finding) {
       return "the update of " + finding.name;
     case Kind::State:
       return "the optimizer's " + finding.name;
+    case Kind::Buffer:
+      return "the buffer " + finding.name;
     case Kind::Tensor:
       break;
   }
@@ -55,8 +57,12 @@ std::string headline(const Report& report, const Palette& palette) {
   line += fmt::format(": {} checked", counted(report.checked, "tensor"));
   if (report.steps.empty()) return line + "\n";
   const auto bluntest = std::ranges::max(report.steps, {}, &StepSensitivity::sensitivity);
-  line += fmt::format(" in {}, sensitivity {:.1e}", counted(std::ssize(report.steps), "step"),
-                      report.sensitivity);
+  const int first = report.steps.front().step;
+  const int last = report.steps.back().step;
+  const std::string scope = first == 1      ? counted(std::ssize(report.steps), "step")
+                            : first == last ? fmt::format("step {}", first)
+                                            : fmt::format("steps {} to {}", first, last);
+  line += fmt::format(" in {}, sensitivity {:.1e}", scope, report.sensitivity);
   if (bluntest.sensitivity > 4 * report.sensitivity) {
     line += fmt::format(" ({:.1e} in step {})", bluntest.sensitivity, bluntest.step);
   }
@@ -72,6 +78,10 @@ std::string root_and_consequences(const std::vector<Finding>& findings, const Pa
     text += fmt::format("; error {:.2g}, allowed {:.2g}", root.error, root.allowed);
   }
   text += "\n";
+  if (!root.mistake.empty()) {
+    text += fmt::format("  mistake: {}{}\n", root.mistake,
+                        root.where.empty() ? "" : ", at " + printable(root.where));
+  }
   if (findings.size() == 1) return text;
 
   std::map<Kind, int64_t> counts;
@@ -111,6 +121,22 @@ std::string grouped_by_cause(const std::vector<Finding>& findings, const Palette
   return text;
 }
 
+std::string unchecked_by_reason(const std::vector<Unchecked>& unchecked, const Palette& palette) {
+  constexpr size_t kMostNames = 3;
+  std::map<std::string, std::vector<std::string>> names_by_reason;
+  for (const auto& [name, why] : unchecked) names_by_reason[why].push_back(printable(name));
+  std::string text;
+  for (const auto& [why, names] : names_by_reason) {
+    const size_t shown = std::min(names.size(), kMostNames);
+    text +=
+        fmt::format("  {} {}{}: {}\n", palette.faint("unchecked:"),
+                    fmt::join(names.begin(), names.begin() + shown, ", "),
+                    shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "",
+                    printable(why));
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string describe(const Finding& finding) {
@@ -131,6 +157,7 @@ std::string to_text(const Report& report, const Palette& palette) {
   for (const std::string& note : report.notes) {
     text += fmt::format("  {} {}\n", palette.faint("note:"), printable(note));
   }
+  text += unchecked_by_reason(report.unchecked, palette);
   return text;
 }
 

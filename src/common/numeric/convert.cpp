@@ -47,4 +47,11 @@ TensorView view_of_doubles(std::vector<double> values, Shape shape) {
   return TensorView::contiguous(owner->data(), DType::Float64, std::move(shape), owner);
 }
 
+TensorView scaled(const TensorView& view, double factor) {
+  if (factor == 1) return view;
+  std::vector<double> values = to_doubles(view);
+  for (double& value : values) value *= factor;
+  return view_of_doubles(std::move(values), view.shape);
+}
+
 }  // namespace rankwise

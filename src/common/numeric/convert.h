@@ -19,4 +19,7 @@ void to_bytes(const TensorView& view, std::span<std::byte> out, int64_t first = 
 /// A view that owns `values`.
 TensorView view_of_doubles(std::vector<double> values, Shape shape);
 
+/// `view` times `factor`, in fp64; for a factor of 1, `view` itself.
+TensorView scaled(const TensorView& view, double factor);
+
 }  // namespace rankwise

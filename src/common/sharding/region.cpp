@@ -31,6 +31,11 @@ std::string Region::text() const {
   return fmt::format("[{}]", fmt::join(ranges, ", "));
 }
 
+Shape common_extent(Shape a, const Shape& b) {
+  for (size_t d = 0; d < a.size(); ++d) a[d] = std::min(a[d], b[d]);
+  return a;
+}
+
 std::optional<Region> overlap(const Region& a, const Region& b) {
   const auto begin = [&](size_t d) { return std::max(a.origin[d], b.origin[d]); };
   const auto end = [&](size_t d) {

@@ -23,6 +23,9 @@ struct Region {
   std::string text() const;
 };
 
+/// How far two tensors of as many dimensions both reach.
+Shape common_extent(Shape a, const Shape& b);
+
 /// What the two share, unless that is nothing.
 std::optional<Region> overlap(const Region& a, const Region& b);
 

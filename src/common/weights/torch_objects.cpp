@@ -321,6 +321,11 @@ std::optional<TorchType> torch_type_named(std::string_view dtype) {
   return found == kTypes.end() ? std::nullopt : std::optional(found->type);
 }
 
+std::string_view torch_name_of(DType dtype) {
+  return std::ranges::find(kTypes, dtype, [](const TypeNames& names) { return names.type.dtype; })
+      ->dtype;
+}
+
 std::optional<StorageId> storage_id(const Value& persistent) {
   if (persistent.type != Type::Persistent) return std::nullopt;
   // ("storage", class, key, device, elements[, view]); views of storages ended with torch 0.4.

@@ -27,6 +27,7 @@ std::optional<TorchType> torch_type(const pickle::Value& global);
 
 /// For the name of a dtype, such as "float32".
 std::optional<TorchType> torch_type_named(std::string_view dtype);
+std::string_view torch_name_of(DType dtype);
 
 /// What the persistent id of a storage says.
 struct StorageId {

@@ -29,6 +29,7 @@ Role role_of(Kind kind) {
     case Kind::GradNorm:
       return Role::GradNorm;
     case Kind::State:
+    case Kind::Buffer:
     case Kind::Tensor:
       break;
   }

@@ -7,8 +7,8 @@
 #include <iterator>
 #include <set>
 
+#include "checker/align/locate.h"
 #include "checker/diff/recording/flips.h"
-#include "checker/diff/recording/locate.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 

@@ -5,7 +5,7 @@
 #include <tuple>
 #include <vector>
 
-#include "checker/diff/name_rules.h"
+#include "checker/align/name_rules.h"
 #include "checker/recording/recording.h"
 
 namespace rankwise::recording {

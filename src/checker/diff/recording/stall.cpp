@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checker/diff/recording/locate.h"
+#include "checker/align/locate.h"
 #include "checker/diff/recording/update.h"
 
 namespace rankwise::recording {

@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "checker/diff/recording/locate.h"
+#include "checker/align/locate.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 #include "common/sharding/shares.h"
@@ -103,7 +103,11 @@ class RankAligner {
   TensorView whole(size_t index) const { return catalogue_.run.values(*catalogue_.weights[index]); }
 
   std::optional<Shard> declared(const Local& local, size_t index) const {
-    return declared_.shard(*local.entry, local.name, catalogue_.weights[index]->shape);
+    const Entry& weight = *local.entry;
+    const Shape& shape = catalogue_.weights[index]->shape;
+    if (declared_.mention(local.name))
+      return declared_.shard(local.name, weight.rank, weight.shape, shape);
+    return weight.shard && weight.shard->whole == shape ? weight.shard : std::nullopt;
   }
 
   bool holds(const Local& local, size_t index, const Shard& shard) const {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "checker/diff/recording/declared.h"
+#include "checker/align/declared.h"
 #include "checker/diff/recording/run.h"
 #include "common/sharding/sharded_tensor.h"
 

@@ -1,0 +1,179 @@
+#include "checker/check/check.h"
+
+#include "abi.h"
+#include "checker/check/draws.h"
+#include "checker/check/guide.h"
+#include "checker/check/sketch.h"
+#include "checker/report/render.h"
+#include "common/files/text_file.h"
+#include "common/numeric/convert.h"
+#include "common/weights/torch_objects.h"
+
+namespace rankwise::abi {
+
+using check::Role;
+using check::WholeTensor;
+using nlohmann::json;
+
+/// What one rank of the reference follows.
+struct Follower {
+  Follower(const json& settings, int rank)
+      : guide(settings.at("candidate"), settings.at("probe"), settings.at("rules"),
+              settings.at("share").is_null() ? std::nullopt
+                                             : std::optional(settings["share"].get<size_t>())),
+        rank(rank),
+        draws(guide.map, rank) {}
+
+  /// The reply of `read`, or null for a tensor that the probe did not have.
+  Reply about(const char* name, const auto& read) const {
+    return guarded([&] {
+      const WholeTensor* whole = guide.map.find(rank, name);
+      return whole == nullptr ? json_reply(nullptr) : read(*whole);
+    });
+  }
+
+  check::Guide guide;
+  int rank;
+  check::DrawJoiner draws;
+};
+
+namespace {
+
+/// Null, or `fields` and where the contiguous values lie until the thread's next such reply.
+Reply tensor_reply(const std::optional<TensorView>& values, json fields = json::object()) {
+  thread_local std::vector<std::byte> kept;
+  if (!values) return json_reply(nullptr);
+  kept.resize(values->numel() * size_of(values->dtype));
+  to_bytes(*values, kept);
+  fields.update({{"address", reinterpret_cast<uintptr_t>(kept.data())},
+                 {"bytes", kept.size()},
+                 {"dtype", torch_name_of(values->dtype)},
+                 {"shape", values->shape}});
+  return json_reply(fields);
+}
+
+/// `run` returns whether the ranks succeeded. If not, Python holds their error.
+class FunctionRunner : public check::Runner {
+ public:
+  using Function = bool (*)(const char* settings);
+
+  FunctionRunner(Function run, bool has_own_reference)
+      : run_(run), has_own_reference_(has_own_reference) {}
+
+  std::string run(const json& settings) override {
+    if (run_(settings.dump().c_str())) return "";
+    return "failed:\n" + read_text(settings.at("folder").get<std::filesystem::path>() / "output");
+  }
+  bool has_own_reference() const override { return has_own_reference_; }
+
+ private:
+  Function run_;
+  bool has_own_reference_;
+};
+
+}  // namespace
+
+extern "C" {
+
+/// [the report as JSON, and as text]
+Reply rankwise_check(const char* given, bool (*run)(const char* settings)) {
+  return guarded([&] {
+    const json fields = json::parse(given);
+    const check::CheckOptions options{.first_step = fields.at("first_step"),
+                                      .last_step = fields.at("last_step"),
+                                      .rules = fields.at("rules"),
+                                      .accepted = fields.at("accept")};
+    const check::Workspace workspace({});
+    FunctionRunner runner(run, fields.at("has_own_reference"));
+    const Report report = check::check(options, workspace, runner);
+    return json_reply({json(to_json(report)), to_text(report)});
+  });
+}
+
+/// Without a `store`, it only describes the tensor.
+Reply rankwise_store_put(const char* store, const Tensor* tensor) {
+  return guarded([&] {
+    const TensorView values = tensor->values().view;
+    if (*store == '\0')
+      return json_reply(check::StoredTensor{check::digest_of(values), values.dtype, values.shape});
+    return json_reply(check::TensorStore(store).put(values));
+  });
+}
+
+Reply rankwise_sketch(const Tensor* tensor) {
+  return guarded([&] { return tensor_reply(check::sketch_of(tensor->values().view)); });
+}
+
+Reply rankwise_follower_open(const char* settings, int rank) {
+  return guarded([&] { return Reply{.handle = new Follower(json::parse(settings), rank)}; });
+}
+
+Reply rankwise_follower_sources(const Follower* follower) {
+  return guarded([&] {
+    json names = json::array();
+    for (const auto& [source, batch] : follower->guide.data.replacements) {
+      if (source.first == follower->rank) names.push_back(source.second);
+    }
+    return json_reply(names);
+  });
+}
+
+Reply rankwise_follower_source(const Follower* follower, const char* name, int index) {
+  return guarded([&] {
+    const check::Guide& guide = follower->guide;
+    const check::Batch& batch = guide.data.replacements.at({follower->rank, name});
+    return tensor_reply(join(guide.candidate, batch, index));
+  });
+}
+
+Reply rankwise_follower_state(const Follower* follower, const char* name, int step) {
+  return follower->about(name, [&](const WholeTensor& whole) {
+    return tensor_reply(follower->guide.state(whole, step));
+  });
+}
+
+Reply rankwise_follower_unclipped(const Follower* follower, const char* name, int step) {
+  return follower->about(name, [&](const WholeTensor& whole) {
+    return tensor_reply(follower->guide.joined(whole, Role::Unclipped, step));
+  });
+}
+
+Reply rankwise_follower_gradient(const Follower* follower, const char* name, int step) {
+  return follower->about(name, [&](const WholeTensor& whole) {
+    const auto gradient = follower->guide.gradient(whole, step);
+    if (!gradient) return tensor_reply(std::nullopt);
+    return tensor_reply(gradient->values, {{"scale", gradient->scale}});
+  });
+}
+
+Reply rankwise_follower_optimizer_state(const Follower* follower, const char* name,
+                                        const char* slot, const char* shape) {
+  return follower->about(name, [&](const WholeTensor& whole) {
+    return tensor_reply(follower->guide.optimizer_state(whole, slot, json::parse(shape)));
+  });
+}
+
+Reply rankwise_follower_settings(const Follower* follower, const char* name, int step) {
+  return follower->about(name, [&](const WholeTensor& whole) {
+    return json_reply(follower->guide.settings(whole, step));
+  });
+}
+
+/// The sampled rows, or null if some row is not the candidate's. `input` may be null.
+Reply rankwise_follower_begin_pass(Follower* follower, int step, const Tensor* input) {
+  return guarded([&] {
+    const auto values = input == nullptr ? std::nullopt : std::optional(input->values().view);
+    check::DrawJoiner& draws = follower->draws;
+    return json_reply(draws.begin_pass(step, values) ? json(draws.sampled_rows()) : json());
+  });
+}
+
+Reply rankwise_follower_draw(Follower* follower, const char* request) {
+  return guarded([&] {
+    const auto draw = follower->draws.draw(json::parse(request));
+    if (!draw) return tensor_reply(std::nullopt);
+    return tensor_reply(draw->values, {{"is_guess", draw->is_guess}});
+  });
+}
+}
+}  // namespace rankwise::abi

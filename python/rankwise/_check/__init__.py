@@ -1,0 +1,46 @@
+"""What runs inside each rank of `rankwise check`. src/checker/check starts and judges the runs.
+
+torch calls the hooks of `_program`, which tell the `run`. That cuts training into steps, and has
+`state`, `sources`, `passes` and `updates` each write their part of a step to the `log`. In the
+reference, the same four take the candidate's values from the `follower`.
+"""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rankwise._check import compiling, launch, saves, widening
+from rankwise._check.run import Run
+from rankwise._check.settings import Settings
+from rankwise._intercept import intercept
+from rankwise._program import hooks
+from rankwise._program.variants import in_float64
+
+_until_exit = contextlib.ExitStack()
+
+
+def start(fields: dict[str, Any], environment: Mapping[str, str], directory: str) -> Run:
+    """Hooks this process for good. It began with `environment`, in `directory`."""
+    settings, stack = Settings(**fields), _until_exit
+    run = Run(settings, launch.Launch(environment, directory))
+    if settings.widen or settings.role == "calibration":
+        widening.attach(stack, run.note_dtype)
+    if settings.float64:
+        stack.enter_context(in_float64(is_seen_by_hooks=False))
+    run.attach(stack)
+    hooks.attach(run, stack)
+    compiling.attach(stack, run, is_eager=settings.role != "candidate" or settings.widen)
+    if settings.scratch:
+        saves.divert(stack, settings.scratch, lambda: run.has_trained)
+    if settings.is_alone:
+        launch.refuse_peers(stack, settings)
+
+    def close_and_exit(exit_now: Callable[[int], None], status: int) -> None:
+        run.close()
+        exit_now(status)
+
+    atexit.register(run.close)
+    intercept(stack, os, "_exit", close_and_exit)
+    return run

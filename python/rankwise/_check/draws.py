@@ -1,0 +1,78 @@
+"""Sees every random draw, through kernels on the few operators that all others draw with.
+
+Unlike a dispatch mode, they cost other operators nothing, and leave torch.compile working.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rankwise import _torch
+
+_OPERATORS = (
+    *("bernoulli_.float", "bernoulli_.Tensor", "native_dropout", "uniform_", "normal_"),
+    *("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor", "exponential_"),
+    *("random_", "random_.from", "random_.to", "randperm.generator_out", "geometric_", "cauchy_"),
+    *("log_normal_", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
+)
+
+Listener = Callable[[torch.Tensor, int, bool], None]
+"""Takes the values, which it may overwrite; the generator's state before; whether it is a mask."""
+
+
+def state_of(generator: torch.Generator) -> int:
+    return hash(generator.get_state().numpy().tobytes())
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    devices = torch.get_device_module(device)
+    index = devices.current_device() if device.index is None else device.index
+    generator: torch.Generator = devices.default_generators[index]
+    return generator
+
+
+class Draws:
+    def __init__(self, listener: Listener) -> None:
+        self.count = 0
+        self._listener = listener
+        self._is_drawing = threading.local()
+
+    def attach(self, stack: contextlib.ExitStack) -> None:
+        library = _torch.library("aten", stack)
+        for name in _OPERATORS:
+            packet, _, overload = name.partition(".")
+            operator = _torch.Operator(
+                getattr(getattr(torch.ops.aten, packet), overload or "default")
+            )
+            kernel = _torch.never_compiled(functools.partial(self._draw, packet, operator))
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    def _draw(self, name: str, op: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
+        keys, is_meta, _ = op.read_keys(keys)
+        with _torch.unobserved():
+            if is_meta or getattr(self._is_drawing, "now", False):
+                return op.redispatch(keys, *a, **k)
+            given = (*a, *k.values())
+            device = next(value.device for value in given if isinstance(value, torch.Tensor))
+            generator = next((value for value in given if isinstance(value, torch.Generator)), None)
+            before = state_of(generator or default_generator(device))
+            self._is_drawing.now = True
+            try:
+                result = op.redispatch(keys, *a, **k)
+            finally:
+                self._is_drawing.now = False
+            self.count += 1
+            if name != "native_dropout":
+                self._listener(result.data, before, name == "bernoulli_")
+            elif 0 < a[1] < 1 and a[2] is not False:
+                own = result[1].clone()
+                self._listener(result[1], before, True)
+                if not torch.equal(own, result[1]):
+                    result[0].copy_(a[0] * result[1] / (1 - a[1]))
+            return result

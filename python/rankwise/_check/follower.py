@@ -1,0 +1,74 @@
+"""The candidate's values, as tensors of the reference's own shapes."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+
+from rankwise import _core
+from rankwise._check.settings import Settings
+from rankwise._host_memory import from_host_memory, in_host_memory
+from rankwise._rank import rank_and_world
+
+
+class Follower:
+    """In a run that does not follow, it has nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.is_on = settings.follows
+        self._settings = settings
+        self._sources: dict[int, frozenset[str]] = {}
+
+    def has_source(self, name: str) -> bool:
+        if not self.is_on:
+            return False
+        # Data may be made before the process group, and so before the rank is known.
+        if (rank := _rank()) not in self._sources:
+            self._sources[rank] = frozenset(self._of(rank).sources())
+        return name in self._sources[rank]
+
+    def source(self, name: str, index: int) -> torch.Tensor | None:
+        return _tensor(self._of(_rank()).source(name, index))
+
+    def state(self, name: str, step: int) -> torch.Tensor | None:
+        """Nothing if that step left it alone."""
+        return _tensor(self._of(_rank()).state(name, step)) if self.is_on else None
+
+    def optimizer_state(self, name: str, slot: str, shape: torch.Size) -> torch.Tensor | None:
+        return _tensor(self._of(_rank()).optimizer_state(name, slot, shape))
+
+    def unclipped(self, name: str, step: int) -> torch.Tensor | None:
+        is_needed = self._settings.role == "reference"
+        return _tensor(self._of(_rank()).unclipped(name, step)) if is_needed else None
+
+    def gradient(self, name: str, step: int) -> tuple[torch.Tensor | None, float]:
+        """With what clipping multiplied it by."""
+        reply = self._of(_rank()).gradient(name, step) if self.is_on else None
+        return _tensor(reply), float(reply["scale"] or "nan") if reply else 1
+
+    def settings(self, name: str, step: int) -> dict[str, float]:
+        return (self.is_on and self._of(_rank()).settings(name, step)) or {}
+
+    def begin_pass(self, step: int, rows: torch.Tensor | None) -> list[list[int]] | None:
+        """The rows whose activations were recorded, each with its rank. None for other rows."""
+        values = None if rows is None else in_host_memory(rows)
+        sampled: list[list[int]] | None = self._of(_rank()).begin_pass(step, values)
+        return sampled
+
+    def draw(self, request: dict[str, Any]) -> tuple[torch.Tensor | None, bool]:
+        """With whether it is a guess."""
+        reply = self._of(_rank()).draw(request)
+        return _tensor(reply), reply is None or reply["is_guess"]
+
+    @functools.cache  # noqa: B019 (there is one, for the life of the process)
+    def _of(self, rank: int) -> _core.Follower:
+        return _core.Follower(dataclasses.asdict(self._settings), rank)
+
+
+def _rank() -> int:
+    return (rank_and_world() or (0, 1))[0]
+
+
+def _tensor(reply: dict[str, Any] | None) -> torch.Tensor | None:
+    return None if reply is None else from_host_memory(reply)

@@ -1,0 +1,125 @@
+"""Writes one rank's log, a step at a time. docs/formats.md lists the fields."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+
+from rankwise import _core
+from rankwise._check.settings import Settings
+from rankwise._host_memory import from_host_memory, in_host_memory
+
+_VERSION = 1
+
+Stored = dict[str, Any]
+"""A tensor's digest, dtype and shape."""
+
+
+class Log:
+    def __init__(self, settings: Settings) -> None:
+        self.step = 1 - settings.skipped_steps
+        self._settings = settings
+        self._store = Path(settings.folder).parent / "tensors"
+        self._lines: dict[tuple[str, int, str], dict[str, Any]] = {}
+        self._file: TextIO | None = None
+
+    @property
+    def is_checked(self) -> bool:
+        return self.step >= self._settings.first_step and self._settings.role != "seek"
+
+    def store(self, tensor: torch.Tensor) -> Stored:
+        try:
+            return _core.store_put(self._store, in_host_memory(tensor))
+        except _core.Error as error:
+            self._settings.refuse(str(error))
+
+    def describe(self, tensor: torch.Tensor) -> Stored:
+        return _core.store_put("", in_host_memory(tensor))
+
+    def keep(self, tensor: torch.Tensor, theirs: torch.Tensor | None, role: str) -> dict[str, Any]:
+        """The fields for a weight or gradient, with as much of it stored as this run's part needs.
+
+        `theirs` is the candidate's, which has that `role` in its log.
+        """
+        if self._settings.role == "probe":
+            return {"tensors": [self.describe(tensor)]}
+        if self._settings.role == "calibration":
+            return {"tensors": [self.store(sketch_of(tensor))]}
+        if theirs is not None and (excess := _small_excess(tensor, theirs)) is not None:
+            return {"tensors": [self.store(excess)], "exceeds": role}
+        return {"tensors": [self.store(tensor)]}
+
+    def add(self, role: str, name: str, step: int | None = None, **fields: Any) -> dict[str, Any]:
+        """Replaces a line of the same name. Until the step ends, the caller may add to it."""
+        step = self.step if step is None else step
+        line = {"role": role, "step": step, "name": _core.unicode(name), "tensors": []} | fields
+        self._lines[role, step, name] = line
+        return line
+
+    def fact(self, name: str, **fields: Any) -> None:
+        if self.is_checked or name == "unchecked":
+            line = {"role": "fact", "step": self.step, "name": name, "tensors": []} | fields
+            self._lines["fact", self.step, json.dumps(line)] = line
+
+    def drop_state(self) -> None:
+        self._lines = {k: v for k, v in self._lines.items() if k[0] not in ("weight", "buffer")}
+
+    def require_room(self, size: int) -> None:
+        if size > (free := shutil.disk_usage(self._store).free):
+            self._settings.refuse(
+                f"the check needs at least {size / 1e9:.3g} GB in {self._store.parent}, which has "
+                f"{free / 1e9:.3g} GB free. Name a larger disk with TMPDIR or --keep, or check "
+                "fewer steps or a smaller model"
+            )
+
+    def finish_step(self, rank: int, world: int, is_compiled: bool) -> None:
+        if self.is_checked:
+            self._file = self._file or self._open(rank, world, is_compiled)
+            for line in (*self._lines.values(), {"finished": self.step}):
+                self._file.write(json.dumps(line) + "\n")
+            self._file.flush()
+            self._lines.clear()
+            if self.step == self._settings.last_step:
+                self._settings.signal(f"rank-{rank}.done", str(world))
+        self.step += 1
+
+    def _open(self, rank: int, world: int, is_compiled: bool) -> TextIO:
+        settings = self._settings
+        try:
+            file = open(os.path.join(settings.folder, f"rank-{rank}.jsonl"), "x")  # noqa: SIM115
+        except FileExistsError:
+            settings.refuse(
+                f"two processes train as rank {rank}. Check one job at a time, whose ranks have "
+                "joined a process group by their first backward pass"
+            )
+        header = {
+            "version": _VERSION,
+            "world": world,
+            "first_step": settings.first_step,
+            "last_step": settings.last_step,
+            "skipped_steps": settings.skipped_steps,
+            "is_compiled": is_compiled,
+        }
+        file.write(json.dumps(header) + "\n")
+        return file
+
+
+def sketch_of(tensor: torch.Tensor) -> torch.Tensor:
+    return from_host_memory(_core.sketch(in_host_memory(tensor)))
+
+
+def _small_excess(own: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor | None:
+    """Empty if they are the same; in bf16 if that loses less than fp32 has rounded `own` by."""
+    if own.shape != theirs.shape or not own.is_floating_point() or own.itemsize < 2:
+        return None
+    own = own.cpu()
+    if torch.equal(own, theirs):
+        return torch.empty(0)
+    if own.dtype != torch.float32:
+        return None
+    excess = own - theirs
+    is_small = torch.linalg.vector_norm(excess) <= 2**-16 * torch.linalg.vector_norm(own)
+    return excess.to(torch.bfloat16) if is_small and excess.isfinite().all() else None

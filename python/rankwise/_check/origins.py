@@ -1,0 +1,85 @@
+"""How a tensor outside the models came to be, and the walk from there back to its batch."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from rankwise._check.places import Place
+
+_DEEPEST = 100
+
+
+@dataclass(eq=False)
+class Origin:
+    """One result of an operation, or one batch of a DataLoader."""
+
+    place: Place = field(default=Place("", ""))
+    name: str = ""
+    """The site and its count, which are the same in each run of the reference."""
+    values: list[torch.Tensor] = field(default_factory=list)
+    """None are kept of what a model computed, which is never followed unless it was drawn."""
+    paths: list[str] = field(default_factory=lambda: [""])
+    parents: list["Origin | None"] = field(default_factory=list)
+    """None for a tensor that no operation was seen to make."""
+    is_computed: bool = False
+    is_loaded: bool = False
+    is_fresh: bool = False
+    """Whether it takes more than its parents to make it again: it drew, or looked rows up."""
+    slices: int = 0
+    """If it is some rows of its parent, how many parts the operation cut that into."""
+    is_gathered: bool = False
+    """Whether its parents are examples, of which it makes rows."""
+    constant_rows: frozenset[int] = frozenset()
+    """The lengths of its constant operands, which would not grow with the batch."""
+    depth: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.depth = 1 + max((parent.depth for parent in self.parents if parent), default=0)
+        if self.depth > _DEEPEST:  # as a running total is
+            self.parents, self.depth = [], 1
+
+    def has_rows(self, rows: int) -> bool:
+        return bool(self.values) and len(self.values[0]) == rows
+
+    def freeze(self) -> None:
+        self.values = [tensor.clone() for tensor in self.values]
+
+    def cut_from(self) -> list["Origin"]:
+        parent = self.parents[0] if self.slices and self.parents else None
+        return [parent, *parent.cut_from()] if parent else []
+
+
+CONSTANT = Origin()
+"""Of what the program makes from shapes alone, as `arange(n) + offset`, and of frozen state."""
+
+
+def sources_of(origin: Origin, rows: int, sites: Collection[str] = ()) -> list[Origin]:
+    """The earliest tensors behind `origin` from which the program could make it again.
+
+    Those are a DataLoader's batches, or else tensors of `rows` rows. The walk stops at `sites`.
+    """
+    known: dict[Origin, list[Origin]] = {}
+
+    def walk(at: Origin | None) -> list[Origin]:
+        if at is not None and at not in known:
+            known[at] = visit(at)
+        return known[at] if at else []
+
+    def visit(at: Origin) -> list[Origin]:
+        if at.is_loaded or (at.has_rows(rows) and (at.is_fresh or at.place.site in sites)):
+            return [at]
+        below = [walk(parent) for parent in at.parents if parent is not CONSTANT]
+        is_slice = at.slices and not any(whole.has_rows(rows) for whole in at.cut_from()[:1])
+        if is_slice or at.is_gathered or rows in at.constant_rows:
+            # What lies behind it has that many rows only by chance, or by a number in the code.
+            below = [[source for source in found if source.is_loaded] for found in below]
+        if at.has_rows(rows) and not at.is_computed and not (below and all(below)):
+            return [at]
+        return unique(source for found in below for source in found)
+
+    return walk(origin)
+
+
+def unique(origins: Iterable[Origin]) -> list[Origin]:
+    return list(dict.fromkeys(origins))

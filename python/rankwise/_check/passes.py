@@ -1,0 +1,208 @@
+"""Logs a step's forward passes: their inputs, their random draws, and outputs for sampled rows.
+
+The reference takes the candidate's draws for the same rows.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankwise import _torch
+from rankwise._check.draws import default_generator, state_of
+from rankwise._check.follower import Follower
+from rankwise._check.log import Log
+from rankwise._check.models import Models
+from rankwise._check.places import here
+from rankwise._check.settings import Settings
+from rankwise._program.tensors import local_part, tensors_in
+
+
+@dataclass
+class _Pass:
+    number: int
+    rows: int
+    device: torch.device
+    sampled: list[list[int]] = field(default_factory=list)
+    """Rows whose activations are logged, each with the rank that has it in the candidate."""
+    last_weight: str = ""
+    draws: Counter[str] = field(default_factory=Counter)
+    calls: Counter[str] = field(default_factory=Counter)
+    is_after_guess: bool = False
+
+
+class Passes:
+    def __init__(self, settings: Settings, log: Log, models: Models, follower: Follower) -> None:
+        self._log, self._models, self._follower = log, models, follower
+        self._is_candidate = settings.role == "candidate"
+        self.current: _Pass | None = None
+        self.dtypes: set[torch.dtype] = set()
+        self._is_drawing = False
+        self._module = ""
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self.current = None
+        self._fed = 0
+        self._turns: Counter[int] = Counter()
+        self._called: dict[int, nn.Module] = {}
+        self._drawn: dict[int, torch.Tensor | None] = {}
+        """By the generator's state before them, which recomputation restores."""
+        self._states: set[int] = set()
+
+    def begin(self, first_input: torch.Tensor, stage: object | None = None) -> None:
+        """A pipeline's later `stage` is fed no data, and counts its passes by itself."""
+        number = self._fed if stage is None else self._turns[id(stage)]
+        self._fed += stage is None
+        self._turns[id(stage)] += 1
+        self.current = _Pass(number, len(first_input), first_input.device)
+        local = local_part(first_input) if stage is None else None
+        if not self._log.is_checked:
+            return
+        if local is not None:
+            stored = (self._log.store if self._is_candidate else self._log.describe)(local.values)
+            self._log.add("input", str(number), tensors=[stored])
+        if self._is_candidate and number == 0:
+            self.current.sampled = [[0, -1]]
+        elif self._follower.is_on:
+            sampled = self._follower.begin_pass(self._log.step, local.values if local else None)
+            self.current.sampled = sampled or []
+            if sampled is None and local is not None:
+                text = (
+                    f"the model's input at {here().where} is not the run's, although its data "
+                    "was followed. Make each row from that row's data alone"
+                )
+                self._log.fact("doubt", text=text, is_of_data=True)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """While this is open, what is drawn belongs to the current pass."""
+        if self.current is None or not self._log.is_checked:
+            yield
+            return
+        generator = default_generator(self.current.device)
+        with _torch.unobserved():
+            self._states.add(state_of(generator))
+        self._is_drawing = True
+        try:
+            yield
+        finally:
+            self._is_drawing = False
+        with _torch.unobserved():
+            if state_of(generator) not in self._states:
+                self._doubt_unseen_draw()
+
+    def call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Runs any module inside a model's call."""
+        part = self._models.part(module)
+        if part is None or not self._log.is_checked:
+            return call(module, *args, **kwargs)
+        self._called[id(module)] = module
+        current = self.current if self._is_drawing else None
+        if current and part.weight:
+            current.last_weight = part.weight
+        outer, self._module = self._module, part.name
+        try:
+            output = call(module, *args, **kwargs)
+        finally:
+            self._module = outer
+        with _torch.unobserved():
+            floats = [t for _, t in tensors_in(output) if t.is_floating_point()]
+            self.dtypes.update(tensor.dtype for tensor in floats)
+            if current and current.sampled:
+                self._log_output(current, part.name, [t for t in floats if t.dim() > 0])
+        return output
+
+    def drew(self, values: torch.Tensor, state: int, is_mask: bool) -> None:
+        if _torch.in_backward():
+            self._drew_again(values, state)
+        elif self._is_drawing and self.current is not None:
+            if values.device.type != "cpu" and state not in self._states:
+                self._doubt_unseen_draw()
+            self._states.update((state, state_of(default_generator(values.device))))
+            self._drawn[state] = self._follow(self.current, values, is_mask)
+
+    def used(self) -> set[int]:
+        """The ids of the weights and buffers of the modules that were called."""
+        return {
+            id(tensor)
+            for module in self._called.values()
+            for tensor in (*module.parameters(False), *module.buffers(False))
+        }
+
+    def finish_step(self) -> None:
+        for part in filter(None, map(self._models.part, self._called.values())):
+            self._log.fact("called", model=part.model)
+            self.dtypes.update(weight.dtype for weight in part.module.parameters(False))
+        for dtype in self.dtypes:
+            if dtype.is_floating_point and dtype.itemsize > 1:
+                self._log.fact("dtype", dtype=str(dtype).removeprefix("torch."))
+        self._begin_step()
+
+    def _log_output(self, current: _Pass, module: str, outputs: list[torch.Tensor]) -> None:
+        key = f"{module}#{current.calls[module]}"
+        current.calls[module] += 1
+        local = local_part(outputs[0]) if outputs else None
+        if local is None or len(local.values) != current.rows:
+            return
+        for row, rank in current.sampled:
+            self._log.add(
+                "activation",
+                key if self._is_candidate else f"{rank} {key}",
+                tensors=[self._log.store(local.values[row : row + 1])],
+                row_of=rank,
+                output=key,
+                module=module,
+                is_after_guess=current.is_after_guess,
+            )
+
+    def _follow(self, current: _Pass, values: torch.Tensor, is_mask: bool) -> torch.Tensor | None:
+        weight, in_pass = current.last_weight, current.draws.total()
+        index = current.draws[weight]
+        current.draws[weight] += 1
+        if self._is_candidate:
+            stored = [self._log.store(values.bool() if is_mask else values)]
+            self._log.add("draw", f"{current.number} {weight} {index}", tensors=stored)
+            self._log.add("draw", f"{current.number} {in_pass}", tensors=stored)
+        if not self._follower.is_on or values.numel() == 0:
+            return None
+        theirs, is_guess = self._follower.draw(
+            {
+                "after_weight": weight,
+                "index": index,
+                "index_in_pass": in_pass,
+                "shape": values.shape,
+            }
+        )
+        if is_guess:
+            current.is_after_guess = True
+            how = "could not be followed" if theirs is None else "were joined by their shapes alone"
+            self._doubt(how)
+        if theirs is not None:
+            self._log.fact("followed_draws")
+            values.copy_(theirs)
+            return theirs.bool() if is_mask else theirs
+        return None
+
+    def _drew_again(self, values: torch.Tensor, state: int) -> None:
+        if (theirs := self._drawn.get(state)) is not None and theirs.shape == values.shape:
+            values.copy_(theirs)
+        elif state not in self._drawn and self._drawn and self._module:
+            self._log.fact("recomputed_otherwise", module=self._module)
+
+    def _doubt_unseen_draw(self) -> None:
+        assert self.current is not None
+        self.current.is_after_guess = True
+        if self._follower.is_on:
+            self._doubt("come from a fused kernel, which cannot be followed")
+
+    def _doubt(self, how: str) -> None:
+        text = (
+            f"the random numbers drawn in {self._module or 'the model'}, at {here().where}, "
+            f"{how}. Set its dropout to 0 for the check"
+        )
+        self._log.fact("doubt", text=text)

@@ -1,0 +1,269 @@
+"""Notes the origin of each tensor that a program makes outside its models.
+
+In the reference, it puts the candidate's rows in the place of those that are sources.
+"""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import get_worker_info
+from torch.utils.weak import WeakIdKeyDictionary
+
+from rankwise import _torch
+from rankwise._check.draws import Draws
+from rankwise._check.follower import Follower
+from rankwise._check.origins import CONSTANT, Origin
+from rankwise._check.places import Place, here
+from rankwise._check.taint import Taint, storage_of
+from rankwise._program.tensors import map_tensors, tensors_in
+
+_FROM_SHAPES = {
+    *("arange", "linspace", "eye", "zeros", "ones", "full", "empty", "empty_strided"),
+    *("tril_indices", "triu_indices"),
+}
+_SPLITS = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
+_LOOKUPS = {"__getitem__", "index_select", "narrow", "select"}
+_KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
+_OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
+_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
+_MOST_COPIED = 1 << 22
+
+
+class Trainer(Protocol):
+    """What is told of the operations that belong to training."""
+
+    def differentiate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def before_write(self, tensor: torch.Tensor) -> None: ...
+    def is_state(self, tensor: torch.Tensor) -> bool: ...
+    def drew_number(self, number: float) -> None: ...
+
+
+class Provenance(TorchFunctionMode):
+    def __init__(self, trainer: Trainer, draws: Draws, taint: Taint, follower: Follower) -> None:
+        super().__init__()
+        self.is_paused = False
+        self.unjoined: set[str] = set()
+        """Lines whose batch has a tensor that could not be replaced."""
+        self._trainer, self._draws, self._taint, self._follower = trainer, draws, taint, follower
+        self._origins: MutableMapping[torch.Tensor, Origin] = WeakIdKeyDictionary()
+        self._viewing: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Origin]]
+        self._viewing = weakref.WeakKeyDictionary()
+        self._counts: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self.is_paused = self.is_paused, True
+        try:
+            with _torch.without_mode(self):
+                yield
+        finally:
+            self.is_paused = was_paused
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        self._origins.pop(tensor, None)
+
+    def origin_of(self, tensor: torch.Tensor) -> Origin | None:
+        if _torch.is_dtensor(tensor) and not isinstance(tensor, nn.Parameter):
+            return self._origins.get(tensor) or self.origin_of(_torch.local_tensor(tensor))
+        if origin := self._origins.get(tensor):
+            return origin
+        if tensor.requires_grad:
+            return Origin(is_computed=True)
+        is_state = isinstance(tensor, nn.Parameter) or self._trainer.is_state(tensor)
+        return CONSTANT if is_state else None
+
+    def is_data(self, tensor: torch.Tensor) -> bool:
+        origin = self.origin_of(tensor)
+        return tensor.dim() > 0 and (
+            origin is None or (origin is not CONSTANT and bool(origin.values or origin.parents))
+        )
+
+    def loaded(self, batch: Any) -> Any:
+        """Takes a DataLoader's batch, and returns what the program gets."""
+        place = Place("DataLoader", here().where)
+        name = self._count(place)
+        found = [(path, tensor) for path, tensor in tensors_in(batch) if tensor.dim() > 0]
+        if self._follower.has_source(name):
+            index = {id(tensor): i for i, (_, tensor) in enumerate(found)}
+            batch = map_tensors(
+                lambda own: self._theirs(name, index[id(own)], own, place) if own.dim() else own,
+                batch,
+            )
+            found = [(path, tensor) for path, tensor in tensors_in(batch) if tensor.dim() > 0]
+        paths = [path for path, _ in found]
+        self._note([t for _, t in found], Origin(place, name, paths=paths, is_loaded=True))
+        return batch
+
+    def made(self, tensor: torch.Tensor, place: Place, **fields: Any) -> torch.Tensor:
+        """Takes a tensor that may be a source, and returns what the program gets."""
+        name = self._count(place)
+        if tensor.dim() > 0 and self._follower.has_source(name):
+            tensor = self._theirs(name, 0, tensor, place)
+        self._note([tensor], Origin(place, name, **fields))
+        return tensor
+
+    def computed(self, result: Any, operands: list[torch.Tensor], drew: bool) -> Any:
+        """Takes what a model returned, which is data only if it was sampled."""
+        parents = [self.origin_of(tensor) for tensor in operands if tensor.dim() > 0]
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.requires_grad:
+                return tensor
+            if drew:
+                return self.made(tensor, here(), parents=parents, is_computed=True, is_fresh=True)
+            self._origins[tensor] = Origin(parents=parents, is_computed=True)
+            return tensor
+
+        return map_tensors(note, result)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or self.is_paused or get_worker_info() is not None:
+            return func(*args, **kwargs)
+        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        is_write = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+        operands = _operands(args, kwargs)
+        with _torch.unobserved():
+            is_training = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
+            is_write = is_write and name not in _KEEP_VALUES and bool(operands)
+            if is_write:
+                self._before_write(operands[0])
+        if is_training and name not in _OUTSIDE_THE_GRAPH:
+            result = self._trainer.differentiate(func, args, kwargs)
+            with _torch.unobserved():
+                return self.computed(result, operands, drew=False)
+        count = self._draws.count
+        result = func(*args, **kwargs)
+        with _torch.unobserved():
+            drew = self._draws.count != count
+            if is_write:
+                self._taint.after_write(name, operands, drew)
+                self._after_write(name, operands, drew)
+            elif isinstance(result, torch.Tensor | tuple | list):
+                self._taint.after_operation(_operands((result,), {}), operands, drew)
+                result = self._after_operation(name, result, args, kwargs, drew)
+        return result
+
+    def _after_operation(self, name: str, result: Any, args: Any, kwargs: Any, drew: bool) -> Any:
+        results, operands = _operands((result,), {}), _operands(args, kwargs)
+        if not results:
+            return result
+        by_rows = name in _LOOKUPS | _SPLITS and _is_along_rows(name, args, kwargs)
+        if name in _LOOKUPS and not by_rows:
+            operands = operands[:1]  # as the positions that one rank takes of a sequence
+        origins = [self.origin_of(tensor) for tensor in operands]
+        is_constant = all(o is CONSTANT for o in origins) if origins else name in _FROM_SHAPES
+        if is_constant and not drew:
+            self._origins.update(dict.fromkeys(results, CONSTANT))
+            return result
+        parents = [o for o, tensor in zip(origins, operands, strict=True) if tensor.dim() > 0]
+        is_computed = any(parent and parent.is_computed for parent in parents)
+        if is_computed and not drew:
+            for tensor in results:
+                self._origins[tensor] = Origin(parents=parents, is_computed=True)
+            return result
+        place = here()
+        place = Place(f"{place.site}:{name}", place.where)
+        constant_rows = frozenset(
+            len(operand)
+            for origin, operand in zip(origins, operands, strict=True)
+            if origin is CONSTANT and 0 < operand.dim() == results[0].dim()
+        )
+        looks_up = by_rows and len(parents) > 1
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            if any(tensor is operand for operand in operands) and tensor in self._origins:
+                self._count(place)  # another run may convert it here
+                return tensor
+            made = self.made(
+                tensor,
+                place,
+                parents=parents,
+                is_computed=is_computed,
+                is_fresh=drew or looks_up,
+                slices=len(results) if by_rows and not looks_up else 0,
+                is_gathered=name in ("stack", "pad_sequence"),
+                constant_rows=constant_rows,
+            )
+            if drew and made is tensor and tensor.is_floating_point() and 0 < tensor.numel() <= 2:
+                self._trainer.drew_number(float(tensor.flatten()[0]) if not tensor.is_meta else 0)
+            return made
+
+        return map_tensors(note, result)
+
+    def _before_write(self, tensor: torch.Tensor) -> None:
+        self._trainer.before_write(tensor)
+        if (storage := storage_of(tensor)) is None:
+            return
+        for origin in self._viewing.pop(storage, ()):
+            if origin.is_loaded or sum(map(torch.numel, origin.values)) <= _MOST_COPIED:
+                origin.freeze()
+            else:
+                origin.values = []
+
+    def _after_write(self, name: str, operands: list[torch.Tensor], drew: bool) -> None:
+        tensor = operands[0]
+        origins = [self.origin_of(operand) for operand in operands[name == "copy_" :]]
+        if isinstance(tensor, nn.Parameter) or self._trainer.is_state(tensor):
+            return
+        if not drew and all(origin is CONSTANT for origin in origins):
+            self._origins[tensor] = CONSTANT
+        elif not drew and any(origin and origin.is_computed for origin in origins):
+            self._origins[tensor] = Origin(parents=origins, is_computed=True)
+        else:
+            place = here()
+            # The positions that are assigned to may come from numbers that only this rank has.
+            is_fresh = drew or (name == "__setitem__" and len(operands) == 1)
+            place = Place(f"{place.site}:{name}", place.where)
+            theirs = self.made(tensor, place, parents=origins, is_fresh=is_fresh)
+            if theirs is not tensor:
+                tensor.data = theirs
+                self._origins[tensor] = self._origins[theirs]
+
+    def _count(self, place: Place) -> str:
+        self._counts[place.site] += 1
+        return f"{place.site}#{self._counts[place.site]}"
+
+    def _theirs(self, name: str, index: int, own: torch.Tensor, place: Place) -> torch.Tensor:
+        theirs = self._follower.source(name, index)
+        if theirs is None:
+            self.unjoined.add(place.where)
+            return own
+        return theirs.to(own.device, own.dtype).requires_grad_(own.requires_grad)
+
+    def _note(self, tensors: list[torch.Tensor], origin: Origin) -> None:
+        for tensor in tensors:
+            self._origins[tensor] = origin
+            if tensor.dim() > 0 and (storage := storage_of(tensor)) is not None:
+                if not _torch.is_dtensor(tensor):
+                    origin.values.append(tensor.detach())
+                self._viewing.setdefault(storage, weakref.WeakSet()).add(origin)
+
+
+def _operands(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
+def _is_along_rows(name: str, args: Any, kwargs: Any) -> bool:
+    if name == "__getitem__":
+        first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        is_all = isinstance(first, slice) and first.start is first.stop is first.step is None
+        return not (is_all or first is None or first is Ellipsis)
+    position = 2 if name in _SPLITS and name != "unbind" else 1
+    return bool((args[position] if len(args) > position else kwargs.get("dim", 0)) == 0)

@@ -1,0 +1,407 @@
+"""Cuts a training program into steps."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
+
+from rankwise import _torch
+from rankwise._check import scalars
+from rankwise._check.draws import Draws
+from rankwise._check.follower import Follower
+from rankwise._check.launch import Launch
+from rankwise._check.log import Log
+from rankwise._check.models import Models
+from rankwise._check.origins import CONSTANT
+from rankwise._check.passes import Passes
+from rankwise._check.places import here
+from rankwise._check.provenance import Provenance
+from rankwise._check.seek import Seek
+from rankwise._check.settings import Settings
+from rankwise._check.sources import Sources
+from rankwise._check.state import State
+from rankwise._check.taint import Taint, storage_of
+from rankwise._check.updates import Updates
+from rankwise._intercept import intercept
+from rankwise._program.callers import in_construction, in_shape_inference
+from rankwise._program.hooks import Observer
+from rankwise._program.models import Samples, has_parameters
+from rankwise._program.tensors import map_tensors, tensors_in
+from rankwise._rank import rank_and_world
+
+# What a program without modules computes from a weight and its data.
+_LAYERS = re.compile(
+    r"(__r?)?(linear|conv\w+|\w*mm|mv|matmul|einsum|\w*dot|embedding\w*|\w+_norm|getitem"
+    r"|index_select|add|sub|mul)(__)?"
+)
+
+
+class Run(Observer):
+    """One rank of one run.
+
+    A step ends not when its optimizer returns, but when the next begins. Only then have all its
+    optimizers stepped, and have the ranks exchanged the weights that each of them updated.
+    """
+
+    def __init__(self, settings: Settings, launch: Launch) -> None:
+        self.has_trained = False
+        self.is_compiled = False
+        self.when_over: Callable[[], object] = lambda: None
+        self._settings, self._launch = settings, launch
+        self._log = log = Log(settings)
+        self._models = models = Models()
+        self._taint, follower = Taint(), Follower(settings)
+        self._draws = Draws(self._drew)
+        self._provenance = Provenance(self, self._draws, self._taint, follower)
+        self._sources = Sources(settings, log, self._provenance)
+        self._state = State(settings, log, models, self._taint, follower)
+        self._passes = Passes(settings, log, models, follower)
+        self._updates = Updates(log, models, follower, settings.role != "candidate")
+        self._seek = Seek(settings, models) if settings.role == "seek" else None
+        self._thread = threading.get_ident()
+        self._process: int | None = None
+        self._is_over = False
+        self._place = (0, 1)
+        self._samples: Samples | None = Samples()
+        self._in_model = self._in_loader = False
+        self._stepping: list[tuple[Optimizer, int, bool]] = []
+        """Each with the count of collectives, and whether provenance was paused, before it."""
+        self._buffers: set[int] = set()
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._stepped: list[Optimizer] = []
+        self._has_pass = self._has_backward = self._is_updated = self._is_fed = False
+        self._trained_memory: set[int] = set()
+        self._numbers: dict[str, list[float]] = {}
+
+    def attach(self, stack: contextlib.ExitStack) -> None:
+        self._models.attach(stack)
+        self._draws.attach(stack)
+        scalars.attach(stack, self.drew_number)
+        intercept(stack, *_torch.loader_next(), self._load)
+        intercept(stack, torch, "from_numpy", self._from_numpy)
+        intercept(stack, torch.utils, "swap_tensors", self._swap)
+        stack.enter_context(self._provenance)
+
+    @property
+    def is_on(self) -> bool:
+        # A child that is forked in mid-run, such as a data loader, inherits the hooks.
+        is_own = self._process in (None, os.getpid()) and get_worker_info() is None
+        return is_own and not self._is_over
+
+    # Data
+
+    def _load(self, load: Callable[[Any], Any], loader: Any, /) -> Any:
+        if not self.is_on or self._in_loader:
+            return load(loader)
+        with self._outside_provenance():
+            self._in_loader = threading.get_ident() == self._thread
+            try:
+                batch = load(loader)
+            finally:
+                self._in_loader = False
+        with _torch.unobserved():
+            return self._provenance.loaded(batch)
+
+    def _from_numpy(self, convert: Callable[[Any], torch.Tensor], array: Any, /) -> torch.Tensor:
+        """Unlike other ways to make a tensor, a mode does not see this one."""
+        return convert(array).detach()
+
+    def _swap(self, swap: Callable[..., None], /, t1: torch.Tensor, t2: torch.Tensor) -> None:
+        """torch refuses to swap a tensor to which anything refers, even weakly."""
+        self._provenance.forget(t1)
+        self._provenance.forget(t2)
+        swap(t1, t2)
+
+    def _outside_provenance(self) -> contextlib.AbstractContextManager[None]:
+        is_own_thread = threading.get_ident() == self._thread
+        return self._provenance.paused() if is_own_thread else contextlib.nullcontext()
+
+    def _drew(self, values: torch.Tensor, state: int, is_mask: bool) -> None:
+        if self.is_on:
+            self._taint.mark(values)
+            if threading.get_ident() == self._thread or _torch.in_backward():
+                self._passes.drew(values, state, is_mask)
+
+    def drew_number(self, number: float) -> None:
+        # Outside a model, an integer picks rows, which are followed.
+        is_free = self._in_model or isinstance(number, float)
+        if is_free and self._log.is_checked and not self._in_loader and abs(number) < float("inf"):
+            self._numbers.setdefault(here().where, []).append(number)
+
+    def is_state(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._buffers
+
+    # Forward
+
+    def call_module(self, call: Callable[..., Any], module: nn.Module, /, *a: Any, **k: Any) -> Any:
+        if not self.is_on or self._in_loader:
+            return call(module, *a, **k)
+        if self._in_model or _torch.in_backward():
+            self.is_compiled |= _torch.is_compiled(module)
+            return self._passes.call(call, module, a, k)
+        if threading.get_ident() != self._thread or _only_dispatches(module):
+            return call(module, *a, **k)
+        if not has_parameters(module) or in_construction():
+            return call(module, *a, **k)
+        self.is_compiled |= _torch.is_compiled(module)
+        return self._call_model(lambda *a, **k: self._passes.call(call, module, a, k), module, a, k)
+
+    def call_compiled(self, function: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
+        """The modules that a compiled function calls are not seen, so it stands for a model."""
+        is_busy = self._in_model or self._in_loader or bool(self._stepping) or _torch.in_backward()
+        self.is_compiled |= not self._stepping and not self._in_loader
+        if is_busy or not self.is_on or not torch.is_grad_enabled():
+            with self._outside_provenance():
+                return function(*a, **k)
+        return self._call_model(function, None, a, k)
+
+    def _call_model(
+        self, forward: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
+    ) -> Any:
+        is_training = torch.is_grad_enabled() and not in_shape_inference()
+        with _torch.unobserved():
+            self._before_forward(module)
+            if is_training:
+                args, kwargs = self._feed(forward if module is None else module, args, kwargs)
+            inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
+        draws, collectives = self._draws.count, _torch.collectives_issued()
+        with self._in_a_model(is_training):
+            output = forward(*args, **kwargs)
+        with _torch.unobserved():
+            is_fsdp = module is not None and any(map(_torch.is_fsdp, module.modules()))
+            if _torch.collectives_issued() != collectives and not is_fsdp:
+                self._log.fact("communicates")
+            if self._samples and module is not None:
+                self._samples.take(module)
+            is_sampled = self._draws.count != draws and not is_training
+            return self._provenance.computed(output, inputs, is_sampled)
+
+    def differentiate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs an operation outside the models, on what needs a gradient: as a rule, the loss."""
+        with _torch.unobserved():
+            data = [t for _, t in tensors_in((args, kwargs)) if self._provenance.is_data(t)]
+            if data and not in_shape_inference():
+                is_model = _LAYERS.fullmatch(getattr(func, "__name__", "")) and any(
+                    isinstance(tensor, nn.Parameter) for _, tensor in tensors_in((args, kwargs))
+                )
+                if is_model and (self._is_updated or not self._is_fed) and not in_construction():
+                    self._before_forward(None)
+                    args, kwargs = self._feed(func, args, kwargs)
+                elif self._passes.current is not None:
+                    args, kwargs = self._use(args, kwargs, self._passes.current.rows, None)
+        with self._passes.running():
+            return func(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _in_a_model(self, is_training: bool) -> Iterator[None]:
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                self.note_dtype(torch.get_autocast_dtype(device))
+        drawing = self._passes.running() if is_training else contextlib.nullcontext()
+        self._in_model = True
+        try:
+            with self._provenance.paused(), drawing:
+                yield
+        finally:
+            self._in_model = False
+
+    def note_dtype(self, dtype: torch.dtype) -> None:
+        self._passes.dtypes.add(dtype)
+
+    def _before_forward(self, module: nn.Module | None) -> None:
+        if not self._stepping:
+            self._finish_if_updated()
+        is_first, self._process = self._process is None, os.getpid()
+        is_new = is_first or (module is not None and not self._models.knows(module))
+        if is_new:
+            self._models.discover(module)
+            self._buffers = {id(held.tensor) for held in self._models.held()}
+        if is_first and self._settings.role == "candidate":
+            self._state.require_room()
+        # After a trial pass, a program may still load or broadcast its weights.
+        is_setting_up = self._samples is not None and self._log.is_checked
+        if is_setting_up and (is_new or self._has_new_weights(module)):
+            self._state.begin()
+
+    def _has_new_weights(self, module: nn.Module | None) -> bool:
+        return module is not None and bool(self._samples and self._samples.differ_from(module))
+
+    def _feed(self, model: object, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Begins a pass, unless the model goes on from what another has computed."""
+        self._has_pass = True
+        inputs = [t for _, t in tensors_in((args, kwargs)) if t.dim() > 0]
+        inputs = [tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)]
+        current = self._passes.current
+        if any(tensor.grad_fn is not None for tensor in inputs) and current is not None:
+            return self._use(args, kwargs, current.rows, None)
+        if not inputs:
+            return args, kwargs
+        first = inputs[0]
+        is_constant = self._provenance.origin_of(first) is CONSTANT
+        if first.requires_grad and not self._provenance.is_data(first):
+            self._passes.begin(first, stage=model)
+            return self._use(args, kwargs, len(first), None)
+        if is_constant and (self._is_fed or not (first.is_floating_point() or first.dim() > 1)):
+            return args, kwargs  # such as positions
+        self._is_fed = True
+        position = next(i for i, (_, t) in enumerate(tensors_in((args, kwargs))) if t is first)
+        args, kwargs = self._use(args, kwargs, len(first), first)
+        self._passes.begin(tensors_in((args, kwargs))[position][1])
+        return args, kwargs
+
+    def _use(
+        self, args: Any, kwargs: Any, rows: int, first: torch.Tensor | None
+    ) -> tuple[Any, Any]:
+        paths = {id(tensor): path for path, tensor in reversed(tensors_in((args, kwargs)))}
+        used: dict[int, torch.Tensor] = {}
+
+        def use(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in used and (tensor is first or self._provenance.is_data(tensor)):
+                path = paths[id(tensor)]
+                used[id(tensor)] = self._sources.use(tensor, path, rows, tensor is first)
+            return used.get(id(tensor), tensor)
+
+        return map_tensors(use, args), map_tensors(use, kwargs)
+
+    # Backward and update
+
+    def before_backward(self, roots: Any) -> None:
+        if not self.is_on or in_shape_inference():
+            return
+        with _torch.unobserved():
+            if self._process is None:
+                self._before_forward(None)
+            elif not self._stepping:
+                self._finish_if_updated()
+            self.settle_start()
+            self._has_backward, self._is_fed = True, False
+            self._trained_memory = self._trained_memory or {
+                id(storage_of(held.tensor))
+                for held in self._models.held()
+                if held.tensor.requires_grad
+            }
+            if self._log.is_checked:
+                self._updates.before_backward([root for _, root in tensors_in(roots)])
+
+    def settle_start(self) -> None:
+        if self._process is not None:
+            self._samples = None
+            self._place = rank_and_world() or (0, 1)
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        if not self._has_backward or self._is_updated or not self.is_on:
+            return
+        if (storage := storage_of(tensor)) is not None and id(storage) in self._trained_memory:
+            self._take_gradients(None)
+            self._is_updated = self.has_trained = True
+
+    def before_clipping(
+        self, parameters: list[torch.Tensor], norm: torch.Tensor | None = None, limit: float = 0
+    ) -> None:
+        if self.is_on and self._log.is_checked and norm is not None:
+            with _torch.unobserved():
+                self._updates.before_clipping(parameters, norm, limit)
+
+    def after_clipping(self) -> None:
+        with _torch.unobserved():
+            self._updates.after_clipping()
+
+    def before_optimizer(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        is_outermost, was_paused = not self._stepping, self._provenance.is_paused
+        if is_outermost and (optimizer in self._stepped or callable(closure)):
+            self._finish_if_updated()
+        self._stepping.append((optimizer, _torch.collectives_issued(), was_paused))
+        self._provenance.is_paused = True
+        if not callable(closure):
+            self._take_gradients(optimizer)
+            return None
+
+        def observed_closure() -> Any:
+            self._provenance.is_paused = was_paused
+            loss = closure()
+            self._provenance.is_paused = True
+            self._stepping[-1] = (
+                self._stepping[-1][0],
+                _torch.collectives_issued(),
+                *self._stepping[-1][2:],
+            )
+            self._take_gradients(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], observed_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": observed_closure}
+
+    def after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        _, collectives, self._provenance.is_paused = self._stepping.pop()
+        # Without a pass it is a dummy step, such as get_state_dict takes to create the state.
+        if self.is_on and (self._has_pass or self._has_backward):
+            self._updates.after_update(optimizer, _torch.collectives_issued() != collectives)
+            self._stepped.append(optimizer)
+            self._is_updated = self._is_updated or not self._stepping
+            self.has_trained = True
+
+    def after_overflow(self) -> None:
+        self._log.fact("overflow")
+        self._is_updated = True
+
+    def _take_gradients(self, optimizer: Optimizer | None) -> None:
+        if self.is_on and (self._has_pass or self._has_backward):
+            self.settle_start()
+            if self._log.is_checked:
+                with _torch.unobserved():
+                    self._updates.before_update(optimizer)
+
+    def close(self) -> None:
+        if not self.is_on or self._process is None:
+            return
+        if self._has_backward and not self.has_trained:
+            # A program without an update has taken one step, up to its gradients.
+            self._take_gradients(None)
+            self._is_updated = True
+        self._finish_if_updated()
+        self._is_over = True
+
+    def _finish_if_updated(self) -> None:
+        if not self.is_on or not self._is_updated:
+            return
+        log, settings = self._log, self._settings
+        with _torch.unobserved(), torch.inference_mode(False):
+            self._sources.finish_step()
+            if log.is_checked:
+                self._models.discover(None)
+                self._state.finish_step(self._passes.used() | self._updates.lines.keys())
+                log.fact("scalars", by_line=self._numbers)
+            self._passes.finish_step()
+            self._updates.finish_step()
+            if self._place[0] == 0 and self._seek is not None:
+                self._seek.after_step(log.step)
+            if self._place[0] == 0 and settings.launch_file and log.step == settings.first_step:
+                self._launch.write(settings.launch_file, self._place[1])
+            self._is_over = log.is_checked and log.step == settings.last_step
+            log.finish_step(*self._place, self.is_compiled)
+            if log.is_checked and log.step == settings.first_step:
+                self._models.discover(None)
+                self._state.begin()
+        self._provenance.is_paused |= self._is_over
+        self._begin_step()
+        if self._is_over:
+            self.when_over()
+
+
+def _only_dispatches(module: nn.Module) -> bool:
+    """DDP, and the call by which Lightning has it run a `training_step`."""
+    is_redirected = "forward" in vars(module) and hasattr(module, "training_step")
+    return is_redirected or isinstance(module, nn.parallel.DistributedDataParallel)

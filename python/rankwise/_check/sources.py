@@ -1,0 +1,103 @@
+"""Finds the sources of the data that a step uses, and logs them."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from rankwise._check.log import Log
+from rankwise._check.origins import CONSTANT, Origin, sources_of, unique
+from rankwise._check.places import Place, here
+from rankwise._check.provenance import Provenance
+from rankwise._check.settings import Settings
+
+_MOST_MICROBATCHES = 256
+
+
+@dataclass
+class _Use:
+    label: str
+    """Of the call that used it, which is the same for each microbatch."""
+    is_input: bool
+    is_per_row: bool = True
+    whole: list[Origin] = field(default_factory=list)
+    """The sources of the tensor that it was split from."""
+
+
+class Sources:
+    def __init__(self, settings: Settings, log: Log, provenance: Provenance) -> None:
+        self._log, self._provenance = log, provenance
+        self._is_logged = not settings.follows
+        self._sites = frozenset(settings.source_sites)
+        self._uses: dict[Origin, _Use] = {}
+
+    def use(self, tensor: torch.Tensor, path: str, rows: int, is_input: bool) -> torch.Tensor:
+        """Takes data that enters a model or its loss, and returns what the program gets."""
+        place = here()
+        label = f"{place.site}:{path}"
+        origin = self._provenance.origin_of(tensor)
+        if origin is None or origin is CONSTANT:
+            tensor = self._provenance.made(tensor, Place(label, place.where), paths=[path])
+            origin = self._provenance.origin_of(tensor)
+        assert origin is not None
+        if self._is_logged and self._log.is_checked:
+            found = sources_of(origin, rows, self._sites)
+            if not found and origin.values and not origin.is_computed:
+                self._add(origin, _Use(label, is_input, len(tensor) % max(rows, 1) == 0))
+            for i, source in enumerate(found):
+                self._add(source, _Use(f"{label}:{i}", is_input))
+        return tensor
+
+    def _add(self, source: Origin, use: _Use) -> None:
+        if source in self._uses:
+            return
+        source.freeze()  # a model may change its input
+        self._uses[source] = use
+        parent = source.parents[0] if source.parents else None
+        is_split = 0 < source.slices <= _MOST_MICROBATCHES and source.place.site not in self._sites
+        if is_split and parent and parent.values and _is_piece(source):
+            use.whole = sources_of(parent, len(parent.values[0]), self._sites)
+
+    def finish_step(self) -> None:
+        while self._join_microbatches():
+            pass
+        for source, use in self._uses.items():
+            if source.values:
+                self._log.add(
+                    "source",
+                    source.name,
+                    tensors=[self._log.store(tensor) for tensor in source.values],
+                    paths=source.paths,
+                    site=source.place.site,
+                    where=source.place.where,
+                    cut_from=[origin.place.site for origin in source.cut_from()],
+                    use=use.label,
+                    is_input=use.is_input,
+                    is_per_row=use.is_per_row,
+                )
+        self._uses.clear()
+        for where in self._provenance.unjoined:
+            text = f"the batch at {where} has a tensor without a row for each example"
+            self._log.fact("doubt", text=text, is_of_data=True)
+
+    def _join_microbatches(self) -> bool:
+        """Where this rank used all the pieces of a tensor, the source lies behind that."""
+        pieces: dict[Origin | None, list[Origin]] = {}
+        for source, use in self._uses.items():
+            if use.whole:
+                pieces.setdefault(source.parents[0], []).append(source)
+        joined = {
+            piece for found in pieces.values() if len(found) == found[0].slices for piece in found
+        }
+        uses, self._uses = self._uses, {}
+        for source, use in uses.items():
+            if source not in joined:
+                self._uses.setdefault(source, use)
+                continue
+            for i, whole in enumerate(unique(use.whole)):
+                self._add(whole, _Use(f"{use.label}:{i}", use.is_input))
+        return bool(joined)
+
+
+def _is_piece(source: Origin) -> bool:
+    """Of a split, rather than one slice of many that could be taken."""
+    return source.place.site.endswith(("chunk", "split", "split_with_sizes", "unbind"))

@@ -1,0 +1,1 @@
+"""Hooks into a running PyTorch program, and reads it. `_check` and `_record` share these."""

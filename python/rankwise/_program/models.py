@@ -1,0 +1,66 @@
+"""Finds the model that a module is part of, and tells when its weights were replaced."""
+
+import gc
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from rankwise import _torch
+from rankwise._program.tensors import local_part
+
+_SAMPLE = 256
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def outermost(module: nn.Module) -> nn.Module:
+    """The largest model that `module` is part of.
+
+    A program need not call that one: it may call its `forward`, another method, or its layers.
+    """
+    parents: dict[int, list[nn.Module]] = {}
+    for other in gc.get_objects():
+        if issubclass(type(other), nn.Module):
+            for child in _torch.children_of(other):
+                parents.setdefault(id(child), []).append(other)
+    climbed = {id(module)}
+    while above := [other for other in parents.get(id(module), []) if id(other) not in climbed]:
+        module = max(above, key=lambda other: len(list(other.parameters())))
+        climbed.add(id(module))
+    return module
+
+
+class Samples:
+    """Some values of each trained weight, as the last call of its module left them."""
+
+    def __init__(self) -> None:
+        self._taken: dict[int, tuple[torch.Tensor, torch.Size, torch.Tensor]] = {}
+
+    def take(self, module: nn.Module) -> None:
+        self._taken |= {id(sample[0]): sample for sample in _samples_of(module)}
+
+    def differ_from(self, module: nn.Module) -> bool:
+        for parameter, shape, now in _samples_of(module):
+            _, old_shape, then = self._taken.get(id(parameter), (parameter, shape, now))
+            is_alike = (shape, now.dtype) == (old_shape, then.dtype)
+            if is_alike and not torch.allclose(now, then, rtol=0, atol=0, equal_nan=True):
+                return True
+        return False
+
+
+def _samples_of(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Size, torch.Tensor]]:
+    for parameter in module.parameters():
+        if parameter.requires_grad and (local := local_part(parameter)):
+            values = local.values.flatten()
+            sample = values[:: len(values) // _SAMPLE + 1].to("cpu", copy=True)
+            yield parameter, local.values.shape, sample
+
+
+def sharded_by_unsharded(root: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:
+    """While FSDP has gathered a parameter, the module shows that copy in place of the shard."""
+    for module in root.modules():
+        for unsharded, sharded in _torch.fsdp_gathered_parameters(module):
+            yield id(unsharded), sharded

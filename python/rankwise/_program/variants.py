@@ -1,0 +1,119 @@
+"""Changes to a program that make a comparison possible: float64, and no dropout."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from rankwise import _torch
+from rankwise._intercept import intercept
+from rankwise._program.callers import in_construction
+from rankwise._program.models import has_parameters, outermost
+from rankwise._program.optimizers import parameters_of, state_of
+from rankwise._program.tensors import map_tensors, tensors_in
+
+
+def _is_narrow(value: Any) -> bool:
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return is_float and value.dtype != torch.float64
+
+
+def _mixes_widths(values: Any) -> bool:
+    return len({_is_narrow(t) for _, t in tensors_in(values) if t.is_floating_point()}) > 1
+
+
+def _widened(values: Any) -> Any:
+    with _torch.unobserved():
+        return map_tensors(lambda tensor: tensor.double() if _is_narrow(tensor) else tensor, values)
+
+
+class _WidenOnConflict(TorchFunctionMode):
+    """Widens a target, a mask or a constant where torch refuses to mix it with float64."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        # Older releases of torch refuse a loss's narrow target only in backward.
+        if not (name.endswith("_loss") and _mixes_widths((args, kwargs))):
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError:
+                if not _mixes_widths((args, kwargs)):
+                    raise
+        is_setter = name in ("__setitem__", "__set__")  # as of a master weight's `grad`
+        is_in_place = is_setter or (name.endswith("_") and not name.endswith("__"))
+        if is_in_place and _is_narrow(args[0]):
+            args[0].data = args[0].data.double()
+        return func(*_widened(args), **_widened(kwargs))
+
+
+@contextlib.contextmanager
+def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
+    """Widens each model when it is first called, so that it has the weights of the narrow run."""
+    wide: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    def widen(module: nn.Module) -> None:
+        model = outermost(module) if has_parameters(module) else module
+        with torch.inference_mode(False), _torch.unobserved():
+            model.double()
+        wide.update({id(part): part for part in model.modules()})
+
+    def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if id(module) not in wide:
+            if in_construction():
+                return original(module, *args, **kwargs)
+            widen(module)
+        return original(module, *_widened(args), **_widened(kwargs))
+
+    def wrap(original: Callable[..., None], ddp: Any, /, module: Any, *a: Any, **k: Any) -> None:
+        module.double()  # DDP sizes its buckets now
+        original(ddp, module, *a, **k)
+
+    def widen_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for parameter in parameters_of(optimizer):
+            if parameter.dtype == torch.float64 and (state := state_of(optimizer, parameter)):
+                optimizer.state[parameter].update(_widened(state))
+
+    with contextlib.ExitStack() as stack:
+        # A recording must see the widened model, even if the program begins it later.
+        intercept(stack, *_torch.module_call(), call, stays_first=is_seen_by_hooks)
+        intercept(stack, nn.parallel.DistributedDataParallel, "__init__", wrap)
+        stack.enter_context(register_optimizer_step_pre_hook(widen_state))
+        stack.enter_context(_WidenOnConflict())
+        yield
+
+
+@contextlib.contextmanager
+def without_dropout() -> Iterator[None]:
+    def zeroed(position: int, keyword: str) -> Callable[..., Any]:
+        """A handler that sets the probability, which is at `position` or `keyword`, to zero."""
+
+        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if len(args) > position:
+                return original(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+            return original(*args, **kwargs | {keyword: 0.0})
+
+        return call
+
+    def build_rnn(original: Callable[..., None], rnn: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(rnn, *args, **kwargs)
+        rnn.dropout = 0.0
+
+    with contextlib.ExitStack() as stack:
+        for suffix in ("", "1d", "2d", "3d"):
+            intercept(stack, functional, f"dropout{suffix}", zeroed(1, "p"))
+        for name in ("alpha_dropout", "feature_alpha_dropout"):
+            intercept(stack, functional, name, zeroed(1, "p"))
+        intercept(stack, torch, "dropout", zeroed(1, "p"))
+        intercept(stack, functional, "scaled_dot_product_attention", zeroed(4, "dropout_p"))
+        intercept(stack, nn.RNNBase, "__init__", build_rnn)
+        yield

@@ -1,0 +1,146 @@
+#include "checker/check/comparison.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <set>
+
+#include "checker/check/sketch.h"
+#include "common/base/text.h"
+#include "common/numeric/compare.h"
+#include "common/numeric/convert.h"
+#include "common/weights/names.h"
+#include "common/weights/torch_objects.h"
+
+namespace rankwise::check {
+namespace {
+
+void note_what_was_followed(RunComparison& runs) {
+  std::vector<std::string> followed = {"weights and gradients at each step"};
+  if (const auto& lines = runs.guide.data.lines; !lines.empty()) {
+    followed.push_back(fmt::format("data (made at {})", fmt::join(lines, ", ")));
+  }
+  if (!runs.reference().facts("followed_draws").empty())
+    followed.emplace_back("dropout masks and other draws");
+  if (runs.candidate().first_step() > 1)
+    followed.emplace_back("optimizer state before the first checked step");
+  runs.checker.note(fmt::format("the reference followed the run's {}", fmt::join(followed, "; ")));
+}
+
+void judge_lengths(RunComparison& runs, int last) {
+  const RunLog& candidate = runs.candidate();
+  std::vector<int> behind;
+  int furthest = 0;
+  for (int rank = 0; rank < candidate.world(); ++rank)
+    furthest = std::max(furthest, candidate.last_step(rank));
+  for (int rank = 0; rank < candidate.world(); ++rank) {
+    if (candidate.last_step(rank) < furthest) behind.push_back(rank);
+  }
+  if (!behind.empty()) {
+    runs.checker.inconclusive(fmt::format("{} took {}, and other ranks more", list_ranks(behind),
+                                          counted(candidate.last_step(), "step")));
+  } else if (last < furthest) {
+    runs.checker.inconclusive(
+        fmt::format("the reference ended after step {}, and the run went on. Let it take as many "
+                    "steps, or check fewer",
+                    last));
+  } else if (last < candidate.header().at("last_step")) {
+    runs.checker.note(fmt::format("the run ended after step {}", last));
+  }
+}
+
+/// The step before the first that a GradScaler skipped in either run, if that is before `last`.
+int before_overflow(RunComparison& runs, int last) {
+  for (const RunLog* run : {&runs.candidate(), &runs.reference(), &runs.references.calibration}) {
+    const Entries overflows = run->facts("overflow");
+    if (overflows.empty() || overflows[0]->step > last) continue;
+    runs.checker.inconclusive(
+        fmt::format("a GradScaler skipped step {}, as gradients were not finite: lower its "
+                    "init_scale, or check later steps",
+                    overflows[0]->step));
+    last = overflows[0]->step - 1;
+  }
+  return last;
+}
+
+}  // namespace
+
+bool RunComparison::is_compared(const WholeTensor& whole) const {
+  return !whole.locations.empty() && !names.ignores(without_wrappers(whole.start->name));
+}
+
+bool RunComparison::is_repeat(Role role, const Entry& own) const {
+  for (int rank = 0; rank < own.rank; ++rank) {
+    const Entry* other = reference().find(role, own.step, rank, own.name);
+    const WholeTensor* whole = guide.map.find(rank, own.name);
+    if (other != nullptr && whole != nullptr && other->tensor().digest == own.tensor().digest &&
+        std::ranges::equal(whole->locations, guide.map.find(own.rank, own.name)->locations, {},
+                           &Location::local, &Location::local) &&
+        other->fields.value("shard", nlohmann::json()) ==
+            own.fields.value("shard", nlohmann::json()))
+      return true;
+  }
+  return false;
+}
+
+std::vector<double> sketch_in(const RunLog& run, const Entry& entry) {
+  std::vector<double> sketch = to_doubles(run.values(entry));
+  for (double& sum : sketch) sum *= entry.scale();
+  return sketch;
+}
+
+std::optional<Noise> RunComparison::noise_of(Role role, const Entry& own,
+                                             const TensorView& values) const {
+  const Entry* wide = references.calibration.find(role, own.step, own.rank, own.name);
+  const TensorView sketch = sketch_of(values);
+  if (wide == nullptr || wide->tensor().shape != sketch.shape) return std::nullopt;
+  const Comparison between =
+      compare(sketch, view_of_doubles(sketch_in(references.calibration, *wide), sketch.shape),
+              {.equal_nan = true});
+  if (!std::isfinite(between.distance())) return std::nullopt;
+  return Noise{between.distance(), between.reference_norm()};
+}
+
+DType precision_of(const RunLog& run) {
+  DType narrowest = DType::Float64;
+  for (const Entry* fact : run.facts("dtype")) {
+    const auto type = torch_type_named(fact->fields.at("dtype").get<std::string>());
+    if (type && unit_roundoff(type->dtype) > unit_roundoff(narrowest)) narrowest = type->dtype;
+  }
+  return narrowest;
+}
+
+Report judge_runs(const Guide& guide, const References& references, const AlignmentRules& rules,
+                  const std::vector<std::string>& accepted) {
+  const RunLog& candidate = guide.candidate;
+  const DType precision =
+      std::ranges::max(precision_of(candidate), precision_of(references.own), {}, unit_roundoff);
+  RunComparison runs{guide,    references, {rules.ignore, rules.rename},
+                     accepted, precision,  Checker({.precision = precision})};
+  const int last = std::min({candidate.last_step(), guide.probe.last_step(),
+                             references.own.last_step(), references.calibration.last_step()});
+  judge_start(runs);
+  const int last_finite = before_overflow(runs, last);
+  for (int step = candidate.first_step(); step <= last_finite && !runs.checker.diverged(); ++step) {
+    judge_passes(runs, step);
+    judge_updates(runs, step);
+  }
+  judge_lengths(runs, last);
+  note_what_was_followed(runs);
+  Report report = runs.checker.report();
+  if (report.steps.empty() && report.verdict == Verdict::Equal) {
+    report.verdict = Verdict::Inconclusive;
+    report.notes.insert(report.notes.begin(), "no gradient was compared");
+  }
+  for (const StepSensitivity& step : report.steps)
+    report.sensitivity = std::max(report.sensitivity, step.sensitivity);
+  if (report.verdict == Verdict::Equal && !(report.sensitivity <= kBluntest))
+    report.verdict = Verdict::Inconclusive;
+  std::set<std::string> listed;
+  for (Unchecked& item : runs.unchecked) {
+    if (listed.insert(item.name).second) report.unchecked.push_back(std::move(item));
+  }
+  return report;
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "checker/align/name_rules.h"
+#include "checker/check/guide.h"
+#include "checker/judge/checker.h"
+
+namespace rankwise::check {
+
+inline constexpr std::string_view kNearTheNoise =
+    "that is too near the rounding noise to be sure of";
+
+/// The reference's runs that follow one candidate.
+struct References {
+  References(const std::filesystem::path& own_folder, const std::filesystem::path& wider_folder)
+      : own(own_folder), calibration(wider_folder) {}
+
+  RunLog own;
+  /// The same in wider types. Of weights and gradients it holds sketches.
+  RunLog calibration;
+  /// As `calibration`, each on the rows of one data-parallel rank. Only an alarm calls for them.
+  std::deque<RunLog> shares;
+};
+
+/// The runs of one precision, and the verdict that is being reached on them.
+struct RunComparison {
+  const Guide& guide;
+  const References& references;
+  NameRules names;
+  /// Mistakes that the user means.
+  std::vector<std::string> accepted;
+  /// What the runs compute in.
+  DType precision;
+  Checker checker;
+  std::vector<Unchecked> unchecked;
+  /// Those that hold for every step.
+  std::vector<Doubt> doubts;
+  /// Whether the latest step's forward passes may honestly have differed.
+  bool has_other_passes = false;
+  std::set<std::string> followed_settings;
+
+  const RunLog& candidate() const { return guide.candidate; }
+  const RunLog& reference() const { return references.own; }
+  TensorView own_values(const Entry& own) const { return guide.values(reference(), own); }
+  /// Whether it has a place in the candidate, and the user has not left it out.
+  bool is_compared(const WholeTensor& whole) const;
+  /// Whether an earlier rank of a parallel reference has this same entry.
+  bool is_repeat(Role role, const Entry& own) const;
+  /// How far the calibration run's sketch shows that rounding moves `own`, an entry of the
+  /// reference.
+  std::optional<Noise> noise_of(Role role, const Entry& own, const TensorView& values) const;
+};
+
+/// Judges what the runs begin with, and lists what cannot be compared.
+void judge_start(RunComparison& runs);
+/// Judges a step's data, forward pass and gradients.
+void judge_passes(RunComparison& runs, int step);
+/// Judges what the optimizers, and whatever follows them, made of those gradients.
+void judge_updates(RunComparison& runs, int step);
+
+/// Judges a candidate, step by step, until one has a fault.
+Report judge_runs(const Guide& guide, const References& references, const AlignmentRules& rules,
+                  const std::vector<std::string>& accepted);
+
+/// The narrowest type that the run computed in.
+DType precision_of(const RunLog& run);
+
+/// The sketch that a calibration run holds in `entry`, after any clipping.
+std::vector<double> sketch_in(const RunLog& run, const Entry& entry);
+
+}  // namespace rankwise::check

@@ -1,0 +1,237 @@
+#include "checker/check/data_plan.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <bit>
+
+#include "checker/check/data_ranks.h"
+#include "common/numeric/convert.h"
+
+namespace rankwise::check {
+namespace {
+
+/// The digests of the loss's operands that are the same on all ranks and in all steps.
+std::set<std::string> constants_of(const RunLog& run) {
+  std::map<std::string, std::set<std::string>> digests_by_use;
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    for (const Entry* source : run.all(Role::Source, step)) {
+      if (!source->is("is_input"))
+        digests_by_use[source->fields.at("use")].insert(digests_of({source}));
+    }
+  }
+  std::set<std::string> constants;
+  for (const auto& [use, digests] : digests_by_use) {
+    if (digests.size() == 1) constants.insert(*digests.begin());
+  }
+  return constants;
+}
+
+Shape row_shape(const Entry* source) {
+  const Shape& shape = source->tensor().shape;
+  return {shape.begin() + 1, shape.end()};
+}
+
+bool are_alike(const Entry* a, const Entry* b) {
+  const auto form = [](const StoredTensor& t) {
+    return std::pair(t.shape.size(), is_floating(t.dtype));
+  };
+  return std::ranges::equal(a->tensors, b->tensors, {}, form, form);
+}
+
+std::string lines_of(const std::vector<Slot>& slots) {
+  std::set<std::string> lines;
+  for (const Slot& slot : slots) lines.insert(slot.front()->fields.at("where").get<std::string>());
+  return lines.empty() ? "no place that was found" : fmt::format("{}", fmt::join(lines, " and "));
+}
+
+/// The instances of one slot on all data ranks, microbatch by microbatch.
+Entries interleaved(const std::vector<DataRank>& shares, size_t slot) {
+  Entries sources;
+  for (size_t microbatch = 0; microbatch < shares[0].slots[slot].size(); ++microbatch) {
+    for (const DataRank& share : shares) sources.push_back(share.slots[slot][microbatch]);
+  }
+  return sources;
+}
+
+/// A count of the elements of a step's batch, and a checksum that does not depend on their order.
+struct Contents {
+  int64_t count = 0;
+  uint64_t checksum = 0;
+
+  bool operator==(const Contents&) const = default;
+};
+
+class Planner {
+ public:
+  Planner(const RunLog& candidate, const RunLog& probe) : candidate_(candidate), probe_(probe) {
+    std::ranges::set_intersection(constants_of(candidate), constants_of(probe),
+                                  std::inserter(constants_, constants_.end()));
+  }
+
+  DataPlan run(std::optional<size_t> share) {
+    const int first = candidate_.first_step();
+    const Contents theirs = contents_of(candidate_, first);
+    const Contents own = contents_of(probe_, first);
+    // A resumed run must go on with the batches of the unbroken one, if they are as large.
+    const bool is_resumed = probe_.header().at("skipped_steps") > 0;
+    plan_.is_same_batch = !share && own.count > 0 && (is_resumed || theirs == own) &&
+                          theirs.count == own.count && !is_ragged(candidate_) && !is_ragged(probe_);
+    for (int step = first; step <= std::min(candidate_.last_step(), probe_.last_step()); ++step) {
+      if (!plan_.is_same_batch) {
+        plan_step(step, share);
+      } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
+        plan_.steps_with_other_data.insert(step);
+      }
+    }
+    return std::move(plan_);
+  }
+
+ private:
+  /// Without the constants that both runs have, such as class weights: those are program.
+  std::vector<DataRank> shares_of(const RunLog& run, int step) const {
+    std::vector<DataRank> shares = data_ranks(run, step);
+    for (DataRank& share : shares) {
+      std::erase_if(share.slots,
+                    [&](const Slot& slot) { return constants_.contains(digests_of({slot[0]})); });
+    }
+    return shares;
+  }
+
+  Entries sources_of(const RunLog& run, int step) const {
+    Entries sources;
+    for (const DataRank& share : shares_of(run, step)) {
+      for (const Slot& slot : share.slots) sources.insert(sources.end(), slot.begin(), slot.end());
+    }
+    return sources;
+  }
+
+  Contents contents_of(const RunLog& run, int step) const {
+    Contents contents;
+    for (const Entry* source : sources_of(run, step)) {
+      for (const StoredTensor& tensor : source->tensors) {
+        for (const double value : to_doubles(run.values(tensor))) {
+          const auto bits = std::bit_cast<uint64_t>(value);
+          const uint64_t mixed = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
+          contents.checksum += (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
+          ++contents.count;
+        }
+      }
+    }
+    return contents;
+  }
+
+  /// Padding depends on the split, so batches of uneven lengths cannot be held to stay the same.
+  bool is_ragged(const RunLog& run) const {
+    std::map<std::string, std::set<Shape>> shapes_by_use;
+    for (int step = run.first_step(); step <= run.last_step(); ++step) {
+      for (const Entry* source : sources_of(run, step))
+        shapes_by_use[source->fields.at("use")].insert(row_shape(source));
+    }
+    return std::ranges::any_of(shapes_by_use,
+                               [](const auto& use) { return use.second.size() > 1; });
+  }
+
+  void doubt(int step, std::string text) {
+    plan_.doubts.try_emplace(step, Doubt{std::move(text), Proof::Gradient});
+  }
+
+  static bool pair_up(const std::vector<DataRank>& shares, const std::vector<Slot>& own) {
+    return !own.empty() && std::ranges::all_of(shares, [&](const DataRank& share) {
+      const auto size = [](const Slot& slot) { return slot.size(); };
+      const auto is_alike = [](const Slot& slot, const Slot& other) {
+        return std::ranges::all_of(slot, [&](const Entry* it) { return are_alike(it, other[0]); });
+      };
+      return std::ranges::equal(share.slots, shares[0].slots, {}, size, size) &&
+             std::ranges::equal(share.slots, own, is_alike);
+    });
+  }
+
+  void plan_step(int step, std::optional<size_t> share) {
+    std::vector<DataRank> theirs = shares_of(candidate_, step);
+    if (share) theirs = {DataRank(theirs.at(*share % theirs.size()))};
+    const std::vector<DataRank> own = shares_of(probe_, step);
+    const std::vector<Slot>& slots = own[0].slots;
+    if (!pair_up(theirs, slots) || !pair_up(own, slots)) {
+      return doubt(step, fmt::format("the data cannot be followed: the reference makes it at {}, "
+                                     "and the ranks in another form, at {}. Take the batches from "
+                                     "a DataLoader, or give both runs the same global batch",
+                                     lines_of(slots), lines_of(theirs[0].slots)));
+    }
+    std::vector<std::pair<const Entry*, Batch>> dealt;
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      const Entries places = interleaved(own, slot);
+      const Entries sources = interleaved(theirs, slot);
+      if (!sources[0]->is("is_per_row")) {
+        for (const Entry* place : places) dealt.emplace_back(place, shared_by(step, sources));
+        continue;
+      }
+      // A share is run in its own microbatches, over again if the reference takes more.
+      const bool repeats = share && places.size() % sources.size() == 0;
+      const std::vector<Batch> batches = deal(sources, std::ssize(repeats ? sources : places));
+      if (batches.empty()) {
+        return doubt(step, fmt::format("the rows made at {} do not divide among the reference's {} "
+                                       "microbatches. Give it a count that divides the batch",
+                                       lines_of({slots[slot]}), places.size()));
+      }
+      for (size_t i = 0; i < places.size(); ++i)
+        dealt.emplace_back(places[i], batches[i % batches.size()]);
+    }
+    Padding padding = Padding::None;
+    for (const auto& [place, batch] : dealt) {
+      replace(step, *place, batch, own);
+      padding = std::max(padding, padding_of(candidate_, batch));
+    }
+    if (padding != Padding::None) plan_.padded_steps.insert(step);
+    if (padding == Padding::Unmasked) {
+      doubt(step, fmt::format("the ranks' batches at {} have different lengths, and were padded "
+                              "to be joined. Pad them to one length",
+                              lines_of(slots)));
+    }
+  }
+
+  /// A tensor that has no row for each example is followed only if all ranks have the same.
+  Batch shared_by(int step, const Entries& sources) {
+    const auto digest = [](const Entry* source) { return source->tensor().digest; };
+    if (std::ranges::count(sources, digest(sources[0]), digest) != std::ssize(sources)) {
+      plan_.doubts[step] = {fmt::format(
+          "the tensor made at {} differs between ranks or microbatches, and has no row for each "
+          "example. Make it the same for all, or make one for each row",
+          lines_of({sources}))};
+    }
+    return deal({sources[0]}, 1)[0];
+  }
+
+  void replace(int step, const Entry& place, const Batch& batch, const std::vector<DataRank>& own) {
+    const std::string line = place.fields.at("where");
+    plan_.lines.insert(line);
+    plan_.replacements[{place.rank, place.name}] = batch;
+    for (const DataRank& share : own) {
+      if (std::ranges::count(share.ranks, place.rank) == 0) continue;
+      for (const Entry* peers : probe_.all(Role::Source, step)) {
+        if (peers->rank != place.rank && std::ranges::count(share.ranks, peers->rank) > 0 &&
+            digests_of({peers}) == digests_of({&place}))
+          plan_.replacements[{peers->rank, peers->name}] = batch;
+      }
+    }
+    if (row_shape(batch[0].source) != row_shape(&place) && !is_ragged(candidate_)) {
+      doubt(step, fmt::format("the ranks' batches at {} were joined along their first dimension, "
+                              "but differ from the reference's in another. Make whole batches "
+                              "with the examples first, and slice them afterwards",
+                              line));
+    }
+  }
+
+  const RunLog& candidate_;
+  const RunLog& probe_;
+  std::set<std::string> constants_;
+  DataPlan plan_;
+};
+
+}  // namespace
+
+DataPlan plan_data(const RunLog& candidate, const RunLog& probe, std::optional<size_t> share) {
+  return Planner(candidate, probe).run(share);
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "checker/check/batch.h"
+#include "checker/check/doubt.h"
+
+namespace rankwise::check {
+
+/// How the reference gets the candidate's data.
+struct DataPlan {
+  /// What takes the place of each of the reference's sources, by its rank and name.
+  std::map<std::pair<int, std::string>, Batch> replacements;
+  /// Whether the reference makes the candidate's global batches by itself. Then nothing is
+  /// replaced.
+  bool is_same_batch = false;
+  /// Those in which it should, and does not.
+  std::set<int> steps_with_other_data;
+  /// The user's lines at which sources are replaced.
+  std::set<std::string> lines;
+  std::set<int> padded_steps;
+  std::map<int, Doubt> doubts;
+};
+
+/// `probe` is the reference, run as it is. With a `share`, the reference gets only the rows of that
+/// data-parallel rank.
+DataPlan plan_data(const RunLog& candidate, const RunLog& probe, std::optional<size_t> share = {});
+
+}  // namespace rankwise::check

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "checker/check/run_log.h"
+
+namespace rankwise::check {
+
+/// The sources that one use of data had in a step, such as the labels of each microbatch. A source
+/// is where a batch is made: a DataLoader, or an operation that draws or indexes one.
+using Slot = Entries;
+
+/// The ranks that work on one share of a step's batch: tensor, context and pipeline peers.
+struct DataRank {
+  std::vector<int> ranks;
+  /// In the order of their first use.
+  std::vector<Slot> slots;
+};
+
+std::vector<DataRank> data_ranks(const RunLog& run, int step);
+
+/// The rank of a pipeline's first stage that feeds `rank`; outside a pipeline, `rank` itself.
+int first_stage_of(const RunLog& run, int step, int rank);
+
+/// The digests of the entries' tensors, joined.
+std::string digests_of(const Entries& entries);
+
+}  // namespace rankwise::check

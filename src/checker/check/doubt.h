@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+namespace rankwise::check {
+
+/// What shows that a doubt was needless. Each also serves for those after it.
+enum class Proof {
+  None,
+  /// Some gradient is the reference's, or a multiple of it.
+  Gradient,
+  /// The model's output is the reference's.
+  Forward
+};
+
+/// Why a step's gradients may differ with no fault in the candidate: something was not followed,
+/// or only by a guess. It never keeps a step whose gradients agree from being equal.
+struct Doubt {
+  std::string text;
+  Proof lifted_by = Proof::None;
+};
+
+}  // namespace rankwise::check

@@ -1,0 +1,214 @@
+#include "checker/check/draws.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "checker/judge/tiling.h"
+#include "common/numeric/compare.h"
+
+namespace rankwise::check {
+namespace {
+
+TensorView slice(const TensorView& values, size_t dim, int64_t first, int64_t count) {
+  Shape origin(values.shape.size());
+  Shape extent = values.shape;
+  origin[dim] = first;
+  extent[dim] = count;
+  return values.box(origin, extent);
+}
+
+/// As far as both reach, since one may be padded further, or be the first slice of a sequence.
+bool is_same_row(const TensorView& a, const TensorView& b) {
+  if (a.shape.size() != b.shape.size()) return false;
+  const Shape origin(a.shape.size());
+  const Shape extent = common_extent(a.shape, b.shape);
+  const Comparison between =
+      compare(a.box(origin, extent), b.box(origin, extent), {.equal_nan = true});
+  // An input that was computed, as by another model, is the same only up to rounding.
+  const double rounding = is_floating(b.dtype) ? std::sqrt(unit_roundoff(b.dtype)) : 0;
+  return between.outside == 0 || between.relative_error() <= rounding;
+}
+
+int pass_of(const Entry& input) { return std::stoi(input.name); }
+
+const Shape& shape_of(const Entry* entry) { return entry->tensor().shape; }
+
+Entries without_repeats(Entries entries) {
+  std::set<std::string> seen;
+  std::erase_if(entries, [&](const Entry* it) { return !seen.insert(it->tensor().digest).second; });
+  return entries;
+}
+
+}  // namespace
+
+const TensorView& DrawJoiner::values_of(const Entry* entry) const {
+  const auto [known, is_new] = opened_.try_emplace(entry);
+  if (is_new) known->second = map_.candidate->values(*entry);
+  return known->second;
+}
+
+void DrawJoiner::begin_step(int step) {
+  step_ = step;
+  unused_rows_.clear();
+  shares_ = data_ranks(*map_.candidate, step);
+  for (const DataRank& share : shares_) {
+    std::set<std::string> seen;
+    for (const Entry* input : map_.candidate->all(Role::Input, step)) {
+      if (std::ranges::count(share.ranks, input->rank) == 0 ||
+          !seen.insert(input->name + input->tensor().digest).second)
+        continue;
+      for (int64_t row = 0; row < shape_of(input)[0]; ++row)
+        unused_rows_.push_back({input, &share, row, slice(values_of(input), 0, row, 1)});
+    }
+  }
+  // Equal rows are taken in the order in which the plan deals them.
+  std::ranges::stable_sort(unused_rows_, {}, [](const Row& row) { return pass_of(*row.input); });
+}
+
+bool DrawJoiner::begin_pass(int step, const std::optional<TensorView>& input) {
+  opened_.clear();
+  if (step != step_) begin_step(step);
+  rows_.clear();
+  if (!input) return false;
+  input_shape_ = input->shape;
+  for (int64_t row = 0; row < input->shape.at(0); ++row) {
+    const TensorView values = slice(*input, 0, row, 1);
+    const auto found = std::ranges::find_if(
+        unused_rows_, [&](const Row& other) { return is_same_row(values, other.values); });
+    if (found == unused_rows_.end()) {
+      rows_.clear();
+      return false;
+    }
+    rows_.push_back(std::move(*found));
+    unused_rows_.erase(found);
+  }
+  return true;
+}
+
+std::vector<std::pair<int64_t, int>> DrawJoiner::sampled_rows() const {
+  std::vector<std::pair<int64_t, int>> sampled;
+  for (int64_t i = 0; i < std::ssize(rows_); ++i) {
+    if (rows_[i].index == 0 && pass_of(*rows_[i].input) == 0)
+      sampled.emplace_back(i, rows_[i].input->rank);
+  }
+  return sampled;
+}
+
+Entries DrawJoiner::drawn(const DrawRequest& request, const DataRank& share, int pass) const {
+  const RunLog& run = *map_.candidate;
+  const WholeTensor* weight = map_.find(rank_, request.after_weight);
+  Entries found;
+  for (const int rank : share.ranks) {
+    std::vector<std::string> names;
+    if (run.header(rank).at("is_compiled")) {
+      // Compiled code calls no modules.
+      names.push_back(fmt::format("{} {}", pass, request.index_in_pass));
+    } else if (weight == nullptr) {
+      names.push_back(fmt::format("{} {} {}", pass, request.after_weight, request.index));
+    } else {
+      for (const Location& location : weight->locations) {
+        if (location.local->rank == rank)
+          names.push_back(fmt::format("{} {} {}", pass, location.local->name, request.index));
+      }
+    }
+    for (const std::string& name : names) {
+      if (const Entry* entry = run.find(Role::Draw, step_, rank, name)) found.push_back(entry);
+    }
+  }
+  return found;
+}
+
+bool DrawJoiner::place_row(ShardedTensor& whole, size_t batch_dim, int64_t at,
+                           const Entries& pieces, bool& is_guess) const {
+  const Row& row = rows_[at];
+  const Shape& local = shape_of(pieces[0]);
+  const Shape& input = shape_of(row.input);
+  // Heads or tokens may be folded into the batch's dimension.
+  const int64_t per_row = whole.shape[batch_dim] / std::ssize(rows_);
+  if (local.size() != whole.shape.size() || local[batch_dim] != input[0] * per_row) return false;
+
+  // Peers that split heads, tokens or features hold their shares in rank order.
+  Entries parts = {pieces[0]};
+  size_t split_dim = batch_dim;
+  const Entries distinct = without_repeats(pieces);
+  for (size_t dim = 0; dim < local.size(); ++dim) {
+    if (dim == batch_dim || local[dim] == whole.shape[dim]) continue;
+    const bool is_sequence = input.size() > 1 && local[dim] == input[1];
+    const Entries& peers = distinct.size() > 1 || is_sequence ? distinct : pieces;
+    if (split_dim == batch_dim && local[dim] * std::ssize(peers) == whole.shape[dim]) {
+      parts = peers;
+      split_dim = dim;
+    }
+    is_guess = is_guess || split_dim == dim || !is_sequence;
+  }
+  Shape origin(local.size());
+  origin[batch_dim] = at * per_row;
+  for (const Entry* entry : parts) {
+    if (shape_of(entry) != local) return false;
+    const TensorView part = slice(values_of(entry), batch_dim, row.index * per_row, per_row);
+    if (!Region{origin, part.shape}.lies_within(whole.shape)) return false;
+    whole.pieces.push_back({.origin = origin, .values = part});
+    origin[split_dim] += local[split_dim];
+  }
+  return true;
+}
+
+std::optional<Draw> DrawJoiner::by_rows(const DrawRequest& request) const {
+  const Shape& shape = request.shape;
+  if (rows_.empty() || shape.empty()) return std::nullopt;
+  const bool has_tokens_first = shape.size() > 2 && shape[0] != std::ssize(rows_) &&
+                                shape[1] == std::ssize(rows_) && input_shape_.size() > 1 &&
+                                shape[0] == input_shape_[1];
+  const size_t batch_dim = has_tokens_first ? 1 : 0;
+  if (shape[batch_dim] % std::ssize(rows_) != 0) return std::nullopt;
+  ShardedTensor whole{shape};
+  bool is_guess = shape[0] != std::ssize(rows_) || (shape.size() > 2 && shape[0] == shape[1]);
+  for (int64_t at = 0; at < std::ssize(rows_); ++at) {
+    const Row& row = rows_[at];
+    Entries pieces = drawn(request, *row.share, pass_of(*row.input));
+    // Peers with another input have other rows, unless they hold other slices of these.
+    const bool is_whole = std::ranges::equal(shape_of(row.input) | std::views::drop(1),
+                                             input_shape_ | std::views::drop(1));
+    std::erase_if(pieces, [&](const Entry* piece) {
+      const int fed = first_stage_of(*map_.candidate, step_, piece->rank);
+      const Entry* input = map_.candidate->find(Role::Input, step_, fed, row.input->name);
+      return is_whole && input != nullptr && input->tensor().digest != row.input->tensor().digest;
+    });
+    if (pieces.empty() || !place_row(whole, batch_dim, at, pieces, is_guess)) return std::nullopt;
+  }
+  return Draw{read_padded(std::move(whole), 1), is_guess};
+}
+
+/// For rows that cannot be told, as an expert's tokens: pass after pass, in rank order.
+std::optional<Draw> DrawJoiner::end_to_end(const DrawRequest& request) {
+  ShardedTensor whole{request.shape};
+  Shape origin(request.shape.size());
+  const int passes = static_cast<int>(map_.candidate->all(Role::Input, step_).size());
+  for (int pass = 0; pass < passes; ++pass) {
+    for (const DataRank& share : shares_) {
+      const Entries pieces = drawn(request, share, pass);
+      if (pieces.empty() || !used_.insert(pieces[0]).second) continue;
+      const TensorView& part = values_of(pieces[0]);
+      if (part.shape == request.shape && whole.pieces.empty()) return Draw{part, true};
+      if (part.shape.size() != origin.size() ||
+          !Region{origin, part.shape}.lies_within(request.shape))
+        return std::nullopt;
+      whole.pieces.push_back({.origin = origin, .values = part});
+      origin[0] += part.shape[0];
+      if (origin[0] == request.shape[0]) return Draw{read_padded(std::move(whole), 1), true};
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Draw> DrawJoiner::draw(const DrawRequest& request) {
+  std::optional<Draw> joined = by_rows(request);
+  if (!joined) joined = end_to_end(request);
+  // The compiler may reorder its draws.
+  if (joined && map_.candidate->header().at("is_compiled")) joined->is_guess = true;
+  return joined;
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "checker/check/data_ranks.h"
+#include "checker/check/state_map.h"
+
+namespace rankwise::check {
+
+/// One of the random draws of the reference's pass, such as a dropout mask.
+struct DrawRequest {
+  /// The weight that the pass used last, so that stages and renamed modules can be told.
+  std::string after_weight;
+  /// Among the draws after that weight, and among all of the pass.
+  int index = 0;
+  int index_in_pass = 0;
+  Shape shape;
+
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(DrawRequest, after_weight, index, index_in_pass, shape)
+};
+
+struct Draw {
+  TensorView values;
+  /// Whether only shapes and the order of ranks said how the pieces join.
+  bool is_guess = false;
+};
+
+/// Joins the candidate's random draws for the rows that one rank of the reference is running.
+class DrawJoiner {
+ public:
+  DrawJoiner(const StateMap& map, int reference_rank) : map_(map), rank_(reference_rank) {}
+
+  /// Finds the rows of a pass's first input among the candidate's. Returns whether all are there.
+  /// A later stage of a pipeline has no such input.
+  bool begin_pass(int step, const std::optional<TensorView>& input);
+  /// The rows of the pass whose activations some rank recorded, each with that rank.
+  std::vector<std::pair<int64_t, int>> sampled_rows() const;
+  std::optional<Draw> draw(const DrawRequest& request);
+
+ private:
+  /// A row of one of the candidate's inputs.
+  struct Row {
+    const Entry* input = nullptr;
+    const DataRank* share = nullptr;
+    int64_t index = 0;
+    TensorView values;
+  };
+
+  void begin_step(int step);
+  /// What the ranks of `share` drew for `request` in one of their passes.
+  Entries drawn(const DrawRequest& request, const DataRank& share, int pass) const;
+  std::optional<Draw> by_rows(const DrawRequest& request) const;
+  std::optional<Draw> end_to_end(const DrawRequest& request);
+  bool place_row(ShardedTensor& whole, size_t batch_dim, int64_t at, const Entries& pieces,
+                 bool& is_guess) const;
+  const TensorView& values_of(const Entry* entry) const;
+
+  const StateMap& map_;
+  int rank_;
+  int step_ = 0;
+  std::vector<DataRank> shares_;
+  std::vector<Row> unused_rows_;
+  std::vector<Row> rows_;
+  Shape input_shape_;
+  std::set<const Entry*> used_;
+  mutable std::map<const Entry*, TensorView> opened_;
+};
+
+}  // namespace rankwise::check

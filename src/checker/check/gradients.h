@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "checker/check/comparison.h"
+
+namespace rankwise::check {
+
+/// A gradient that the reference has in one step.
+struct Gradient {
+  const WholeTensor* whole;
+  /// Before clipping, if both runs clip with torch's functions.
+  Role role;
+  const Entry* own;
+  Noise noise;
+  /// It is rounding noise, and too small beside the others to matter, as that of a key's bias.
+  bool is_negligible = false;
+};
+
+/// In the order of backward.
+std::vector<Gradient> gradients_of(RunComparison& runs, int step);
+
+ShardedTensor candidate_values(const RunComparison& runs, const Gradient& gradient);
+double allowance_of(const Gradient& gradient);
+
+Judgement judge_gradient(const RunComparison& runs, const Gradient& gradient);
+/// The factor by which each rank clipped, against the reference's.
+std::optional<Judgement> judge_clipping(const RunComparison& runs,
+                                        const std::vector<Gradient>& gradients);
+
+}  // namespace rankwise::check

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "checker/check/data_plan.h"
+#include "checker/check/state_map.h"
+
+namespace rankwise::check {
+
+/// All that the reference takes from the candidate as it runs, in the reference's own shapes.
+class Guide {
+ public:
+  /// `probe` is the reference, run as it is. `share` is as for `plan_data`.
+  Guide(const std::filesystem::path& candidate, const std::filesystem::path& probe,
+        const AlignmentRules& rules, std::optional<size_t> share = {});
+
+  const RunLog candidate;
+  const RunLog probe;
+  const StateMap map;
+  const DataPlan data;
+
+  struct Scaled {
+    TensorView values;
+    /// What clipping then multiplied it by.
+    double scale = 1;
+  };
+
+  /// A weight or buffer after `step`, unless that step left it alone.
+  std::optional<TensorView> state(const WholeTensor& whole, int step) const;
+  /// As it was before the first checked step.
+  std::optional<TensorView> optimizer_state(const WholeTensor& whole, const std::string& slot,
+                                            const Shape& shape) const;
+  std::optional<Scaled> gradient(const WholeTensor& whole, int step) const;
+  /// The optimizer's settings for a weight that depend on the world size, as schedules do.
+  nlohmann::json settings(const WholeTensor& whole, int step) const;
+
+  /// Whether the ranks' gradients still differ, and their optimizers communicate, as those do that
+  /// reduce gradients themselves. The gradient is then taken to be their mean.
+  bool is_reduced_by_optimizer(const WholeTensor& whole, int step) const;
+  ShardedTensor pieces(const WholeTensor& whole, Role role, int step,
+                       const std::string& slot = "") const;
+  /// The candidate's pieces, joined. Nothing if no rank has them.
+  std::optional<TensorView> joined(const WholeTensor& whole, Role role, int step,
+                                   const std::string& slot = "") const;
+  /// The values of an entry of the following reference. Where they are near the candidate's, it
+  /// holds only what they exceed those by, in bf16, or nothing if they are the same.
+  TensorView values(const RunLog& reference, const Entry& own) const;
+};
+
+}  // namespace rankwise::check

@@ -1,0 +1,191 @@
+#include <fmt/format.h>
+#include <algorithm>
+#include <cmath>
+
+#include "checker/check/mistakes.h"
+
+namespace rankwise::check {
+namespace {
+
+/// An error of fewer allowances than this, with no cause that fits, may be bad luck in the sample.
+constexpr double kClearExcess = 4;
+/// The most that is put down to values which rounding moved across a ReLU's kink or a top-k's cut.
+constexpr double kLargestFlip = 0.02;
+
+using Judgements = std::vector<Judgement>;
+
+std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward) {
+  std::vector<Doubt> doubts = runs.doubts;
+  const DataPlan& data = runs.guide.data;
+  if (const auto found = data.doubts.find(step); found != data.doubts.end())
+    doubts.push_back(found->second);
+  if (data.padded_steps.contains(step) && forward.may_read_padding) {
+    doubts.push_back(
+        {"the ranks' batches were padded at the end to be joined, and the model may "
+         "read that padding. Pad them to one length",
+         Proof::Gradient});
+  }
+  for (const Entry* fact : runs.reference().facts("doubt")) {
+    const bool is_of_data = fact->is("is_of_data");
+    if (fact->step == step && !(is_of_data && data.replacements.empty()))
+      doubts.push_back({fact->fields.at("text"), is_of_data ? Proof::Gradient : Proof::Forward});
+  }
+  const auto is_averaged = [&](const WholeTensor& whole) {
+    return runs.guide.is_reduced_by_optimizer(whole, step);
+  };
+  if (std::ranges::any_of(runs.guide.map.tensors, is_averaged)) {
+    doubts.push_back({"the optimizer reduces them itself, and was taken to average them"});
+  }
+  const auto scalars = [&](const RunLog& run, int rank) {
+    const Entry* fact = run.find(Role::Fact, step, rank, "scalars");
+    return fact == nullptr ? nlohmann::json::object() : fact->fields.at("by_line");
+  };
+  for (int rank = 0; rank < runs.candidate().world(); ++rank) {
+    const nlohmann::json theirs = scalars(runs.candidate(), rank);
+    const nlohmann::json own = scalars(runs.reference(), 0);
+    for (const auto& [line, values] : own.items()) {
+      if (theirs.value(line, values) == values) continue;
+      doubts.push_back(
+          {fmt::format("the random number drawn at {} is not the reference's on rank "
+                       "{}. Draw one for each row, as a tensor, or from one seed",
+                       line, rank)});
+    }
+  }
+  return doubts;
+}
+
+/// The first doubt that the step's own results do not lift.
+std::string standing_doubt(const std::vector<Doubt>& doubts, const Forward& forward,
+                           const Judgements& judgements) {
+  const bool some_gradient_fits = std::ranges::any_of(judgements, [](const Judgement& it) {
+    return it.measurement.kind == Kind::Gradient && !it.below_noise && it.measurement.allowed > 0 &&
+           it.measurement.allowed < kBluntest &&
+           (it.passed() || it.finding->cause == Cause::Scaled);
+  });
+  for (const Doubt& doubt : doubts) {
+    const bool is_lifted =
+        (doubt.lifted_by != Proof::None && some_gradient_fits) ||
+        (doubt.lifted_by == Proof::Forward && (forward.is_right || forward.is_before_guesses));
+    if (!is_lifted) return doubt.text;
+  }
+  return "";
+}
+
+/// Why a finding may be no fault, if it may.
+std::string excuse_for(const RunComparison& runs, const Finding& finding,
+                       const std::string& doubt) {
+  if (finding.cause == Cause::Unreduced || finding.cause == Cause::ReplicasDiffer) return "";
+  if (!doubt.empty()) return doubt;
+  if (finding.cause != Cause::Unknown && finding.cause != Cause::Precision) return "";
+  if (finding.error < kClearExcess * finding.allowed) return std::string(kNearTheNoise);
+  if (finding.error < kLargestFlip && !runs.reference().facts("kinks").empty()) {
+    return "rounding may have moved a value across a ReLU's kink or a top-k's cut. Check a smaller "
+           "batch";
+  }
+  return "";
+}
+
+/// Clipping by hand turns one wrong gradient into a factor on all. That one goes first.
+void put_shared_factor_last(Judgements& judgements) {
+  const auto factor = [](const Judgement& it) {
+    return it.finding ? it.finding->factor.value_or(NAN) : NAN;
+  };
+  for (const Judgement& judgement : judgements) {
+    const auto is_other = [&, shared = factor(judgement)](const Judgement& it) {
+      return !(std::abs(factor(it) / shared - 1) <= it.measurement.allowed);
+    };
+    if (2 * std::ranges::count_if(judgements, is_other) >= std::ssize(judgements)) continue;
+    std::ranges::stable_partition(judgements, is_other);
+    return;
+  }
+}
+
+bool is_accepted(const RunComparison& runs, const std::string& mistake) {
+  return std::ranges::count(runs.accepted, mistake) > 0;
+}
+
+/// Adds a mistake that was found directly. Returns whether it ends the check.
+bool report(RunComparison& runs, std::optional<Judgement> judgement) {
+  if (!judgement) return false;
+  const std::string mistake = judgement->finding->mistake;
+  if (is_accepted(runs, mistake)) {
+    runs.checker.note(fmt::format("the run has the accepted mistake {}", mistake));
+  } else {
+    runs.checker.add(std::move(*judgement));
+  }
+  return !is_accepted(runs, mistake);
+}
+
+/// Names the mistake in the first finding or, if the user means it, judges the gradients by it.
+void apply(RunComparison& runs, SplitTest test, Judgements& judgements) {
+  if (is_accepted(runs, test.mistake)) {
+    runs.checker.note(
+        fmt::format("with the accepted mistake {}, gradients were held to the mean "
+                    "of the reference's on each rank's rows",
+                    test.mistake));
+    runs.has_other_passes = true;
+    std::erase_if(judgements, [](const Judgement& it) {
+      return !it.finding ||
+             (it.finding->cause != Cause::ReplicasDiffer && it.finding->cause != Cause::Unreduced);
+    });
+    if (judgements.empty()) judgements = std::move(test.judgements);
+  } else if (std::ranges::all_of(test.judgements, &Judgement::passed)) {
+    Finding& first = *std::ranges::find(judgements, false, &Judgement::passed)->finding;
+    first.mistake = test.mistake;
+    first.detail += ": " + test.explanation;
+  }
+}
+
+}  // namespace
+
+void judge_passes(RunComparison& runs, int step) {
+  if (runs.guide.data.steps_with_other_data.contains(step)) {
+    const bool is_resumed = runs.reference().header().at("skipped_steps") > 0;
+    return runs.checker.add(failure({step, Kind::Input, "batch"}, Cause::Unknown,
+                                    is_resumed
+                                        ? "is not the one that the unbroken run has at this step"
+                                        : "is not the reference's, although the first step's was"));
+  }
+  if (report(runs, find_wrong_recomputation(runs, step))) return;
+
+  const std::vector<Gradient> gradients = gradients_of(runs, step);
+  Judgements judgements;
+  for (const Gradient& gradient : gradients) judgements.push_back(judge_gradient(runs, gradient));
+  put_shared_factor_last(judgements);
+  if (auto clipping = judge_clipping(runs, gradients)) {
+    if (clipping->finding && std::ranges::all_of(judgements, &Judgement::passed))
+      clipping->finding->mistake = "clipping";
+    judgements.push_back(std::move(*clipping));
+  }
+
+  const bool all_pass = std::ranges::all_of(judgements, &Judgement::passed);
+  Forward forward = all_pass ? Forward{} : judge_forward(runs, step);
+  const std::string doubt = standing_doubt(doubts_in(runs, step, forward), forward, judgements);
+  runs.has_other_passes = !doubt.empty();
+  const auto is_excused = [&](const Judgement& judgement) {
+    return judgement.finding && !excuse_for(runs, *judgement.finding, doubt).empty();
+  };
+  const auto is_fault = [&](const Judgement& it) { return !it.passed() && !is_excused(it); };
+  const auto first = std::ranges::find(judgements, false, &Judgement::passed);
+  if (std::ranges::any_of(judgements, is_fault) && doubt.empty()) {
+    auto split = test_split(runs, gradients, forward);
+    if (forward.first_wrong) judgements.insert(judgements.begin(), std::move(*forward.first_wrong));
+    if (split) apply(runs, std::move(*split), judgements);
+  } else if (!all_pass) {
+    const Finding& finding = *first->finding;
+    if (std::ranges::none_of(judgements, is_fault)) {
+      runs.checker.inconclusive(
+          doubt.empty() ? fmt::format("step {}: the gradient of {} is off by {:.2g}, where {:.2g} "
+                                      "is allowed, but {}",
+                                      step, finding.name, finding.error, finding.allowed,
+                                      excuse_for(runs, finding, doubt))
+                        : "the gradients differ, but " + doubt);
+    }
+    std::erase_if(judgements, is_excused);
+  }
+  // Where ranks repeat each other, that is also why their gradients are not the reference's.
+  report(runs, find_duplicated_data(runs, step));
+  for (Judgement& judgement : judgements) runs.checker.add(std::move(judgement));
+}
+
+}  // namespace rankwise::check

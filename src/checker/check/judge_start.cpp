@@ -1,0 +1,131 @@
+#include <fmt/format.h>
+#include <algorithm>
+#include <set>
+
+#include "checker/check/comparison.h"
+#include "checker/judge/tiling.h"
+#include "common/numeric/compare.h"
+#include "common/weights/names.h"
+
+namespace rankwise::check {
+namespace {
+
+/// A checkpoint that another layout wrote has drifted from the reference by rounding.
+constexpr double kDriftMultiple = 8;
+
+bool is_trained(const RunLog& run, const Entry& start) {
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    if (run.find(Role::Gradient, step, start.rank, start.name) != nullptr) return true;
+  }
+  return false;
+}
+
+/// A weight of a model that runs takes part in the result, trained or not.
+bool matters(const RunLog& run, const Entry& start) {
+  const auto is_its_model = [&](const Entry* fact) {
+    return fact->rank == start.rank && fact->fields.at("model") == start.fields.at("model");
+  };
+  return start.fields.at("role") == "weight" &&
+         (is_trained(run, start) || std::ranges::any_of(run.facts("called"), is_its_model));
+}
+
+void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, const char* why) {
+  const std::string name = without_wrappers(start.name);
+  if (runs.names.ignores(name)) return runs.unchecked.push_back({name, "left out by --ignore"});
+  runs.unchecked.push_back({name, why});
+  if (!matters(run, start) || !runs.doubts.empty()) return;
+  runs.doubts.push_back(
+      {fmt::format("the weight {} is {}. Pair it with --rename, say how it is "
+                   "split with --place, or leave it out with --ignore",
+                   name, why)});
+  runs.checker.inconclusive(runs.doubts.back().text);
+}
+
+/// Ranks that draw their shards from one seed train copies of one narrower layer.
+std::optional<Judgement> find_equal_shards(const Subject& subject, const ShardedTensor& tensor) {
+  for (const Piece& a : tensor.pieces) {
+    for (const Piece& b : tensor.pieces) {
+      if (a.rank >= b.rank || a.origin == b.origin || a.values.numel() < 4) continue;
+      if (!identical(a.values, b.values) || is_constant(a.values)) continue;
+      return failure(
+          subject, Cause::Unknown,
+          fmt::format(
+              "has the same values in the shards of ranks {} and {}: they were drawn from one seed",
+              a.rank, b.rank),
+          {a.rank, b.rank});
+    }
+  }
+  return std::nullopt;
+}
+
+void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
+  const int step = runs.candidate().first_step() - 1;
+  const Subject subject{step, whole.role == Role::Weight ? Kind::Weight : Kind::Buffer,
+                        without_wrappers(whole.start->name)};
+  const ShardedTensor theirs = runs.guide.map.read(whole, whole.role, step);
+  const Entry* own = runs.reference().find(whole.role, step, whole.rank(), whole.name());
+  // What the reference loads or computes must match, and so must what a resumed run restores. What
+  // it draws, or has trained by itself up to a late window, is followed: only replicas must agree.
+  const bool is_resumed = runs.reference().header().at("skipped_steps") > 0;
+  const bool is_determined = step == 0 && own != nullptr &&
+                             own->tensor().digest == whole.start->tensor().digest &&
+                             (!own->is("is_random") || is_resumed);
+  if (is_determined) {
+    if (runs.is_repeat(whole.role, *own)) return;
+    const TensorView values = runs.reference().values(*own);
+    const DType coarser = std::ranges::max(values.dtype, theirs.dtype, {}, unit_roundoff);
+    const double drift =
+        is_resumed ? runs.noise_of(whole.role, *own, values).value_or(Noise{}).distance : 0;
+    const double allowed =
+        std::max(replay_allowance(values, nullptr, coarser), kDriftMultiple * drift);
+    return runs.checker.add(judge(subject, theirs, values, {.allowed = allowed}));
+  }
+  auto equal_shards = step == 0 ? find_equal_shards(subject, theirs) : std::nullopt;
+  // The reference may repeat itself on purpose.
+  if (equal_shards &&
+      compare(Tiling(theirs), Tiling(ShardedTensor::of(runs.guide.probe.values(*whole.start))))
+              .outside == 0) {
+    equal_shards.reset();
+  }
+  Judgement judgement =
+      equal_shards ? *equal_shards : judge(subject, theirs, Tiling(theirs).read_all(), {});
+  if (!judgement.passed()) runs.checker.add(std::move(judgement));
+}
+
+}  // namespace
+
+void judge_start(RunComparison& runs) {
+  const StateMap& map = runs.guide.map;
+  for (const WholeTensor& whole : map.tensors) {
+    if (runs.is_compared(whole)) {
+      judge_tensor(runs, whole);
+      if (whole.start->is("requires_grad") && !is_trained(runs.guide.probe, *whole.start) &&
+          runs.guide.probe.world() == 1 && matters(runs.guide.probe, *whole.start)) {
+        runs.unchecked.push_back({"the gradient of " + without_wrappers(whole.name()),
+                                  "no optimizer took it in these steps"});
+      }
+    } else {
+      list_unplaced(runs, runs.guide.probe, *whole.start, "not found in the run");
+    }
+  }
+  for (const Entry* entry : map.unplaced)
+    list_unplaced(runs, runs.candidate(), *entry, "not found in the reference");
+  const auto guess = std::ranges::find(map.tensors, true, &WholeTensor::is_guess);
+  if (guess != map.tensors.end()) {
+    runs.doubts.push_back({fmt::format("only its shape says how {} is split, and it may be of "
+                                       "fused blocks. Say how with --place",
+                                       without_wrappers(guess->name())),
+                           Proof::Forward});
+  }
+  for (const RunLog* run : {&runs.candidate(), &runs.reference()}) {
+    for (const Entry* fact : run->facts("unchecked")) {
+      const Unchecked item{fact->fields.at("what"), fact->fields.at("why")};
+      runs.unchecked.push_back(item);
+      if (!fact->is("matters") || runs.names.ignores(item.name) || !runs.doubts.empty()) continue;
+      runs.doubts.push_back({fmt::format("{} is not compared: {}", item.name, item.why)});
+      runs.checker.inconclusive(runs.doubts.back().text);
+    }
+  }
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,152 @@
+#include "checker/check/mistakes.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "checker/check/data_ranks.h"
+#include "checker/check/sketch.h"
+#include "checker/judge/tiling.h"
+#include "common/numeric/convert.h"
+#include "common/weights/names.h"
+
+namespace rankwise::check {
+namespace {
+
+using Vector = std::vector<double>;
+
+double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+void add_multiple(Vector& sum, double factor, const Vector& term) {
+  for (size_t i = 0; i < sum.size(); ++i) sum[i] += factor * term[i];
+}
+
+/// How far `target` is from the nearest weighted sum of `terms`.
+double distance_from_span(Vector target, std::vector<Vector> terms) {
+  for (size_t i = 0; i < terms.size(); ++i) {
+    const double squares = dot(terms[i], terms[i]);
+    if (squares == 0) continue;
+    add_multiple(target, -dot(target, terms[i]) / squares, terms[i]);
+    for (Vector& later : std::span(terms).subspan(i + 1))
+      add_multiple(later, -dot(later, terms[i]) / squares, terms[i]);
+  }
+  return std::sqrt(dot(target, target));
+}
+
+/// Zeros where the run has no such gradient, as for an expert that got no tokens.
+Vector sketch_of(const RunLog& run, const Gradient& gradient, size_t size) {
+  const Entry& own = *gradient.own;
+  const Entry* entry = run.find(gradient.role, own.step, own.rank, own.name);
+  return entry == nullptr ? Vector(size) : sketch_in(run, *entry);
+}
+
+TensorView view_of(Vector values) {
+  const Shape shape = {std::ssize(values)};
+  return view_of_doubles(std::move(values), shape);
+}
+
+void append(Vector& all, const Vector& more) { all.insert(all.end(), more.begin(), more.end()); }
+
+}  // namespace
+
+std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step) {
+  const RunLog& run = runs.candidate();
+  const auto digests = [&](Role role, int at, int rank) {
+    Entries entries = run.of_rank(role, at, rank);
+    std::erase_if(entries, [](const Entry* entry) { return entry->is("is_fsdp"); });
+    return digests_of(entries);
+  };
+  const Entries communicating = run.facts("communicates");
+  for (const DataRank& share : data_ranks(run, step)) {
+    const int first = share.ranks[0];
+    for (const int rank : std::span(share.ranks).subspan(1)) {
+      const auto repeats = [&](Role role, int at) {
+        return digests(role, at, rank) == digests(role, at, first);
+      };
+      // Ranks that split the work on their rows communicate in forward, or have other outputs.
+      const bool draws = !run.of_rank(Role::Draw, step, rank).empty();
+      if (std::ranges::count(communicating, rank, &Entry::rank) > 0 ||
+          digests(Role::Input, step, rank).empty() || !repeats(Role::Input, step) ||
+          !repeats(Role::Weight, step - 1) || !(draws || repeats(Role::Activation, step)))
+        continue;
+      Judgement judgement = failure(
+          {step, Kind::Input, "batch"}, Cause::Unknown,
+          fmt::format("is the same on ranks {} and {}, which each hold the whole model and so "
+                      "repeat each other. Give each its own rows, as DistributedSampler does",
+                      first, rank),
+          {first, rank});
+      judgement.finding->mistake = "duplicated_data";
+      if (!share.slots.empty()) judgement.finding->where = share.slots[0][0]->fields.at("where");
+      return judgement;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Judgement> find_wrong_recomputation(const RunComparison& runs, int step) {
+  const Entries facts = runs.candidate().facts("recomputed_otherwise");
+  const auto fact = std::ranges::find(facts, step, &Entry::step);
+  if (fact == facts.end()) return std::nullopt;
+  Judgement judgement =
+      failure({step, Kind::Activation, (*fact)->fields.at("module")}, Cause::Unknown,
+              "is recomputed in backward with other random numbers than forward drew. Restore "
+              "the generator's state, as checkpoint's preserve_rng_state does",
+              {(*fact)->rank});
+  judgement.finding->mistake = "recomputation";
+  return judgement;
+}
+
+std::optional<SplitTest> test_split(const RunComparison& runs,
+                                    const std::vector<Gradient>& gradients,
+                                    const Forward& forward) {
+  const auto& shares = runs.references.shares;
+  if (gradients.empty() ||
+      shares.size() != data_ranks(runs.candidate(), gradients[0].own->step).size())
+    return std::nullopt;
+  SplitTest test;
+  Vector whole;
+  Vector averages;
+  std::vector<Vector> parts(shares.size());
+  double allowed_squares = 0;
+  for (const Gradient& gradient : gradients) {
+    const TensorView theirs = check::sketch_of(Tiling(candidate_values(runs, gradient)).read_all());
+    Vector average(theirs.numel());
+    for (size_t i = 0; i < shares.size(); ++i) {
+      const Vector part = sketch_of(shares[i], gradient, average.size());
+      add_multiple(average, 1.0 / static_cast<double>(shares.size()), part);
+      append(parts[i], part);
+    }
+    append(whole, sketch_of(runs.references.calibration, gradient, average.size()));
+    append(averages, average);
+    allowed_squares += std::pow(allowance_of(gradient), 2);
+    test.judgements.push_back(
+        judge({gradient.own->step, Kind::Gradient, without_wrappers(gradient.own->name)},
+              ShardedTensor::of(theirs), view_of(std::move(average)),
+              {.allowed = allowance_of(gradient), .below_noise = gradient.is_negligible}));
+    test.judgements.back().error_map.reset();
+  }
+  const double allowed = std::sqrt(allowed_squares);
+  if (distance_from_span(whole, {averages}) <= allowed) return std::nullopt;
+  if (forward.first_wrong) {
+    test.mistake = "batch_statistics";
+    test.explanation =
+        "it depends on the other rows of the batch, and each rank sees only its own. Share the "
+        "statistics, as SyncBatchNorm does";
+  } else if (distance_from_span(whole, parts) <= allowed) {
+    test.mistake = "token_weighting";
+    test.explanation =
+        "the ranks' losses get equal weights, though they count different numbers of tokens. "
+        "Divide each sum by the global count";
+  } else {
+    test.mistake = "local_loss";
+    test.explanation =
+        "each rank's loss is that of its own rows alone, and their mean is not the loss of the "
+        "batch. Gather what the loss counts or compares";
+  }
+  return test;
+}
+
+}  // namespace rankwise::check

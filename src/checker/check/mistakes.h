@@ -1,0 +1,35 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "checker/check/activations.h"
+#include "checker/check/gradients.h"
+
+// Tests for mistakes that the numbers alone do not name, or that following would hide.
+namespace rankwise::check {
+
+inline constexpr std::array<std::string_view, 4> kAcceptableMistakes = {
+    "batch_statistics", "duplicated_data", "local_loss", "token_weighting"};
+
+/// Ranks with the same rows and whole replicas of the model, which repeat each other.
+std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step);
+
+/// A module that drew other random numbers when backward recomputed it.
+std::optional<Judgement> find_wrong_recomputation(const RunComparison& runs, int step);
+
+/// The hypothesis that each data-parallel rank works as if it were alone, and the ranks average.
+struct SplitTest {
+  std::string mistake;
+  /// Reads on from a finding's detail.
+  std::string explanation;
+  /// Of the gradients, against that average.
+  std::vector<Judgement> judgements;
+};
+
+/// Nothing unless the reference has run on each rank's rows, and that gives another result.
+std::optional<SplitTest> test_split(const RunComparison& runs,
+                                    const std::vector<Gradient>& gradients, const Forward& forward);
+
+}  // namespace rankwise::check

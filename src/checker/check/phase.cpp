@@ -1,0 +1,205 @@
+#include "checker/check/phase.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <sstream>
+
+#include "checker/check/data_ranks.h"
+#include "checker/check/sketch.h"
+#include "common/base/fail.h"
+#include "common/base/text.h"
+#include "common/files/mapped_file.h"
+#include "common/files/text_file.h"
+#include "common/numeric/convert.h"
+
+namespace rankwise::check {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+/// Each data-parallel rank costs a run of the reference.
+constexpr size_t kMostShares = 8;
+
+bool is_16_bit(const RunLog& run) { return size_of(precision_of(run)) < 4; }
+
+/// Where the candidate makes its data, so that the reference's is replaced at the same places.
+std::set<std::string> source_sites(const RunLog& candidate) {
+  std::set<std::string> sites;
+  for (int step = candidate.first_step(); step <= candidate.last_step(); ++step) {
+    for (const Entry* source : candidate.all(Role::Source, step)) {
+      sites.insert(source->fields.at("site").get<std::string>());
+      for (const std::string site : source->fields.at("cut_from")) sites.insert(site);
+    }
+  }
+  return sites;
+}
+
+/// A trained weight that the run loaded, and that the reference begins without.
+std::optional<json> loaded_weight(const RunLog& candidate, const RunLog& probe) {
+  for (const Entry* weight : candidate.of_rank(Role::Weight, 0, 0)) {
+    const Entry* own = probe.find(Role::Weight, 0, 0, weight->name);
+    if (own == nullptr || own->tensor().shape != weight->tensor().shape ||
+        candidate.find(Role::Gradient, 1, 0, weight->name) == nullptr ||
+        is_constant(candidate.values(*weight)))
+      continue;
+    if (weight->is("is_random") || own->tensor().digest == weight->tensor().digest) break;
+    return json{{"name", weight->name},
+                {"sketch", to_doubles(sketch_of(candidate.values(*weight)))}};
+  }
+  return std::nullopt;
+}
+
+/// Whether running the reference on each rank's rows could clear the run, or name its mistake.
+bool is_unexplained(const Report& report) {
+  if (report.findings.empty()) {
+    return report.verdict == Verdict::Inconclusive &&
+           std::ranges::any_of(report.notes,
+                               [](auto& note) { return note.ends_with(kNearTheNoise); });
+  }
+  const Finding& first = report.findings[0];
+  return first.mistake.empty() &&
+         (first.kind == Kind::Gradient || first.kind == Kind::Activation) &&
+         (first.cause == Cause::Unknown || first.cause == Cause::Precision);
+}
+
+}  // namespace
+
+std::string RunFailed::summary() const {
+  std::istringstream lines(what());
+  std::string first;
+  std::string place;
+  std::string last;
+  std::getline(lines, first);
+  for (std::string line; std::getline(lines, line);) {
+    line.erase(0, line.find_first_not_of(' '));
+    const bool is_library = line.find("-packages/") != std::string::npos ||
+                            line.find("/rankwise/") != std::string::npos;
+    if (line.starts_with("File ") && !is_library) place = line + ": ";
+    last = line;
+  }
+  return fmt::format("{} {}{}", first, place, last);
+}
+
+bool Phase::record_candidate() {
+  run("candidate", "the command", {{"role", "candidate"}});
+  require_steps("candidate", "the command");
+  return is_16_bit(RunLog(folder("candidate")));
+}
+
+Report Phase::follow_and_judge() {
+  const int skipped = probe();
+  const Guide guide(folder("candidate"), folder("probe"), options_.rules);
+  json settings = {{"role", "reference"},
+                   {"candidate", folder("candidate")},
+                   {"probe", folder("probe")},
+                   {"rules", options_.rules},
+                   {"skipped_steps", skipped},
+                   {"last_step", std::min(guide.candidate.last_step(), guide.probe.last_step())}};
+  try {
+    run("reference", "the reference, following the run", settings);
+    settings["role"] = "calibration";
+    settings["float64"] = !is_16_bit(guide.probe) && !is_16_bit(guide.candidate);
+    run("calibration", "the reference in wider types, to measure rounding", settings);
+    require_steps("reference", "the following reference");
+    require_steps("calibration", "the reference in wider types");
+  } catch (const RunFailed& failure) {
+    options_.progress(failure.what());
+    return {.notes = {failure.summary() + ". It ran well as it is, so it may assume the size of a "
+                                          "batch, or a dtype: take those from the tensors"}};
+  }
+  References references(folder("reference"), folder("calibration"));
+  Report report = judge_runs(guide, references, options_.rules, options_.accepted);
+  if (is_unexplained(report) && run_shares(guide, settings, references))
+    report = judge_runs(guide, references, options_.rules, options_.accepted);
+  if (skipped > 0) {
+    report.notes.push_back(
+        fmt::format("the run resumes the reference, whose step {} is its step 1", skipped + 1));
+  }
+  return report;
+}
+
+fs::path Phase::folder(const std::string& run) const {
+  return workspace_.folder_of((is_wide_ ? "wide-" : "") + run);
+}
+
+void Phase::run(const std::string& name, std::string what, const json& more) {
+  if (is_wide_) what += ", with fp32 for 16-bit types";
+  options_.progress("running " + what);
+  const fs::path run = folder(name);
+  fs::remove_all(run);
+  fs::create_directories(run);
+  json settings = {{"folder", run},
+                   {"scratch", workspace_.temporary() / ("saved-" + run.filename().string())},
+                   {"widen", is_wide_},
+                   {"first_step", options_.first_step},
+                   {"last_step", options_.last_step}};
+  settings.update(more);
+  const std::string failure = runner_.run(settings);
+  fs::remove_all(settings["scratch"].get<fs::path>());
+  if (fs::exists(run / "refusal")) fail("{}", printable(read_text(run / "refusal")));
+  if (!failure.empty()) {
+    throw RunFailed(
+        fmt::format("{}{} {}", what, what.find(',') == std::string::npos ? "" : ",", failure));
+  }
+}
+
+void Phase::require_steps(const std::string& name, std::string_view what) const {
+  const auto is_log = [](const std::string& file) { return file.ends_with(".jsonl"); };
+  if (std::ranges::any_of(names_in(folder(name)), is_log) &&
+      RunLog(folder(name)).last_step() >= options_.first_step)
+    return;
+  throw RunFailed(fmt::format(
+      "{} ended before step {}. A step is a backward pass and an update, counted from the "
+      "program's start, in a Python that keeps the PYTHONPATH that it is given",
+      what, options_.first_step));
+}
+
+int Phase::probe() {
+  const RunLog candidate(folder("candidate"));
+  json settings = {{"role", "probe"}, {"source_sites", source_sites(candidate)}};
+  try {
+    run("probe", "the reference", settings);
+  } catch (const RunFailed& failure) {
+    if (runner_.has_own_reference()) throw;
+    throw RunFailed(
+        fmt::format("{}\nThat was rank 0's own program, as a world of one. If that "
+                    "needs other arguments, give the command with --reference",
+                    failure.what()));
+  }
+  require_steps("probe", "the reference");
+  if (options_.first_step > 1 || !runner_.has_own_reference()) return 0;
+  const auto weight = loaded_weight(candidate, RunLog(folder("probe")));
+  if (!weight) return 0;
+  run("seek", "the reference, to find the step at which the run resumes",
+      {{"role", "seek"}, {"sought", *weight}});
+  if (!fs::exists(folder("seek") / "found")) return 0;
+  const int skipped = std::stoi(read_text(folder("seek") / "found"));
+  settings["skipped_steps"] = skipped;
+  run("probe", fmt::format("the reference, past its step {}", skipped), settings);
+  require_steps("probe", "the reference, past the step at which the run resumes,");
+  return skipped;
+}
+
+bool Phase::run_shares(const Guide& guide, json settings, References& references) {
+  const size_t count = data_ranks(guide.candidate, guide.candidate.first_step()).size();
+  if (count == 1 || guide.probe.world() > 1 ||
+      !plan_data(guide.candidate, guide.probe, 0).doubts.empty())
+    return false;
+  for (size_t share = 0; share < std::min(count, kMostShares); ++share) {
+    const std::string name = fmt::format("share-{}", share);
+    settings["share"] = share;
+    try {
+      run(name,
+          fmt::format("the reference on the rows of data-parallel rank {}, to confirm", share),
+          settings);
+      require_steps(name, "the reference");
+    } catch (const RunFailed&) {
+      return false;
+    }
+    references.shares.emplace_back(folder(name));
+  }
+  return true;
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+
+#include "checker/check/check.h"
+#include "checker/check/comparison.h"
+#include "rankwise/error.h"
+
+namespace rankwise::check {
+
+/// A program failed.
+class RunFailed : public Error {
+ public:
+  using Error::Error;
+
+  /// On one line: what failed, the innermost line of the user's, and the error.
+  std::string summary() const;
+};
+
+/// The runs of one precision: the candidate, the reference as it is (the probe), the reference
+/// following the candidate, and that again in wider types (the calibration run).
+class Phase {
+ public:
+  Phase(const CheckOptions& options, const Workspace& workspace, Runner& runner, bool is_wide)
+      : options_(options), workspace_(workspace), runner_(runner), is_wide_(is_wide) {}
+
+  /// Returns whether it computes in 16 bits.
+  bool record_candidate();
+  Report follow_and_judge();
+
+ private:
+  std::filesystem::path folder(const std::string& run) const;
+  void run(const std::string& name, std::string what, const nlohmann::json& more);
+  void require_steps(const std::string& name, std::string_view what) const;
+  /// Runs the reference as it is. Returns how many of its steps a resumed run has behind it.
+  int probe();
+  /// Runs the reference on each data-parallel rank's rows. Returns whether it could.
+  bool run_shares(const Guide& guide, nlohmann::json settings, References& references);
+
+  const CheckOptions& options_;
+  const Workspace& workspace_;
+  Runner& runner_;
+  bool is_wide_;
+};
+
+}  // namespace rankwise::check

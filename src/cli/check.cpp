@@ -1,0 +1,103 @@
+#include "checker/check/check.h"
+
+#include <fmt/format.h>
+
+#include <cctype>
+#include <csignal>
+#include <cstring>
+#include <regex>
+
+#include "checker/check/command_runner.h"
+#include "checker/report/html.h"
+#include "checker/report/render.h"
+#include "cli/commands.h"
+#include "common/base/fail.h"
+#include "common/base/text.h"
+#include "common/files/output_file.h"
+
+namespace rankwise::cli {
+namespace {
+
+void read_steps(const std::string& text, check::CheckOptions& options) {
+  std::smatch match;
+  if (std::regex_match(text, match, std::regex(R"((?:(\d{1,9}):)?(\d{1,9}))"))) {
+    options.first_step = match[1].matched ? std::stoi(match[1]) : 1;
+    options.last_step = std::stoi(match[2]);
+    if (options.first_step >= 1 && options.first_step <= options.last_step) return;
+  }
+  fail(
+      "cannot read --steps {}: give a count, such as 3, or a window, such as 50:52; steps count "
+      "from 1",
+      printable(text));
+}
+
+/// As a shell splits them, with quotes and backslashes, but nothing is expanded.
+std::vector<std::string> words_of(const std::string& command) {
+  std::vector<std::string> words;
+  bool in_word = false;
+  char quote = 0;
+  for (size_t i = 0; i < command.size(); ++i) {
+    const char letter = command[i];
+    if (quote == 0 && std::isspace(static_cast<unsigned char>(letter)) != 0) {
+      in_word = false;
+      continue;
+    }
+    if (!std::exchange(in_word, true)) words.emplace_back();
+    const char next = i + 1 < command.size() ? command[i + 1] : '\0';
+    const bool escapes = letter == '\\' && next != 0 &&
+                         (quote == 0 || (quote == '"' && std::strchr("\"\\$`", next) != nullptr));
+    if (escapes) {
+      words.back() += command[++i];
+    } else if (letter == quote || (quote == 0 && (letter == '"' || letter == '\''))) {
+      quote = letter == quote ? '\0' : letter;
+    } else {
+      words.back() += letter;
+    }
+  }
+  if (quote != 0) fail("--reference {} has a quote that is not closed", printable(command));
+  return words;
+}
+
+/// Dies of a signal that has come, as a shell expects, once all has been cleaned up.
+Report check_unless_interrupted(const CheckArguments& arguments,
+                                const check::CheckOptions& options) {
+  const auto die_if_interrupted = [] {
+    if (const int signal = check::InterruptGuard::caught()) std::raise(signal);
+  };
+  Report report;
+  try {
+    const check::InterruptGuard guard;
+    const check::Workspace workspace(arguments.keep);
+    check::CommandRunner runner(workspace, arguments.command, words_of(arguments.reference));
+    report = check::check(options, workspace, runner);
+  } catch (const std::exception&) {
+    die_if_interrupted();
+    throw;
+  }
+  die_if_interrupted();
+  return report;
+}
+
+}  // namespace
+
+int run_check(const CheckArguments& arguments) {
+  check::CheckOptions options{.rules = {arguments.ignore, arguments.rename, arguments.place},
+                              .accepted = arguments.accept};
+  read_steps(arguments.steps, options);
+  if (arguments.precision == "wide") options.precision = check::Precision::Wide;
+  if (arguments.precision == "own") options.precision = check::Precision::Own;
+  options.progress = [palette = Palette(stderr)](const std::string& text) {
+    fmt::print(stderr, "{}\n", palette.faint("rankwise: " + text));
+  };
+  const Report report = check_unless_interrupted(arguments, options);
+  fmt::print("{}",
+             arguments.json ? to_json(report).dump() + "\n" : to_text(report, Palette(stdout)));
+  if (!arguments.html.empty()) {
+    write_file(arguments.html,
+               to_html({{fmt::format("{}", fmt::join(arguments.command, " ")), report}}),
+               Durability::Cached);
+  }
+  return exit_code(report.verdict);
+}
+
+}  // namespace rankwise::cli

@@ -1,0 +1,199 @@
+"""Recordings of what optimizers hold, how they are set, and whether they step."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from free_runs import diff_runs
+from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
+from zoo.model import my_share
+
+
+def regressor():
+    return nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 12))
+
+
+def loss_of(forward, dtype=torch.float32):
+    x, y = torch.randn(2, 16, 12).to(dtype)
+    return F.mse_loss(forward(my_share(x)), my_share(y))
+
+
+def train(algorithm=optim.AdamW, first=0, steps=3, dtype=torch.float32, **settings):
+    model = DistributedDataParallel(regressor().to(dtype))
+    optimizer = algorithm(list(model.parameters())[first:], **settings)
+    for step in range(3):
+        loss_of(model, dtype).backward()
+        if step < steps:
+            optimizer.step()
+        model.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "detail"),
+    [
+        ({"lr": 2e-4}, "unknown", "lr is 0.0002, and 0.0001 in the reference"),
+        ({"weight_decay": 0}, "unknown", "weight_decay is 0, and 0.01 in the reference"),
+        ({"first": 1}, "not_updated", "no optimizer steps it"),
+    ],
+)
+def test_an_update_smaller_than_rounding_is_held_to_its_settings(change, cause, detail):
+    honest = partial(train, dtype=torch.bfloat16, lr=1e-4)
+    root = diff_runs(partial(honest, **change), 2, reference=honest).findings[0]
+    assert (root.step, root.kind, root.name, root.cause) == (1, "update", "module.0.weight", cause)
+    assert detail in root.detail
+
+
+def test_settings_that_mean_the_same_are_equal():
+    other = partial(train, optim.Adam, lr=torch.tensor(1e-3))
+    report = diff_runs(other, 2, reference=partial(train, weight_decay=0))
+    assert report, report
+
+
+def test_a_run_that_stops_stepping_is_not_updated():
+    root = diff_runs(partial(train, steps=1), 2, reference=train).findings[0]
+    assert (root.step, root.cause) == (2, "not_updated")
+
+
+def test_an_unreduced_gradient_counts_only_if_an_optimizer_uses_it():
+    def probe(trains_body=False):
+        body, head = regressor(), DistributedDataParallel(nn.Linear(12, 12))
+        optimizer = optim.SGD([*head.parameters(), *(body.parameters() if trains_body else [])])
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss_of(lambda x: head(body(x))).backward()
+            optimizer.step()
+
+    report = diff_runs(probe, 2)
+    assert report, report
+    assert any("no optimizer uses them" in note for note in report.notes)
+    assert diff_runs(partial(probe, True), 2).findings[0].cause == "unreduced"
+
+
+def test_a_later_step_that_is_blunt_is_named():
+    def converged():
+        model = regressor()
+        optimizer = optim.SGD(model.parameters())
+        for weight in (1, 0):
+            optimizer.zero_grad()
+            (weight * model(torch.randn(16, 12)).square().mean()).backward()
+            optimizer.step()
+
+    report = diff_runs(converged, 2)
+    assert report, report
+    assert any("bluntly" in note and "in step 2" in note for note in report.notes)
+
+
+def test_a_setting_of_an_optimizer_that_is_not_replayed():
+    honest = partial(train, optim.NAdam, lr=1e-4)
+    root = diff_runs(partial(honest, momentum_decay=0.04), 2, reference=honest).findings[0]
+    assert "momentum_decay is 0.04, and 0.004 in the reference" in root.detail
+
+
+def with_momentum(initial=None, resumes=False, last_stepper=1):
+    model = DistributedDataParallel(regressor())
+    build = partial(optim.SGD, list(model.parameters()), lr=0.1, momentum=0.9)
+    optimizer = build()
+    for weight in model.parameters() if initial is not None else ():
+        optimizer.state[weight]["momentum_buffer"] = torch.full_like(weight, initial)
+    for step in (1, 2, 3):
+        loss_of(model).backward()
+        if step < 3 or dist.get_rank() <= last_stepper:
+            optimizer.step()
+        model.zero_grad()
+        if resumes:
+            saved, optimizer = copy.deepcopy(optimizer.state_dict()), build()
+            optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("change", [{"initial": 0}, {"resumes": True}])
+def test_state_that_is_zero_or_passed_to_a_new_optimizer_is_equal(change):
+    report = diff_runs(partial(with_momentum, **change), 2, reference=with_momentum)
+    assert report, report
+
+
+def test_state_that_only_the_candidate_starts_with():
+    root = diff_runs(partial(with_momentum, 1), 2, reference=with_momentum).findings[0]
+    assert (root.step, root.kind) == (0, "state")
+
+
+def test_a_replica_that_leaves_out_the_last_step():
+    root = diff_runs(partial(with_momentum, last_stepper=0), 2).findings[0]
+    assert (root.step, root.cause, root.ranks) == (3, "not_updated", [1])
+
+
+def test_a_gradient_that_only_the_candidate_has():
+    def gradients(frozen):
+        model = regressor()
+        model[0].requires_grad_(not frozen)
+        loss_of(DistributedDataParallel(model)).backward()
+
+    report = diff_runs(partial(gradients, False), 2, reference=partial(gradients, True))
+    assert {finding.name for finding in report.findings} == {"module.0.weight", "module.0.bias"}
+
+
+def test_a_model_that_is_first_trained_in_a_later_step():
+    def in_turns():
+        models = [DistributedDataParallel(regressor()) for _ in range(3)]
+        for model in models:
+            loss_of(model).backward()
+            optim.Adam(model.parameters()).step()
+            model.zero_grad()
+
+    report = diff_runs(in_turns, 2)
+    assert report, report
+
+
+def sparse(dust, decay=1):
+    model = nn.Embedding(64, 8)
+    optimizer = optim.Adam(model.parameters(), lr=0.1, eps=1e-30)
+    for _ in range(3):
+        model(torch.arange(4)).square().sum().backward()
+        model.weight.grad += dust  # far below the noise, but Adam makes a whole step of it
+        optimizer.step()
+        optimizer.zero_grad()
+        model.weight.detach().mul_(decay)
+
+
+def test_a_missing_change_by_hand_is_doubted_where_drift_hides_it():
+    report = diff_runs(partial(sparse, 1e-12), 2, reference=partial(sparse, 0, 0.999))
+    assert report.verdict == "inconclusive", report
+    assert "seems to lack a change that the reference makes by hand" in report.notes[0]
+
+
+def test_a_weight_that_only_the_candidate_moves():
+    root = diff_runs(train, 2, reference=partial(train, first=1)).findings[0]
+    assert (root.step, root.name, root.cause) == (1, "module.0.weight", "unknown")
+    assert "should have stayed where it was" in root.detail
+
+
+def test_weights_that_drift_far_apart_are_not_allowed_for():
+    report = diff_runs(partial(sparse, 1e-12), 2, reference=partial(sparse, 0))
+    assert report.verdict == "inconclusive", report
+    assert report.notes[0].startswith("step 1 leaves the weights 10% apart")
+
+
+def with_scaler(scale, fused):
+    model = DistributedDataParallel(regressor())
+    optimizer = optim.AdamW(model.parameters(), fused=fused)
+    scaler = torch.GradScaler("cpu", init_scale=scale, backoff_factor=2.0**-20)
+    for _ in range(3):
+        with torch.autocast("cpu", torch.float16):
+            loss = loss_of(model)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_grad_scaler_is_equal_unless_it_skips_a_step(fused):
+    report = diff_runs(partial(with_scaler, 2.0**10, fused), 2)
+    assert report, report
+    assert not any("replay" in note for note in report.notes)
+    report = diff_runs(partial(with_scaler, 2.0**30, fused), 2)
+    assert report.verdict == "inconclusive", report
+    assert "lower init_scale" in report.notes[0]

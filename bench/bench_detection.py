@@ -1,62 +1,59 @@
-"""Counts the verdicts on the zoo's honest programs and on its bugs, in fp32 and bf16."""
+"""Counts the verdicts on generated programs, honest and with a fault planted in each."""
 
 import argparse
 import logging
+import multiprocessing
+import os
+import statistics
 import sys
-import tempfile
+import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import torch
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "check"))
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
+from generated import trials
 
-from zoo.catalogue import BUGS, PROGRAMS, Zoo
-
-
-def measure(zoo: Zoo, dtype: torch.dtype, seeds: int) -> None:
-    honest: Counter[str] = Counter()
-    sensitivities = []
-    for seed in range(seeds):
-        for program in PROGRAMS:
-            report = zoo.report(program, seed=seed, dtype=dtype)
-            honest[report.verdict] += 1
-            sensitivities.append(report.sensitivity)
-            if not report:
-                print(f"honest {program}, seed {seed}: {report}", file=sys.stderr)
-    buggy: Counter[str] = Counter()
-    named = 0
-    for number, bug in enumerate(BUGS):
-        if bug.cause == "precision" and dtype == torch.bfloat16:
-            continue  # reducing in bf16 changes nothing in a bf16 run
-        report = zoo.report(bug.program, bug.name, seed=number % seeds, dtype=dtype)
-        buggy[report.verdict] += 1
-        is_named = bool(report.findings) and bug.is_named_by(report.findings[0])
-        named += is_named
-        if not is_named:
-            found = report.findings[0] if report.findings else report.verdict
-            print(f"{dtype}: {bug.program} {bug.name}: {found}", file=sys.stderr)
-
-    def row(runs: str, verdicts: Counter[str], rest: str) -> None:
-        counts = (verdicts[word] for word in ("equal", "inconclusive", "diverged"))
-        cells = "".join(f"{count:>14}" for count in (verdicts.total(), *counts))
-        print(f"{str(dtype).removeprefix('torch.'):<10}{runs:<8}{cells}  {rest}", flush=True)
-
-    row("honest", honest, f"sensitivity {min(sensitivities):.1e} to {max(sensitivities):.1e}")
-    row("bugs", buggy, f"{named} with the right step, kind and cause")
+# Development and the tests use seeds below this.
+HELD_OUT = 1_000_000
 
 
-def main() -> None:
+def row(label: str, chosen: list[trials.Trial]) -> None:
+    verdicts = Counter(trial.report.verdict for trial in chosen)
+    counts = (len(chosen), *(verdicts[word] for word in ("equal", "inconclusive", "diverged")))
+    sharpness = [trial.report.sensitivity for trial in chosen if trial.report] or [float("nan")]
+    cells = "".join(f"{count:>14}" for count in counts)
+    print(f"{label:<44}{cells}  {statistics.median(sharpness):.1e}, {max(sharpness):.1e}")
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5, help="for each honest program and dtype")
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--cases", type=int, default=1000, help="honest, and as many faulty")
+    parser.add_argument("--first-seed", type=int, default=HELD_OUT)
+    arguments = parser.parse_args()
     logging.disable(logging.WARNING)  # DTensor's advice on speed
-    columns = ("runs", "equal", "inconclusive", "diverged")
-    print(" " * 18 + "".join(f"{column:>14}" for column in columns))
-    with tempfile.TemporaryDirectory() as folder:
-        for dtype in (torch.float32, torch.bfloat16):
-            measure(Zoo(Path(folder)), dtype, seeds)
+    warnings.simplefilter("ignore")
+    done: list[trials.Trial] = []
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("fork")) as pool:
+        seeds = range(arguments.first_seed, arguments.first_seed + 2 * arguments.cases)
+        kinds = trials.honest, trials.faulty
+        for future in [pool.submit(kinds[seed % 2], seed) for seed in seeds]:
+            done.append(trial := future.result())
+            if trial.is_false or trial.report.verdict == "inconclusive":
+                print("FALSE " * trial.is_false + str(trial), file=sys.stderr, flush=True)
+    columns = "".join(f"{word:>14}" for word in ("runs", "equal", "inconclusive", "diverged"))
+    print(f"{'':<44}{columns}  sensitivity: median, worst")
+    for label, is_fp32 in (("fp32", True), ("bf16", False)):
+        alike = [trial for trial in done if (trial.program.dtype == "fp32") == is_fp32]
+        faulty = [trial for trial in alike if trial.fault]
+        row(f"{label}, honest", [trial for trial in alike if not trial.fault])
+        row(f"{label}, a fault above the sensitivity", [t for t in faulty if t.is_visible])
+        row(f"{label}, a fault below it, or listed", [t for t in faulty if not t.is_visible])
+    false = sum(trial.is_false for trial in done)
+    print(f"false verdicts: {false}")
+    return int(false > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

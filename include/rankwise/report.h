@@ -107,6 +107,8 @@ struct Report {
   /// Of the first finding, if its values could be compared.
   std::optional<ErrorMap> error_map;
   std::vector<Unchecked> unchecked;
+  /// Whether the run took more steps than were checked.
+  bool run_went_on = false;
 };
 
 }  // namespace rankwise

@@ -7,6 +7,7 @@
 #include "checker/report/render.h"
 #include "common/files/text_file.h"
 #include "common/numeric/convert.h"
+#include "common/numeric/digest.h"
 #include "common/weights/torch_objects.h"
 
 namespace rankwise::abi {
@@ -95,7 +96,7 @@ Reply rankwise_store_put(const char* store, const Tensor* tensor) {
   return guarded([&] {
     const TensorView values = tensor->values().view;
     if (*store == '\0')
-      return json_reply(check::StoredTensor{check::digest_of(values), values.dtype, values.shape});
+      return json_reply(check::StoredTensor{digest_of(values), values.dtype, values.shape});
     return json_reply(check::TensorStore(store).put(values));
   });
 }
@@ -132,9 +133,19 @@ Reply rankwise_follower_state(const Follower* follower, const char* name, int st
   });
 }
 
-Reply rankwise_follower_unclipped(const Follower* follower, const char* name, int step) {
+Reply rankwise_follower_recorded(const Follower* follower, const char* name, const char* role,
+                                 int step) {
   return follower->about(name, [&](const WholeTensor& whole) {
-    return tensor_reply(follower->guide.joined(whole, Role::Unclipped, step));
+    return tensor_reply(follower->guide.joined(whole, check::role_named(role), step));
+  });
+}
+
+Reply rankwise_follower_sketch_pieces(const Follower* follower, const char* name, const char* slot,
+                                      int step, const Tensor* tensor) {
+  return guarded([&] {
+    const WholeTensor* whole = follower->guide.map.find(follower->rank, name);
+    if (whole == nullptr) return json_reply(json::array());
+    return json_reply(follower->guide.sketch_pieces(*whole, step, slot, tensor->values().view));
   });
 }
 

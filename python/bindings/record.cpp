@@ -21,6 +21,10 @@ Reply rankwise_recording_add(RecordingWriter* writer, const char* line, const Te
   });
 }
 
+Reply rankwise_recording_remark(RecordingWriter* writer, const char* line) {
+  return guarded([&] { writer->remark(parse_json(line, "a line of a recording")); });
+}
+
 Reply rankwise_recording_flush(RecordingWriter* writer) {
   return guarded([&] { writer->flush(); });
 }

@@ -101,6 +101,7 @@ def launched_rank() -> tuple[int, int] | None:
 
 _recording_open = _function("recording_open", c_char_p, c_int, c_int, c_bool)
 _recording_add = _function("recording_add", c_void_p, c_char_p, c_char_p)
+_recording_remark = _function("recording_remark", c_void_p, c_char_p)
 _recording_flush = _function("recording_flush", c_void_p)
 _recording_finish_step = _function("recording_finish_step", c_void_p, c_int)
 _recording_end = _function("recording_end", c_void_p, c_int, c_char_p)
@@ -125,6 +126,9 @@ class RecordingWriter:
 
     def add(self, line: dict[str, Any], tensor: Tensor) -> None:
         _recording_add(self._handle, _json(line), tensor.packed)
+
+    def remark(self, **line: Any) -> None:
+        _recording_remark(self._handle, _json(line))
 
     def flush(self) -> None:
         _recording_flush(self._handle)
@@ -165,7 +169,10 @@ _follower_open = _function("follower_open", c_char_p, c_int)
 _follower_sources = _function("follower_sources", c_void_p)
 _follower_source = _function("follower_source", c_void_p, c_char_p, c_int)
 _follower_state = _function("follower_state", c_void_p, c_char_p, c_int)
-_follower_unclipped = _function("follower_unclipped", c_void_p, c_char_p, c_int)
+_follower_recorded = _function("follower_recorded", c_void_p, c_char_p, c_char_p, c_int)
+_follower_sketch_pieces = _function(
+    "follower_sketch_pieces", c_void_p, c_char_p, c_char_p, c_int, c_char_p
+)
 _follower_gradient = _function("follower_gradient", c_void_p, c_char_p, c_int)
 _follower_settings = _function("follower_settings", c_void_p, c_char_p, c_int)
 _follower_optimizer_state = _function("follower_optimizer_state", c_void_p, *[c_char_p] * 3)
@@ -212,8 +219,13 @@ class Follower:
     def state(self, name: str, step: int) -> Any:
         return _parsed(_follower_state(self._handle, _bytes(name), step))
 
-    def unclipped(self, name: str, step: int) -> Any:
-        return _parsed(_follower_unclipped(self._handle, _bytes(name), step))
+    def recorded(self, name: str, role: str, step: int) -> Any:
+        return _parsed(_follower_recorded(self._handle, _bytes(name), _bytes(role), step))
+
+    def sketch_pieces(self, name: str, slot: str, step: int, values: Tensor) -> Any:
+        arguments = _bytes(name), _bytes(slot), step, values.packed
+        sums = _parsed(_follower_sketch_pieces(self._handle, *arguments))
+        return [[float("nan") if value is None else value for value in sketch] for sketch in sums]
 
     def gradient(self, name: str, step: int) -> Any:
         return _parsed(_follower_gradient(self._handle, _bytes(name), step))

@@ -6,7 +6,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -224,6 +224,54 @@ def fsdp_gathered_parameters(module: Any) -> list[tuple[torch.Tensor, torch.Tens
         for parameter in group.fsdp_params
         if getattr(parameter, "_unsharded_param", None) is not None
     ]
+
+
+class FlatPart(NamedTuple):
+    """One weight of an FSDP1 unit."""
+
+    owners: list[tuple[nn.Module, str]]
+    """The modules that have it, each with its name there."""
+    shape: torch.Size
+    original: torch.Tensor | None
+    """With use_orig_params."""
+    offset: int
+    begin: int
+    count: int  # type: ignore[assignment]
+
+
+class FlatShard(NamedTuple):
+    parameter: torch.Tensor
+    values: torch.Tensor
+    """This rank's slice, also while the parameter is gathered."""
+    parts: list[FlatPart]
+
+
+def is_flat_parameter(tensor: torch.Tensor) -> bool:
+    return bool(getattr(tensor, "_is_flat_param", False))
+
+
+@_needed_to("find FSDP1's shards")
+def flat_shard_of(module: Any) -> FlatShard | None:
+    if "_fsdp_wrapped_module" not in module._modules or (flat := module._flat_param) is None:
+        return None
+    tied: dict[tuple[int, str], list[tuple[nn.Module, str]]] = {}
+    for alias in flat._shared_param_infos:
+        primary = id(alias.prim_module), alias.prim_param_name
+        tied.setdefault(primary, []).append((alias.module, alias.param_name))
+    parts = [
+        FlatPart(
+            [(info.module, info.param_name), *tied.get((id(info.module), info.param_name), [])],
+            flat._shapes[i],
+            flat._params[i] if flat._params else None,
+            shard.offset_in_shard or 0,
+            shard.intra_param_start_idx or 0,
+            shard.numel_in_shard or 0,
+        )
+        for i, (info, shard) in enumerate(
+            zip(flat._param_infos, flat._shard_param_infos, strict=True)
+        )
+    ]
+    return FlatShard(flat, getattr(flat, "_local_shard", flat), parts)
 
 
 def infers_shapes(frame: FrameType) -> bool:

@@ -14,7 +14,7 @@ import torch
 from rankwise import _check, _core, _torch
 from rankwise._core import Error, diff_recordings, globs
 from rankwise._program.variants import in_float64, without_dropout
-from rankwise._record import DEFAULT_STEPS, record
+from rankwise._record import DEFAULT_STEPS, list_as_unchecked, record
 from rankwise._spawn import RankError, run_on_ranks
 
 
@@ -137,7 +137,7 @@ class CheckedRun:
         run = _check.start(self.settings | ({"scratch": ""} if is_as_asked else {}), {}, "")
         if not is_as_asked and torch.distributed.get_world_size() == 1:
             run.when_over = sys.exit
-        with contextlib.nullcontext() if self.dropout else without_dropout():
+        with contextlib.nullcontext() if self.dropout else without_dropout(run.list_as_unchecked):
             self.train()
         run.close()
 
@@ -188,5 +188,5 @@ class RecordedRun:
             if self.float64:
                 stack.enter_context(in_float64())
             if not self.dropout:
-                stack.enter_context(without_dropout())
+                stack.enter_context(without_dropout(list_as_unchecked))
             self.train()

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -98,7 +99,9 @@ def test_the_programs_own_error_is_shown():
 
 def test_an_interrupt_leaves_no_process(folder):
     command = ["rankwise", "check", "--", *TORCHRUN, "train.py", "waits"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    # A shell's background job begins with the signal ignored.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=heed) as process:
         while len(list(folder.glob("*.pid"))) < 2 and process.poll() is None:
             time.sleep(0.1)
         process.send_signal(signal.SIGINT)

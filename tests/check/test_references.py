@@ -163,5 +163,5 @@ def test_a_resumed_run_is_held_to_the_unbroken_one(tmp_path):
     report = verify(partial(unbroken, resumes=True))
     assert_equal(report)
     assert "whose step 5 is its step 1" in report.notes[-1]
-    assert root_of(verify(partial(unbroken, True, "optimizer"))).kind == "update"
+    assert root_of(verify(partial(unbroken, True, "optimizer"))).mistake == "optimizer_state"
     assert root_of(verify(partial(unbroken, True, "position"))).kind == "input"

@@ -62,7 +62,7 @@ def test_an_unknown_optimizer_is_held_to_its_own_rule():
         return SignMomentum(weights, 0.5 if is_parallel() else 0.1)
 
     finding = root_of(rankwise.verify(partial(train, optimizer=optimizer), 2))
-    assert (finding.step, finding.kind) == (2, "update")
+    assert (finding.step, finding.name, finding.factor) == (1, "0.weight.momentum", 5)
 
 
 def test_an_optimizer_may_reduce_the_gradients_itself():

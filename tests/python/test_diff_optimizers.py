@@ -69,7 +69,7 @@ def test_an_unreduced_gradient_counts_only_if_an_optimizer_uses_it():
 
     report = diff_runs(probe, 2)
     assert report, report
-    assert any("no optimizer uses them" in note for note in report.notes)
+    assert "no optimizer took it" in report.unchecked["the gradient of 0.weight"]
     assert diff_runs(partial(probe, True), 2).findings[0].cause == "unreduced"
 
 

@@ -146,7 +146,7 @@ def test_recording_again_replaces_a_larger_job_and_keeps_other_files(serial):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":2', "upgrade"),
+        ('"version":2', '"version":3', "upgrade"),
         ('"world":1', '"world":2', "has no rank-1"),
         ('"role":"loss"', '"role":7', "is damaged"),
         ('"file":0', '"file":99', "000099.safetensors"),

@@ -25,7 +25,7 @@ def start(fields: dict[str, Any], environment: Mapping[str, str], directory: str
     """Hooks this process for good. It began with `environment`, in `directory`."""
     settings, stack = Settings(**fields), _until_exit
     run = Run(settings, launch.Launch(environment, directory))
-    if settings.widen or settings.role == "calibration":
+    if settings.widen or (settings.role == "calibration" and not settings.jitter):
         widening.attach(stack, run.note_dtype)
     if settings.float64:
         stack.enter_context(in_float64(is_seen_by_hooks=False))

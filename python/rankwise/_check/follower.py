@@ -38,9 +38,15 @@ class Follower:
     def optimizer_state(self, name: str, slot: str, shape: torch.Size) -> torch.Tensor | None:
         return _tensor(self._of(_rank()).optimizer_state(name, slot, shape))
 
-    def unclipped(self, name: str, step: int) -> torch.Tensor | None:
-        is_needed = self._settings.role == "reference"
-        return _tensor(self._of(_rank()).unclipped(name, step)) if is_needed else None
+    def recorded(self, name: str, role: str, step: int) -> torch.Tensor | None:
+        return _tensor(self._of(_rank()).recorded(name, role, step)) if self.is_on else None
+
+    def sketch_pieces(
+        self, name: str, slot: str, step: int, values: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """Of a slot of optimizer state, cut as each of the candidate's ranks holds it."""
+        sums = self._of(_rank()).sketch_pieces(name, slot, step, in_host_memory(values))
+        return [torch.tensor(sketch, dtype=torch.float64, device="cpu") for sketch in sums]
 
     def gradient(self, name: str, step: int) -> tuple[torch.Tensor | None, float]:
         """With what clipping multiplied it by."""

@@ -9,10 +9,12 @@ from typing import Any, TextIO
 import torch
 
 from rankwise import _core
+from rankwise._check.held import Piece
 from rankwise._check.settings import Settings
 from rankwise._host_memory import from_host_memory, in_host_memory
 
 _VERSION = 1
+_OF_STATE = ("weight", "buffer", "master", "state", "sketch")
 
 Stored = dict[str, Any]
 """A tensor's digest, dtype and shape."""
@@ -39,18 +41,32 @@ class Log:
     def describe(self, tensor: torch.Tensor) -> Stored:
         return _core.store_put("", in_host_memory(tensor))
 
-    def keep(self, tensor: torch.Tensor, theirs: torch.Tensor | None, role: str) -> dict[str, Any]:
+    def keep(
+        self, piece: Piece, theirs: torch.Tensor | None = None, role: str = ""
+    ) -> dict[str, Any]:
         """The fields for a weight or gradient, with as much of it stored as this run's part needs.
 
         `theirs` is the candidate's, which has that `role` in its log.
         """
+        if self._settings.role == "candidate":
+            values, fields = piece.as_it_lies()
+            return {"tensors": [self.store(values)]} | fields
+        values, fields = piece.in_its_shape()
         if self._settings.role == "probe":
-            return {"tensors": [self.describe(tensor)]}
+            return {"tensors": [self.describe(values)]} | fields
         if self._settings.role == "calibration":
-            return {"tensors": [self.store(sketch_of(tensor))]}
-        if theirs is not None and (excess := _small_excess(tensor, theirs)) is not None:
-            return {"tensors": [self.store(excess)], "exceeds": role}
-        return {"tensors": [self.store(tensor)]}
+            return {"tensors": [self.store(sketch_of(values))]} | fields
+        if theirs is not None and (excess := _small_excess(values, theirs)) is not None:
+            return {"tensors": [self.store(excess)], "exceeds": role} | fields
+        return {"tensors": [self.store(values)]} | fields
+
+    def keep_first(self, piece: Piece) -> dict[str, Any]:
+        """As the run began. The probe stores that for the reference, which only confirms it."""
+        if self._settings.role not in ("probe", "reference"):
+            return self.keep(piece)
+        values, fields = piece.in_its_shape()
+        stored = self.store(values) if self._settings.role == "probe" else self.describe(values)
+        return {"tensors": [stored]} | fields
 
     def add(self, role: str, name: str, step: int | None = None, **fields: Any) -> dict[str, Any]:
         """Replaces a line of the same name. Until the step ends, the caller may add to it."""
@@ -65,7 +81,7 @@ class Log:
             self._lines["fact", self.step, json.dumps(line)] = line
 
     def drop_state(self) -> None:
-        self._lines = {k: v for k, v in self._lines.items() if k[0] not in ("weight", "buffer")}
+        self._lines = {k: v for k, v in self._lines.items() if k[0] not in _OF_STATE}
 
     def require_room(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self._store).free):
@@ -78,13 +94,26 @@ class Log:
     def finish_step(self, rank: int, world: int, is_compiled: bool) -> None:
         if self.is_checked:
             self._file = self._file or self._open(rank, world, is_compiled)
-            for line in (*self._lines.values(), {"finished": self.step}):
-                self._file.write(json.dumps(line) + "\n")
-            self._file.flush()
-            self._lines.clear()
-            if self.step == self._settings.last_step:
-                self._settings.signal(f"rank-{rank}.done", str(world))
+            self._write({"finished": self.step})
         self.step += 1
+
+    def abandon_step(self) -> None:
+        """For one that took all its passes, and no update."""
+        self._lines.clear()
+        self.fact("abandoned")
+        self._write()
+
+    def close(self, rank: int, world: int) -> None:
+        self._write()
+        self._settings.signal(f"rank-{rank}.done", str(world))
+
+    def _write(self, *more: dict[str, Any]) -> None:
+        if self._file is not None:
+            self._file.writelines(
+                json.dumps(line) + "\n" for line in (*self._lines.values(), *more)
+            )
+            self._file.flush()
+        self._lines.clear()
 
     def _open(self, rank: int, world: int, is_compiled: bool) -> TextIO:
         settings = self._settings
@@ -102,6 +131,7 @@ class Log:
             "last_step": settings.last_step,
             "skipped_steps": settings.skipped_steps,
             "is_compiled": is_compiled,
+            "is_deterministic": torch.are_deterministic_algorithms_enabled(),
         }
         file.write(json.dumps(header) + "\n")
         return file

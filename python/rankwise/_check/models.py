@@ -7,7 +7,7 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,23 +15,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from rankwise import _torch
+from rankwise._check.adaptors import ADAPTORS, by_values, fsdp1
+from rankwise._check.held import Held, Placement
 from rankwise._intercept import intercept
 from rankwise._program.models import outermost, sharded_by_unsharded
 from rankwise._program.optimizers import parameters_of
+from rankwise._rank import rank_and_world
 
 _WRAPPED = "module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module"
-
-
-@dataclass
-class Held:
-    """A weight or buffer."""
-
-    role: str
-    name: str
-    tensor: torch.Tensor
-    model: str
-    aliases: list[str] = field(default_factory=list)
-    is_fsdp: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +43,7 @@ class Models:
         self._parts: dict[int, Part] = {}
         self._seen: dict[int, nn.Module] = {}
         self._loose: dict[int, tuple[str, torch.Tensor]] = {}
+        self._placed_by_values: dict[int, Placement] = {}
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         def build(original: Callable[..., None], new: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -91,25 +83,56 @@ class Models:
 
         for root in sorted(roots, key=priority):
             self._adopt(root)
+        self._place_by_values()
 
     def held(self) -> list[Held]:
         """Each once. They are looked up anew, since wrappers and assignments replace them."""
+        found = self._of_models()
+        for parameter in self._unaccounted(found):
+            name = f"parameter#{len(self._loose) + 1}"
+            name = self._loose.setdefault(id(parameter), (name, parameter))[0]
+            found.append(Held("weight", name, parameter, "parameter"))
+        return found
+
+    def _of_models(self) -> list[Held]:
+        modules = list(self._built.values())
+        placements = self._placed_by_values | {
+            id(weight): placement for adaptor in ADAPTORS for weight, placement in adaptor(modules)
+        }
         found: dict[int, Held] = {}
+        sharded = self.shards()
         for prefix, root in self._roots.items():
-            sharded = dict(sharded_by_unsharded(root))
             is_fsdp = any(map(_torch.is_fsdp, root.modules()))
-            for role, named in (("weight", root.named_parameters), ("buffer", root.named_buffers)):
-                for path, visible in named(remove_duplicate=False):
-                    tensor, name = sharded.get(id(visible), visible), _name(prefix, path)
-                    held = found.setdefault(id(tensor), Held(role, name, tensor, prefix))
-                    held.is_fsdp = is_fsdp
-                    held.aliases += [name] * (name != held.name and held.model == prefix)
-        for parameter in itertools.chain(*map(parameters_of, self.optimizers())):
-            if id(parameter) not in found:
-                name = f"parameter#{len(self._loose) + 1}"
-                name = self._loose.setdefault(id(parameter), (name, parameter))[0]
-                found[id(parameter)] = Held("weight", name, parameter, "parameter")
+            for role, path, visible, flattened in _state_of(root):
+                tensor, name = sharded.get(id(visible), visible), _name(prefix, path)
+                placement = flattened or placements.get(id(tensor))
+                key = id(flattened or tensor)
+                held = found.setdefault(key, Held(role, name, tensor, prefix, placement))
+                held.is_fsdp = is_fsdp or bool(placement and placement.stored)
+                held.aliases += [name] * (name != held.name and held.model == prefix)
         return list(found.values())
+
+    def _unaccounted(self, found: list[Held]) -> list[torch.Tensor]:
+        """What optimizers hold beside those."""
+        known = {id(tensor) for held in found for tensor in (held.tensor, held.parameter)}
+        parameters = itertools.chain(*map(parameters_of, self.optimizers()))
+        return list({id(p): p for p in parameters if id(p) not in known}.values())
+
+    def _place_by_values(self) -> None:
+        found = self._of_models()
+        loose = [p for p in self._unaccounted(found) if id(p) not in self._loose]
+        stepped = {id(p) for optimizer in self.optimizers() for p in parameters_of(optimizer)}
+        weights = [
+            held.tensor
+            for held in found
+            if held.tensor.requires_grad and not held.placement and id(held.tensor) not in stepped
+        ]
+        placed = by_values.placements(weights, loose, (rank_and_world() or (0, 1))[0])
+        self._placed_by_values |= {id(weight): placement for weight, placement in placed}
+
+    def shards(self) -> dict[int, torch.Tensor]:
+        """By the ids of the weights that FSDP2 has gathered from them."""
+        return dict(itertools.chain(*map(sharded_by_unsharded, self._roots.values())))
 
     def overwritten_buffers(self) -> set[int]:
         """The ids of those that DDP will replace with another rank's before they are next used."""
@@ -140,23 +163,36 @@ class Models:
                 self._register(other)
 
     def _adopt(self, root: nn.Module) -> None:
-        known = {id(held.tensor) for held in self.held() if held.model != "parameter"}
+        known = {id(held.tensor) for held in self._of_models()}
         self._seen.update({id(module): module for module in root.modules()})
-        if all(
-            id(tensor) in known for tensor in itertools.chain(root.parameters(), root.buffers())
-        ):
+        if all(id(tensor) in known for _, _, tensor, _ in _state_of(root)):
             return
-        kind = type(root).__name__.removeprefix("FSDP")
+        kind = type(root if (inner := _inside(root)) is None else inner).__name__.removeprefix(
+            "FSDP"
+        )
         earlier = Counter(prefix.partition("#")[0] for prefix in self._roots)[kind]
         prefix = f"{kind}#{earlier + 2}" if self._roots else ""
         self._roots[prefix] = root
         names: dict[int, str] = {}
+        by_module = fsdp1.weights_by_module(root)
         for path, module in root.named_modules():
-            own = [(f"{path}.{key}", p) for key, p in module.named_parameters(recurse=False)]
-            weights = [names.setdefault(id(p), _name(prefix, key)) for key, p in own]
+            weights = [
+                names.setdefault(id(flattened or weight), _name(prefix, f"{path}.{key}"))
+                for key, (weight, flattened) in by_module[id(module)].items()
+            ]
             part = Part(module, _name(prefix, path), prefix, weights[0] if weights else None)
             if _inside(module) is None:
                 self._parts.setdefault(id(module), part)
+
+
+def _state_of(root: nn.Module) -> Iterator[tuple[str, str, torch.Tensor, Placement | None]]:
+    """The role, path and tensor of each weight and buffer, and where FSDP1 has put it."""
+    by_module = fsdp1.weights_by_module(root)
+    for path, module in root.named_modules(remove_duplicate=False):
+        for key, (weight, flattened) in by_module[id(module)].items():
+            yield "weight", f"{path}.{key}", weight, flattened
+    for path, buffer in root.named_buffers(remove_duplicate=False):
+        yield "buffer", path, buffer, None
 
 
 def _name(prefix: str, path: str) -> str:
@@ -173,6 +209,7 @@ def _inside(module: nn.Module) -> nn.Module | None:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    while (inner := _inside(module)) is not None:
+    """FSDP1's wrapper stays, since it alone knows where the weights are."""
+    while (inner := _inside(module)) is not None and _torch.flat_shard_of(module) is None:
         module = inner
     return module

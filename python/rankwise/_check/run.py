@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,11 +14,11 @@ from torch.utils.data import get_worker_info
 from rankwise import _torch
 from rankwise._check import scalars
 from rankwise._check.draws import Draws
+from rankwise._check.feeding import Feeding, is_layer
 from rankwise._check.follower import Follower
 from rankwise._check.launch import Launch
 from rankwise._check.log import Log
 from rankwise._check.models import Models
-from rankwise._check.origins import CONSTANT
 from rankwise._check.passes import Passes
 from rankwise._check.places import here
 from rankwise._check.provenance import Provenance
@@ -33,14 +32,8 @@ from rankwise._intercept import intercept
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.hooks import Observer
 from rankwise._program.models import Samples, has_parameters
-from rankwise._program.tensors import map_tensors, tensors_in
+from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
-
-# What a program without modules computes from a weight and its data.
-_LAYERS = re.compile(
-    r"(__r?)?(linear|conv\w+|\w*mm|mv|matmul|einsum|\w*dot|embedding\w*|\w+_norm|getitem"
-    r"|index_select|add|sub|mul)(__)?"
-)
 
 
 class Run(Observer):
@@ -63,7 +56,8 @@ class Run(Observer):
         self._sources = Sources(settings, log, self._provenance)
         self._state = State(settings, log, models, self._taint, follower)
         self._passes = Passes(settings, log, models, follower)
-        self._updates = Updates(log, models, follower, settings.role != "candidate")
+        self._updates = Updates(settings, log, models, follower)
+        self._feeding = Feeding(self._provenance, self._sources, self._passes)
         self._seek = Seek(settings, models) if settings.role == "seek" else None
         self._thread = threading.get_ident()
         self._process: int | None = None
@@ -74,11 +68,16 @@ class Run(Observer):
         self._stepping: list[tuple[Optimizer, int, bool]] = []
         """Each with the count of collectives, and whether provenance was paused, before it."""
         self._buffers: set[int] = set()
+        self._awaits_gathering = False
+        self._backwards = 0
         self._begin_step()
 
     def _begin_step(self) -> None:
         self._stepped: list[Optimizer] = []
-        self._has_pass = self._has_backward = self._is_updated = self._is_fed = False
+        """Kept alive for their state, should the step end with the program."""
+        self._has_pass = self._is_updated = self._feeding.is_fed = False
+        self._earlier_backwards, self._backwards = self._backwards, 0
+        self._collectives = _torch.collectives_issued()
         self._trained_memory: set[int] = set()
         self._numbers: dict[str, list[float]] = {}
 
@@ -170,12 +169,17 @@ class Run(Observer):
         is_training = torch.is_grad_enabled() and not in_shape_inference()
         with _torch.unobserved():
             self._before_forward(module)
-            if is_training:
-                args, kwargs = self._feed(forward if module is None else module, args, kwargs)
+            if is_training and self.is_on:
+                self._has_pass = True
+                model = forward if module is None else module
+                args, kwargs = self._feeding.to_model(model, (args, kwargs))
             inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
         draws, collectives = self._draws.count, _torch.collectives_issued()
-        with self._in_a_model(is_training):
-            output = forward(*args, **kwargs)
+        try:
+            with self._in_a_model(is_training and self.is_on):
+                output = forward(*args, **kwargs)
+        finally:
+            self._after_gathering(has_run=True)
         with _torch.unobserved():
             is_fsdp = module is not None and any(map(_torch.is_fsdp, module.modules()))
             if _torch.collectives_issued() != collectives and not is_fsdp:
@@ -188,16 +192,15 @@ class Run(Observer):
     def differentiate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs an operation outside the models, on what needs a gradient: as a rule, the loss."""
         with _torch.unobserved():
-            data = [t for _, t in tensors_in((args, kwargs)) if self._provenance.is_data(t)]
-            if data and not in_shape_inference():
-                is_model = _LAYERS.fullmatch(getattr(func, "__name__", "")) and any(
-                    isinstance(tensor, nn.Parameter) for _, tensor in tensors_in((args, kwargs))
-                )
-                if is_model and (self._is_updated or not self._is_fed) and not in_construction():
+            if self._feeding.has_data((args, kwargs)) and not in_shape_inference():
+                is_due = self._is_updated or not self._feeding.is_fed
+                if is_due and is_layer(func, (args, kwargs)) and not in_construction():
                     self._before_forward(None)
-                    args, kwargs = self._feed(func, args, kwargs)
-                elif self._passes.current is not None:
-                    args, kwargs = self._use(args, kwargs, self._passes.current.rows, None)
+                    self._after_gathering(has_run=False)
+                    self._has_pass = True
+                    args, kwargs = self._feeding.to_model(func, (args, kwargs))
+                else:
+                    args, kwargs = self._feeding.to_loss((args, kwargs))
         with self._passes.running():
             return func(*args, **kwargs)
 
@@ -219,7 +222,7 @@ class Run(Observer):
 
     def _before_forward(self, module: nn.Module | None) -> None:
         if not self._stepping:
-            self._finish_if_updated()
+            self._finish_if_updated(is_before_forward=True)
         is_first, self._process = self._process is None, os.getpid()
         is_new = is_first or (module is not None and not self._models.knows(module))
         if is_new:
@@ -235,43 +238,6 @@ class Run(Observer):
     def _has_new_weights(self, module: nn.Module | None) -> bool:
         return module is not None and bool(self._samples and self._samples.differ_from(module))
 
-    def _feed(self, model: object, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """Begins a pass, unless the model goes on from what another has computed."""
-        self._has_pass = True
-        inputs = [t for _, t in tensors_in((args, kwargs)) if t.dim() > 0]
-        inputs = [tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)]
-        current = self._passes.current
-        if any(tensor.grad_fn is not None for tensor in inputs) and current is not None:
-            return self._use(args, kwargs, current.rows, None)
-        if not inputs:
-            return args, kwargs
-        first = inputs[0]
-        is_constant = self._provenance.origin_of(first) is CONSTANT
-        if first.requires_grad and not self._provenance.is_data(first):
-            self._passes.begin(first, stage=model)
-            return self._use(args, kwargs, len(first), None)
-        if is_constant and (self._is_fed or not (first.is_floating_point() or first.dim() > 1)):
-            return args, kwargs  # such as positions
-        self._is_fed = True
-        position = next(i for i, (_, t) in enumerate(tensors_in((args, kwargs))) if t is first)
-        args, kwargs = self._use(args, kwargs, len(first), first)
-        self._passes.begin(tensors_in((args, kwargs))[position][1])
-        return args, kwargs
-
-    def _use(
-        self, args: Any, kwargs: Any, rows: int, first: torch.Tensor | None
-    ) -> tuple[Any, Any]:
-        paths = {id(tensor): path for path, tensor in reversed(tensors_in((args, kwargs)))}
-        used: dict[int, torch.Tensor] = {}
-
-        def use(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) not in used and (tensor is first or self._provenance.is_data(tensor)):
-                path = paths[id(tensor)]
-                used[id(tensor)] = self._sources.use(tensor, path, rows, tensor is first)
-            return used.get(id(tensor), tensor)
-
-        return map_tensors(use, args), map_tensors(use, kwargs)
-
     # Backward and update
 
     def before_backward(self, roots: Any) -> None:
@@ -283,14 +249,16 @@ class Run(Observer):
             elif not self._stepping:
                 self._finish_if_updated()
             self.settle_start()
-            self._has_backward, self._is_fed = True, False
+            self._feeding.is_fed = False
             self._trained_memory = self._trained_memory or {
                 id(storage_of(held.tensor))
                 for held in self._models.held()
                 if held.tensor.requires_grad
             }
             if self._log.is_checked:
-                self._updates.before_backward([root for _, root in tensors_in(roots)])
+                losses = [root for _, root in tensors_in(roots)]
+                self._updates.before_backward(losses, self._backwards)
+            self._backwards += 1
 
     def settle_start(self) -> None:
         if self._process is not None:
@@ -298,7 +266,7 @@ class Run(Observer):
             self._place = rank_and_world() or (0, 1)
 
     def before_write(self, tensor: torch.Tensor) -> None:
-        if not self._has_backward or self._is_updated or not self.is_on:
+        if not self._backwards or self._is_updated or not self.is_on:
             return
         if (storage := storage_of(tensor)) is not None and id(storage) in self._trained_memory:
             self._take_gradients(None)
@@ -320,7 +288,7 @@ class Run(Observer):
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         is_outermost, was_paused = not self._stepping, self._provenance.is_paused
-        if is_outermost and (optimizer in self._stepped or callable(closure)):
+        if is_outermost and callable(closure):
             self._finish_if_updated()
         self._stepping.append((optimizer, _torch.collectives_issued(), was_paused))
         self._provenance.is_paused = True
@@ -347,18 +315,24 @@ class Run(Observer):
     def after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         _, collectives, self._provenance.is_paused = self._stepping.pop()
         # Without a pass it is a dummy step, such as get_state_dict takes to create the state.
-        if self.is_on and (self._has_pass or self._has_backward):
+        if self.is_on and (self._has_pass or self._backwards):
             self._updates.after_update(optimizer, _torch.collectives_issued() != collectives)
             self._stepped.append(optimizer)
             self._is_updated = self._is_updated or not self._stepping
             self.has_trained = True
+
+    def before_unscaling(self, loss_scale: float) -> None:
+        self._log.fact("loss_scale", scale=loss_scale)
+
+    def list_as_unchecked(self, what: str, why: str) -> None:
+        self._log.fact("unchecked", what=what, why=why)
 
     def after_overflow(self) -> None:
         self._log.fact("overflow")
         self._is_updated = True
 
     def _take_gradients(self, optimizer: Optimizer | None) -> None:
-        if self.is_on and (self._has_pass or self._has_backward):
+        if self.is_on and (self._has_pass or self._backwards):
             self.settle_start()
             if self._log.is_checked:
                 with _torch.unobserved():
@@ -367,14 +341,16 @@ class Run(Observer):
     def close(self) -> None:
         if not self.is_on or self._process is None:
             return
-        if self._has_backward and not self.has_trained:
+        if self._backwards and not self.has_trained:
             # A program without an update has taken one step, up to its gradients.
             self._take_gradients(None)
             self._is_updated = True
-        self._finish_if_updated()
+        if not self._is_updated and 0 < self._earlier_backwards <= self._backwards:
+            self._log.abandon_step()
+        self._finish_if_updated(goes_on=False)
         self._is_over = True
 
-    def _finish_if_updated(self) -> None:
+    def _finish_if_updated(self, goes_on: bool = True, is_before_forward: bool = False) -> None:
         if not self.is_on or not self._is_updated:
             return
         log, settings = self._log, self._settings
@@ -382,8 +358,10 @@ class Run(Observer):
             self._sources.finish_step()
             if log.is_checked:
                 self._models.discover(None)
-                self._state.finish_step(self._passes.used() | self._updates.lines.keys())
+                self._state.finish_step(self._passes.used(), set(self._updates.lines))
                 log.fact("scalars", by_line=self._numbers)
+                is_isolated = _torch.collectives_issued() == self._collectives
+                log.fact("step", goes_on=goes_on, is_isolated=is_isolated)
             self._passes.finish_step()
             self._updates.finish_step()
             if self._place[0] == 0 and self._seek is not None:
@@ -397,7 +375,21 @@ class Run(Observer):
                 self._state.begin()
         self._provenance.is_paused |= self._is_over
         self._begin_step()
+        self._awaits_gathering = True
+        if not is_before_forward or settings.role != "candidate":
+            self._after_gathering(has_run=False)
+
+    def _after_gathering(self, has_run: bool) -> None:
+        """A program may leave it to the next forward pass to gather the weights that it updated."""
+        if not self._awaits_gathering:
+            return
+        self._awaits_gathering = False
+        if has_run and self._log.is_checked:
+            with _torch.unobserved():
+                self._state.log_gathered(self._log.step - 1)
         if self._is_over:
+            self._provenance.is_paused = True
+            self._log.close(*self._place)
             self.when_over()
 
 

@@ -5,7 +5,6 @@ import torch
 from rankwise._check.log import sketch_of
 from rankwise._check.models import Models
 from rankwise._check.settings import Settings
-from rankwise._program.tensors import local_part
 
 _PATIENCE = 50
 """Steps for which the weight may come no nearer."""
@@ -22,9 +21,9 @@ class Seek:
 
     def after_step(self, step: int) -> None:
         name = self._settings.sought["name"]
-        local = next(local_part(held.tensor) for held in self._models.held() if held.name == name)
-        assert local is not None
-        sketch = sketch_of(local.values)
+        piece = next(held.values() for held in self._models.held() if held.name == name)
+        assert piece is not None
+        sketch = sketch_of(piece.values)
         distance = float(torch.dist(sketch, self._sought))
         self._nearest = min(self._nearest, (distance, step))
         if self._before is not None and distance <= _NEAR * torch.dist(sketch, self._before):

@@ -19,6 +19,8 @@ class Settings:
     widen: bool
     """Whether fp32 stands for the 16-bit types."""
     float64: bool = False
+    jitter: float = 0
+    """How many ulps each weight is moved by, to round the same step afresh."""
     is_alone: bool = False
     """Whether it is rank 0's own program, as a world of one."""
     launch_file: str = ""

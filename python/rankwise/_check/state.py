@@ -1,20 +1,19 @@
-"""Logs the weights and buffers between steps. The reference then takes the candidate's."""
+"""Logs the weights, buffers and optimizer state between steps.
 
+The reference then takes the candidate's weights and buffers.
+"""
+
+from typing import Any
+
+import numpy as np
 import torch
 
 from rankwise._check.follower import Follower
-from rankwise._check.log import Log
-from rankwise._check.models import Held, Models
+from rankwise._check.held import Held, Piece
+from rankwise._check.log import Log, sketch_of
+from rankwise._check.models import Models
 from rankwise._check.settings import Settings
 from rankwise._check.taint import Taint
-from rankwise._program.tensors import local_part
-
-
-def overwrite(tensor: torch.Tensor, values: torch.Tensor | None) -> None:
-    """Unseen by autograd, since a graph that has saved it may still be in use."""
-    local = local_part(tensor)
-    if values is not None and local is not None and local.values.shape == values.shape:
-        local.values.data.copy_(values)
 
 
 class State:
@@ -28,12 +27,11 @@ class State:
     def require_room(self) -> None:
         """For the least that this rank's tensors will take."""
         steps = self._settings.last_step - self._settings.first_step + 1
-        parts = [(held.tensor, local_part(held.tensor)) for held in self._models.held()]
         self._log.require_room(
             sum(
-                int(local.values.nbytes * (1 + 2.5 * steps * tensor.requires_grad))
-                for tensor, local in parts
-                if local
+                int(piece.values.nbytes * (1 + 2.5 * steps * held.tensor.requires_grad))
+                for held in self._models.held()
+                if (piece := held.values())
             )
         )
 
@@ -43,47 +41,72 @@ class State:
         log.drop_state()
         self._digests.clear()
         for held in self._models.held():
-            if (local := local_part(held.tensor)) is None:
+            if (piece := held.values()) is None:
                 continue
-            if self._settings.role == "calibration":
-                stored = log.keep(local.values, None, held.role)["tensors"][0]
+            fields = log.keep_first(piece) | {
+                "model": held.model,
+                "aliases": held.aliases,
+                "is_random": self._taint.is_random(held.tensor)
+                or self._taint.is_random(piece.values),
+                "requires_grad": held.tensor.requires_grad,
+                "is_placed": held.placement is not None,
+            }
+            self._digests[held.name] = fields["tensors"][0]["digest"]
+            self._log_and_follow(held, piece, step, fields, self._follower.state(held.name, step))
+            if step > 0:
+                self._take_optimizer_state(held, step)
             else:
-                stored = (log.describe if self._follower.is_on else log.store)(local.values)
-            self._digests[held.name] = stored["digest"]
-            log.add(
-                held.role,
-                held.name,
-                step,
-                tensors=[stored],
-                model=held.model,
-                aliases=held.aliases,
-                is_random=self._taint.is_random(held.tensor),
-                is_fsdp=held.is_fsdp,
-                requires_grad=held.tensor.requires_grad,
-                **local.fields,
-            )
-            overwrite(held.tensor, self._follower.state(held.name, step))
-        if step > 0:
-            self._take_optimizer_state(step)
+                self._sketch_optimizer_state(held, step)
 
-    def finish_step(self, used: set[int]) -> None:
-        """`used` has the ids of the tensors that took part in the step."""
+    def finish_step(self, used: set[int], stepped: set[str]) -> None:
+        """`used` has the ids of the tensors that the step's modules hold."""
         log, names, idle = self._log, [], self._models.overwritten_buffers()
         for held in self._models.held():
-            local = local_part(held.tensor)
-            if local is None or held.name not in self._digests:
-                self._list_as_unchecked(held, is_readable=local is not None)
+            piece = held.values()
+            if piece is None or held.name not in self._digests:
+                self._list_as_unchecked(held, is_readable=piece is not None)
                 continue
             theirs = self._follower.state(held.name, log.step)
-            fields = log.keep(local.values, theirs, held.role) | local.fields
-            log.add(held.role, held.name, is_fsdp=held.is_fsdp, **fields)
+            fields = log.keep(piece, theirs, held.role)
             digest = fields["tensors"][0]["digest"]
-            is_used = id(held.tensor) in used or digest != self._digests[held.name]
-            if is_used and id(held.tensor) not in idle:
+            is_used = id(held.tensor) in used or held.name in stepped
+            if (is_used or digest != self._digests[held.name]) and id(held.tensor) not in idle:
                 names.append(held.name)
             self._digests[held.name] = digest
-            overwrite(held.tensor, theirs)
+            self._log_and_follow(held, piece, log.step, fields, theirs)
+            self._sketch_optimizer_state(held, log.step)
         log.fact("used", names=names)
+
+    def log_gathered(self, step: int) -> None:
+        """The weights of `step` that the next forward pass changed, as a hook that gathers does."""
+        for held in self._models.held():
+            piece = held.values() if held.role == "weight" and not held.is_fsdp else None
+            if piece is None or held.name not in self._digests:
+                continue
+            if self._log.describe(piece.values)["digest"] != self._digests[held.name]:
+                self._log.add("gathered", held.name, step, **self._log.keep(piece))
+        self._log.add("fact", "next_pass", step)
+
+    def _log_and_follow(
+        self,
+        held: Held,
+        piece: Piece,
+        step: int,
+        fields: dict[str, Any],
+        theirs: torch.Tensor | None,
+    ) -> None:
+        log, jitter = self._log, self._settings.jitter * held.tensor.requires_grad
+        if not jitter:
+            log.add(held.role, held.name, step, is_fsdp=held.is_fsdp, **fields)
+        if master := held.master():
+            is_wider = master.values.itemsize > piece.values.itemsize
+            their_master = self._follower.recorded(held.name, "master", step)
+            if is_wider and not jitter:
+                log.add("master", held.name, step, **log.keep(master, their_master, "master"))
+            # A master goes on gathering the updates that a candidate without one loses.
+            is_own = is_wider and step >= self._settings.first_step
+            master.overwrite(theirs if their_master is None and not is_own else their_master)
+        piece.overwrite(_jittered(theirs, jitter) if jitter and theirs is not None else theirs)
 
     def _list_as_unchecked(self, held: Held, is_readable: bool) -> None:
         if not is_readable and getattr(held.tensor, "is_meta", False):
@@ -96,20 +119,46 @@ class State:
         matters = held.role == "weight" and held.tensor.requires_grad
         self._log.fact("unchecked", what=held.name, why=why, matters=matters)
 
-    def _take_optimizer_state(self, step: int) -> None:
-        names = {id(held.tensor): held.name for held in self._models.held()}
-        for optimizer in self._models.optimizers():
-            for parameter, slots in optimizer.state.items():
-                if id(parameter) not in names or not isinstance(slots, dict):
-                    continue
-                for slot, value in slots.items():
-                    if (local := local_part(value)) is None:
-                        continue
-                    name, shape = names[id(parameter)], local.values.shape
-                    if self._follower.is_on:
-                        overwrite(value, self._follower.optimizer_state(name, str(slot), shape))
-                    elif self._settings.role == "candidate":
-                        stored = [self._log.store(local.values)]
-                        self._log.add(
-                            "state", f"{name} {slot}", step, tensors=stored, **local.fields
-                        )
+    def _take_optimizer_state(self, held: Held, step: int) -> None:
+        for slot, value in held.slots(self._models.optimizers()).items():
+            is_elementwise = value.shape == held.parameter.shape
+            if (piece := held.part_of(value) if is_elementwise else Piece.of(value)) is None:
+                continue
+            if self._follower.is_on:
+                piece.overwrite(self._follower.optimizer_state(held.name, slot, piece.shape))
+            elif self._settings.role == "candidate":
+                self._log.add("state", f"{held.name} {slot}", step, **self._log.keep(piece))
+
+    def _sketch_optimizer_state(self, held: Held, step: int) -> None:
+        """Storing it would double the disk. The reference sketches each rank's piece of its own."""
+        if self._settings.role == "probe" or self._settings.jitter:
+            return
+        for slot, value in held.slots(self._models.optimizers()).items():
+            is_elementwise = value.shape == held.parameter.shape and slot != "step"
+            piece = held.part_of(value) if is_elementwise and value.is_floating_point() else None
+            if piece is None:
+                continue
+            values, fields = piece.in_its_shape() if self._follower.is_on else piece.as_it_lies()
+            sketches = [sketch_of(values)]
+            if self._follower.is_on:
+                sketches += self._follower.sketch_pieces(held.name, slot, step, values)
+            self._log.add(
+                "sketch",
+                f"{held.name} {slot}",
+                step,
+                tensors=[self._log.store(sketch) for sketch in sketches],
+                shape=list(values.shape),
+                dtype=str(values.dtype).removeprefix("torch."),
+                weight=held.name,
+                slot=slot,
+                **fields,
+            )
+
+
+def _jittered(values: torch.Tensor, ulps: float) -> torch.Tensor:
+    """Moves each element up or down, in the same directions in every run, by at least one ulp."""
+    wide = torch.promote_types(values.dtype, torch.float32)
+    size = max(abs(ulps) * torch.finfo(wide).eps, torch.finfo(values.dtype).eps)
+    bits = np.random.Generator(np.random.PCG64(0)).integers(2, size=values.shape, dtype=np.int8)
+    signs = torch.as_tensor(bits, device="cpu") * 2 - 1
+    return values.addcmul(values, signs.to(values.dtype), value=size if ulps > 0 else -size)

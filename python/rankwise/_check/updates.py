@@ -1,6 +1,6 @@
 """Logs the gradients that reach the optimizers. The reference then steps on the candidate's."""
 
-from dataclasses import dataclass
+import dataclasses
 from typing import Any
 
 import torch
@@ -8,18 +8,19 @@ from torch.optim import Optimizer
 
 from rankwise import _torch
 from rankwise._check.follower import Follower
+from rankwise._check.held import Held, Piece
 from rankwise._check.log import Log
-from rankwise._check.models import Held, Models
+from rankwise._check.models import Models
 from rankwise._check.places import here
-from rankwise._check.state import overwrite
+from rankwise._check.settings import Settings
 from rankwise._program.graph import graph_behind
 from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of
-from rankwise._program.tensors import Local, local_part
+from rankwise._program.terms import Terms
 
 _BY_HAND = {"algorithm": "", "numbers": {}}
 
 
-@dataclass
+@dataclasses.dataclass
 class _Clipped:
     fields: dict[str, Any]
     """Of the gradient before it."""
@@ -28,24 +29,30 @@ class _Clipped:
 
 
 class Updates:
-    def __init__(self, log: Log, models: Models, follower: Follower, is_reference: bool) -> None:
-        self._log, self._models, self._follower = log, models, follower
-        self._is_reference = is_reference
+    def __init__(self, settings: Settings, log: Log, models: Models, follower: Follower) -> None:
+        self._settings, self._log, self._models, self._follower = settings, log, models, follower
         self._own_settings: dict[int, list[tuple[dict[str, Any], str, Any]]] = {}
+        self._terms = Terms()
         self.finish_step()
 
     def finish_step(self) -> None:
-        self.lines: dict[int, dict[str, Any]] = {}
-        """Of the step's gradients, by the id of the weight."""
+        self._terms.clear()
+        self.lines: dict[str, dict[str, Any]] = {}
+        """Of the step's gradients, by the name of the weight."""
         self._first_use: dict[int, int] = {}
-        self._clipped: dict[int, _Clipped] = {}
+        self._clipped: dict[str, _Clipped] = {}
         self._clipping: list[Held] = []
 
-    def before_backward(self, roots: list[torch.Tensor]) -> None:
+    def before_backward(self, roots: list[torch.Tensor], earlier_passes: int) -> None:
         for graph in map(graph_behind, roots):
             self._first_use = graph.first_use | self._first_use
-            if graph.kinks:
-                self._log.fact("kinks")
+            if self._settings.role == "candidate":
+                self._terms.watch(graph.leaves, self._models.shards())
+        if self._settings.share is not None and earlier_passes:
+            for held in self._in_backward_order(None):
+                if piece := held.part_of(held.parameter.grad):
+                    name = f"{held.name} {earlier_passes}"
+                    self._log.add("accumulated", name, **self._log.keep(piece))
 
     def before_clipping(self, weights: list[torch.Tensor], norm: Any, limit: float) -> None:
         norm = norm.full_tensor() if _torch.is_dtensor(norm) else norm
@@ -53,20 +60,19 @@ class Updates:
         where = here().where
         self._clipping = []
         for held in self._in_backward_order(weights):
-            local = self._gradient_of(held)
-            if id(held.tensor) in self._clipped or local is None or not scale > 0:
+            piece = self._gradient_of(held)
+            if held.name in self._clipped or piece is None or not scale > 0:
                 continue
-            theirs = self._follower.unclipped(held.name, self._log.step)
-            fields = self._log.keep(local.values, theirs, "unclipped") | local.fields
+            theirs = self._follower.recorded(held.name, "unclipped", self._log.step)
+            fields = self._log.keep(piece, theirs, "unclipped")
             self._log.add("unclipped", held.name, **fields)
-            self._clipped[id(held.tensor)] = _Clipped(fields | {"where": where}, scale)
+            self._clipped[held.name] = _Clipped(fields | {"where": where}, scale)
             self._clipping.append(held)
 
     def after_clipping(self) -> None:
         for held in self._clipping:
-            if (local := self._gradient_of(held)) is not None:
-                digest = self._log.describe(local.values)["digest"]
-                self._clipped[id(held.tensor)].digest_after = digest
+            if (piece := self._gradient_of(held)) is not None:
+                self._clipped[held.name].digest_after = self._log.describe(piece.values)["digest"]
         self._clipping = []
 
     def before_update(self, optimizer: Optimizer | None) -> None:
@@ -74,13 +80,13 @@ class Updates:
         settings = settings_of(optimizer, 0) if optimizer else {}
         followed: dict[int, dict[str, float]] = {}
         for held in self._in_backward_order(parameters_of(optimizer) if optimizer else None):
-            key = id(held.tensor)
-            if key not in self.lines and (local := self._gradient_of(held)) is not None:
-                self._take_gradient(held, local, loss_scale_of(optimizer))
-            if key in self.lines:
+            if held.name not in self.lines and (piece := self._gradient_of(held)) is not None:
+                self._take_gradient(held, piece, loss_scale_of(optimizer))
+            if line := self.lines.get(held.name):
                 # An optimizer inside another is the one that steps.
-                self.lines[key]["optimizer"] = _finite(settings.get(key, _BY_HAND))
-                followed[key] = self._follower.settings(held.name, self._log.step)
+                line["optimizer"] = _finite(settings.get(id(held.parameter), _BY_HAND))
+                line["parameter"] = id(held.parameter)
+                followed[id(held.parameter)] = self._follower.settings(held.name, self._log.step)
         if optimizer is not None:
             self._follow_settings(optimizer, followed)
 
@@ -88,48 +94,53 @@ class Updates:
         # A scheduler goes on from the reference's own settings.
         for group, key, own in reversed(self._own_settings.pop(id(optimizer), [])):
             group[key] = own
-        for weight in parameters_of(optimizer):
-            self.lines.get(id(weight), {}).setdefault("optimizer_communicates", has_communicated)
+        stepped = set(map(id, parameters_of(optimizer)))
+        for line in self.lines.values():
+            if line.get("parameter") in stepped:
+                del line["parameter"]
+                line["optimizer_communicates"] = has_communicated
 
-    def _in_backward_order(self, weights: list[torch.Tensor] | None) -> list[Held]:
-        wanted = None if weights is None else set(map(id, weights))
+    def _in_backward_order(self, parameters: list[torch.Tensor] | None) -> list[Held]:
+        wanted = None if parameters is None else set(map(id, parameters))
         found = [
             held
             for held in reversed(self._models.held())
-            if (wanted is None or id(held.tensor) in wanted)
+            if (wanted is None or id(held.parameter) in wanted)
             and held.role == "weight"
-            and held.tensor.grad is not None
+            and held.parameter.grad is not None
         ]
         if all(id(held.tensor) in self._first_use for held in found):
             found.sort(key=lambda held: -self._first_use[id(held.tensor)])
         return found
 
-    def _gradient_of(self, held: Held) -> Local | None:
-        weight: Any = held.tensor
+    def _gradient_of(self, held: Held) -> Piece | None:
+        weight: Any = held.parameter
         is_apart = _torch.is_dtensor(weight.grad) and weight.grad.placements != weight.placements
         # The candidate's gradient can take the place of a shard, but not of a partial sum.
-        if self._is_reference and is_apart:
+        if is_apart and self._settings.role != "candidate":
             weight.grad = weight.grad.redistribute(placements=weight.placements)
-        return local_part(weight.grad)
+        return held.part_of(weight.grad)
 
-    def _take_gradient(self, held: Held, local: Local, loss_scale: float) -> None:
-        log, gradient = self._log, held.tensor.grad
+    def _take_gradient(self, held: Held, piece: Piece, loss_scale: float) -> None:
+        log, gradient = self._log, held.parameter.grad
         assert gradient is not None
         theirs, their_scale = self._follower.gradient(held.name, log.step)
-        clipped = self._clipped.get(id(held.tensor))
-        if clipped and clipped.digest_after == log.describe(local.values)["digest"]:
+        clipped = self._clipped.get(held.name)
+        if clipped and clipped.digest_after == log.describe(piece.values)["digest"]:
             fields: dict[str, Any] = clipped.fields | {"scale": clipped.scale / loss_scale}
         else:
-            values = local.values if loss_scale == 1 else local.values / loss_scale
-            fields = log.keep(values, theirs, "gradient") | local.fields
-        self.lines[id(held.tensor)] = log.add("gradient", held.name, **fields)
+            values = piece.values if loss_scale == 1 else piece.values / loss_scale
+            fields = log.keep(dataclasses.replace(piece, values=values), theirs, "gradient")
+        self.lines[held.name] = log.add("gradient", held.name, **fields)
+        if not _torch.is_flat_parameter(held.tensor):
+            self.lines[held.name] |= self._terms.fields(held.tensor)
         if theirs is None:
             return
-        theirs = theirs.to(local.values.dtype).mul_(their_scale * loss_scale)
+        theirs = theirs.to(piece.values.dtype).mul_(their_scale * loss_scale)
         if gradient.is_sparse:
-            held.tensor.grad = theirs.to(gradient.device).to_sparse(gradient.sparse_dim())
+            held.parameter.grad = theirs.to(gradient.device).to_sparse(gradient.sparse_dim())
         else:
-            overwrite(gradient, theirs)
+            piece.overwrite(theirs)
 
     def _follow_settings(self, optimizer: Optimizer, followed: dict[int, dict[str, float]]) -> None:
         replaced = self._own_settings.setdefault(id(optimizer), [])

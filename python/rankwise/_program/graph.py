@@ -17,6 +17,7 @@ class Graph:
     """The operations whose gradient jumps, as the manifest's (width, kept)."""
     first_use: dict[int, int] = field(default_factory=dict)
     """When forward first used each leaf, by its id. Backward finishes them in reverse."""
+    leaves: list[torch.Tensor] = field(default_factory=list)
 
 
 def graph_behind(loss: torch.Tensor) -> Graph:
@@ -31,6 +32,7 @@ def graph_behind(loss: torch.Tensor) -> Graph:
         for parent, _ in node.next_functions:
             pending.append(parent)
             if (leaf := _torch.leaf_of(parent)) is not None:
+                graph.leaves.append(leaf)
                 now = _torch.creation_order(node)
                 graph.first_use[id(leaf)] = min(now, graph.first_use.get(id(leaf), now))
         name = node.name().partition("Backward")[0]

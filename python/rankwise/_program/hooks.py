@@ -52,6 +52,12 @@ class Observer(abc.ABC):
     @abc.abstractmethod
     def after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None: ...
 
+    def before_unscaling(self, loss_scale: float) -> None:  # noqa: B027
+        pass
+
+    @abc.abstractmethod
+    def list_as_unchecked(self, what: str, why: str) -> None: ...
+
     @abc.abstractmethod
     def after_overflow(self) -> None:
         """A GradScaler has skipped the step."""
@@ -72,8 +78,10 @@ def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
     def scaled_step(
         original: Callable[..., Any], scaler: Any, /, optimizer: Any, *a: Any, **k: Any
     ) -> Any:
-        result = original(scaler, optimizer, *a, **k)
         is_watched = observer.is_on and scaler.is_enabled()
+        if is_watched:
+            observer.before_unscaling(scaler.get_scale())
+        result = original(scaler, optimizer, *a, **k)
         if is_watched and _torch.has_overflowed(scaler, optimizer):
             observer.after_overflow()
         return result

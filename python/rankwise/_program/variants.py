@@ -93,20 +93,26 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_dropout() -> Iterator[None]:
+def without_dropout(list_as_unchecked: Callable[[str, str], None]) -> Iterator[None]:
+    def note(probability: float) -> float:
+        if probability:
+            list_as_unchecked("dropout", "it was turned off")
+        return 0.0
+
     def zeroed(position: int, keyword: str) -> Callable[..., Any]:
         """A handler that sets the probability, which is at `position` or `keyword`, to zero."""
 
         def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if len(args) > position:
-                return original(*args[:position], 0.0, *args[position + 1 :], **kwargs)
-            return original(*args, **kwargs | {keyword: 0.0})
+                zero = note(args[position])
+                return original(*args[:position], zero, *args[position + 1 :], **kwargs)
+            return original(*args, **kwargs | {keyword: note(kwargs.get(keyword, keyword == "p"))})
 
         return call
 
     def build_rnn(original: Callable[..., None], rnn: Any, /, *args: Any, **kwargs: Any) -> None:
         original(rnn, *args, **kwargs)
-        rnn.dropout = 0.0
+        rnn.dropout = note(rnn.dropout)
 
     with contextlib.ExitStack() as stack:
         for suffix in ("", "1d", "2d", "3d"):

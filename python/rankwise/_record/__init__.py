@@ -46,6 +46,11 @@ def record(
     return recording(folder, steps, globs(only), globs(skip), activations, is_lazy=False)
 
 
+def list_as_unchecked(what: str, why: str) -> None:
+    if Recorder.current is not None:
+        Recorder.current.list_as_unchecked(what, why)
+
+
 @contextlib.contextmanager
 def recording(
     folder: str | os.PathLike[str],

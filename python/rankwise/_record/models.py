@@ -12,7 +12,7 @@ class Models:
     """Every model that has been called, and every parameter that an optimizer holds besides."""
 
     def __init__(self) -> None:
-        self._roots: dict[str, nn.Module] = {}
+        self.roots: dict[str, nn.Module] = {}
         self._module_names: dict[int, tuple[nn.Module, str]] = {}
         self._loose: dict[str, torch.Tensor] = {}
 
@@ -25,10 +25,10 @@ class Models:
         if self.name_of(module) is not None or not has_parameters(module):
             return False
         root = outermost(module)
-        known = [prefix for prefix, other in self._roots.items() if other is root]
-        number = f"{type(root).__name__}#{len(self._roots) + 1}" if self._roots else ""
+        known = [prefix for prefix, other in self.roots.items() if other is root]
+        number = f"{type(root).__name__}#{len(self.roots) + 1}" if self.roots else ""
         prefix = known[0] if known else number
-        self._roots[prefix] = root
+        self.roots[prefix] = root
         for name, part in root.named_modules(prefix=prefix):
             self._module_names.setdefault(id(part), (part, name))
         return True
@@ -39,11 +39,14 @@ class Models:
             if id(parameter) not in known:
                 self._loose[f"parameter#{len(self._loose) + 1}"] = parameter
 
+    def shards(self) -> dict[int, torch.Tensor]:
+        return dict(itertools.chain(*map(sharded_by_unsharded, self.roots.values())))
+
     def parameters(self) -> list[tuple[torch.Tensor, list[str]]]:
         """Each once, with its names. They are looked up anew, since wrappers replace them."""
         found: dict[int, tuple[torch.Tensor, list[str]]] = {}
-        sharded = dict(itertools.chain(*map(sharded_by_unsharded, self._roots.values())))
-        for prefix, root in self._roots.items():
+        sharded = self.shards()
+        for prefix, root in self.roots.items():
             for name, visible in root.named_parameters(prefix, remove_duplicate=False):
                 parameter = sharded.get(id(visible), visible)
                 found.setdefault(id(parameter), (parameter, []))[1].append(name)

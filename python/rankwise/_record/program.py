@@ -13,7 +13,7 @@ from rankwise._core import Ending, RecordingWriter
 from rankwise._intercept import intercept
 from rankwise._program.variants import in_float64, without_dropout
 from rankwise._rank import rank_and_world
-from rankwise._record import recording
+from rankwise._record import list_as_unchecked, recording
 from rankwise._record.recorder import Recorder
 
 
@@ -56,7 +56,7 @@ def _enter(stack: contextlib.ExitStack, options: Options, is_lazy: bool) -> None
     if options.float64:
         stack.enter_context(in_float64())
     if not options.dropout:
-        stack.enter_context(without_dropout())
+        stack.enter_context(without_dropout(list_as_unchecked))
 
 
 def _begin_empty(stack: contextlib.ExitStack, folder: str) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from rankwise import _torch
-from rankwise._core import Ending, Error, RecordingWriter
+from rankwise._core import Ending, Error, RecordingWriter, unicode
 from rankwise._host_memory import in_host_memory
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.graph import graph_behind
@@ -21,11 +21,13 @@ from rankwise._program.hooks import Observer
 from rankwise._program.models import Samples
 from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of, state_of
 from rankwise._program.tensors import local_part, tensors_in
+from rankwise._program.terms import Terms
 from rankwise._rank import rank_and_world
+from rankwise._record.buffers import Buffers
 from rankwise._record.draws import Draws
 from rankwise._record.models import Models
 
-_OF_MODULES_AND_WEIGHTS = ("weight", "activation", "unclipped", "gradient", "state")
+_OF_MODULES_AND_WEIGHTS = ("weight", "activation", "unclipped", "gradient", "state", "buffer")
 
 
 class Recorder(Observer):
@@ -56,6 +58,8 @@ class Recorder(Observer):
         self._only, self._skip, self._activations = only, skip, activations
         self._process: int | None = os.getpid()
         self._models = Models()
+        self._buffers: Buffers | None = None
+        self._unchecked: dict[str, str] = {}
         self._initial_weights: set[str] = set()
         self._optimizers: list[Optimizer] = []
         self._stepping: list[Optimizer] = []
@@ -64,6 +68,7 @@ class Recorder(Observer):
         self._is_watching = False
         self._draws = Draws()
         self._calls: Counter[str] = Counter()
+        self._terms = Terms()
         self._step = 0
         self._begin_step()
 
@@ -81,6 +86,7 @@ class Recorder(Observer):
 
     def _begin_step(self) -> None:
         self._step += 1
+        self._terms.clear()
         self._stepped: list[Optimizer] = []
         self._is_updated = False
         self._has_work = False
@@ -132,6 +138,7 @@ class Recorder(Observer):
             if root.numel() == 1:
                 graph = graph_behind(root)
                 self._first_use = graph.first_use | self._first_use
+                self._terms.watch(graph.leaves, self._models.shards())
                 kinks = sorted(graph.kinks)
                 self._write("loss", "loss", root, kinks=kinks, random=self._drew_unseen)
         self._writer.flush()
@@ -148,12 +155,15 @@ class Recorder(Observer):
         self._unclipped |= fresh
         for parameter, names in self._in_backward_order():
             if id(parameter) in fresh:
-                self._write("unclipped", names[0], parameter.grad)
+                self._write("unclipped", names[0], parameter.grad, **self._terms.fields(parameter))
         self._write("grad_norm", "grad_norm", norm, limit=limit)
 
     def before_optimizer(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        # torch's get_state_dict takes a step at a rate of 0, only to create the state.
+        if not self._has_work and all(group.get("lr") == 0 for group in optimizer.param_groups):
+            return None
         if not self._stepping and optimizer in self._stepped:
             self._finish_if_updated()
         self._stepping.append(optimizer)
@@ -174,11 +184,15 @@ class Recorder(Observer):
         return args, kwargs | {"closure": recorded_closure}
 
     def after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._stepping:
-            self._stepping.pop()
+        if not self._stepping:
+            return
+        self._stepping.pop()
         if self.is_on:
             self._stepped.append(optimizer)
             self._is_updated = self._is_updated or not self._stepping
+
+    def list_as_unchecked(self, what: str, why: str) -> None:
+        self._unchecked.setdefault(what, why)
 
     def after_overflow(self) -> None:
         # Runs overflow in different steps, and the float64 run in none.
@@ -209,7 +223,7 @@ class Recorder(Observer):
             self._is_updated = self._weights_have_changed()
             if not self._is_updated:
                 self._writer.finish_step(self._step)
-        self._finish_if_updated()
+        self._finish_if_updated(goes_on=False)
         self._end(Ending.FAILED if failure else Ending.FINISHED, failure or "")
 
     def _weights_have_changed(self) -> bool:
@@ -233,6 +247,9 @@ class Recorder(Observer):
         if self._models.adopt(module):
             self._write_initial_weights()
         if self._models.name_of(module) is not None:
+            if self._buffers is None:
+                self._buffers = Buffers(self._models.roots, self.list_as_unchecked)
+                self._write_buffers(self._step - 1)
             self._has_work = True
             inputs = tensors_in(args) + tensors_in(kwargs)
             # What is drawn before a pass's first module makes the batch.
@@ -249,6 +266,7 @@ class Recorder(Observer):
         self._opened = self._open()
         self._samples = Samples()
         self._drew_unseen = False
+        self._buffers = None
         self._initial_weights.clear()
         self._write_initial_weights()
 
@@ -299,7 +317,7 @@ class Recorder(Observer):
         for parameter, names in self._in_backward_order():
             how = settings.get(id(parameter))
             if how or id(parameter) not in self._with_gradient:
-                fields = {"optimizer": how} if how else {}
+                fields = ({"optimizer": how} if how else {}) | self._terms.fields(parameter)
                 scale = loss_scale_of(optimizer) if how else 1
                 if self._write("gradient", names[0], parameter.grad, scale, **fields):
                     self._with_gradient.add(id(parameter))
@@ -310,21 +328,31 @@ class Recorder(Observer):
             for slot, value in state_of(optimizer, parameter).items():
                 self._write("state", names[0], value, step=step, slot=slot)
 
-    def _finish_if_updated(self) -> None:
+    def _write_buffers(self, step: int) -> None:
+        for name, tensor, is_weight in self._buffers.changed() if self._buffers else ():
+            self._write("buffer", name, tensor, step=step, is_weight=is_weight)
+
+    def _finish_if_updated(self, goes_on: bool = True) -> None:
         if not self.is_on or not self._is_updated:
             return
         for parameter, names in self._models.parameters():
             self._write("weight", names[0], parameter)
         for optimizer in self._optimizers:
             self._write_state(optimizer, self._step)
+        self._write_buffers(self._step)
         self._writer.finish_step(self._step)
         if self._step == self._last_step:
+            self._writer.remark(went_on=goes_on)
             self._end(Ending.LIMIT, "")
         self._begin_step()
 
     def _end(self, ending: Ending, reason: str) -> None:
+        self._writer.remark(deterministic=torch.are_deterministic_algorithms_enabled())
+        for what, why in self._unchecked.items():
+            self._writer.remark(unchecked=unicode(what), why=why)
         self._writer.end(ending, reason)
-        self._process = None
+        self._process = self._buffers = None
+        self._terms.clear()
         self.settle_start()
         self._models = Models()
         self._optimizers.clear()
@@ -343,6 +371,9 @@ class Recorder(Observer):
             return False
         local = local_part(tensor)
         if local is None:
+            if role == "weight" and tensor is not None and _torch.is_wrapper(tensor):
+                why = f"the values of a {type(tensor).__name__} cannot be read"
+                self.list_as_unchecked(name, why)
             return False
         line = {"role": role, "step": self._step, "name": name} | fields | local.fields
         self._writer.add(line, in_host_memory(local.values if scale == 1 else local.values / scale))

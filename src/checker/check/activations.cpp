@@ -9,7 +9,7 @@ namespace rankwise::check {
 namespace {
 
 /// Only a clear difference is worth naming: the gradients have already decided the verdict.
-constexpr double kNoiseMultiple = 32;
+constexpr double kOutputMultiple = 32;
 
 /// The candidate's output that `own` is a row of. Null for one that its ranks hold in a form of
 /// their own, such as shards or partial sums.
@@ -50,7 +50,7 @@ std::optional<Judgement> judge_output(const RunComparison& runs, const Entry& ow
   actual.pieces[0].rank = theirs.rank;
   const std::string module = own.fields.at("module");
   return judge({own.step, Kind::Activation, module.empty() ? "the model" : module}, actual,
-               expected, {.allowed = kNoiseMultiple * noise.distance});
+               expected, {.allowed = kOutputMultiple * noise.distance});
 }
 
 /// Whether a weight is where the run's names say, so that modules of one name are the same.

@@ -5,6 +5,7 @@
 #include "checker/align/locate.h"
 #include "checker/align/name_rules.h"
 #include "checker/check/state_map.h"
+#include "checker/judge/judge.h"
 #include "checker/judge/tiling.h"
 #include "common/sharding/shares.h"
 #include "common/weights/names.h"
@@ -26,7 +27,7 @@ struct Local {
   /// Indices of the reference's tensors; several if it fuses them.
   std::vector<std::pair<int, std::vector<Box>>> places;
 
-  const Shape& shape() const { return entry->tensor().shape; }
+  Shape shape() const { return entry->shape(); }
   void place(int whole, const Shard& shard) { places = {{whole, shard.boxes()}}; }
 };
 
@@ -44,7 +45,15 @@ bool covers(const WholeTensor& whole) {
   const Shape& shape = whole.start->tensor().shape;
   std::vector<Region> uncovered = {Region::whole(shape)};
   for (const Location& location : whole.locations) {
-    for (const Box& box : location.boxes) carve(uncovered, {box.origin, box.shape});
+    for (const Region& held : location.local->regions()) {
+      for (const Box& box : location.boxes) {
+        const auto part = overlap({box.local_origin, box.shape}, held);
+        if (!part) continue;
+        Shape origin = part->origin_from(box.local_origin);
+        std::ranges::transform(origin, box.origin, origin.begin(), std::plus());
+        carve(uncovered, {origin, part->shape});
+      }
+    }
   }
   return uncovered.empty();
 }
@@ -93,6 +102,7 @@ class Aligner {
       }
     });
     drop_unused_copies();
+    for (WholeTensor& whole : map_.tensors) whole.is_gathered_late = is_gathered_late(whole);
     return std::move(map_);
   }
 
@@ -123,7 +133,7 @@ class Aligner {
     const auto active = active_models(candidate_, rank);
     for (const Role role : {Role::Weight, Role::Buffer}) {
       for (const Entry* entry : candidate_.of_rank(role, candidate_.first_step() - 1, rank)) {
-        if (element_count(entry->tensor().shape) == 0) continue;
+        if (element_count(entry->shape()) == 0) continue;
         Local& local = ranks_[rank].emplace_back(Local{entry, role});
         local.is_active = active.contains(entry->fields.at("model"));
         const std::string name = names_.renamed(without_wrappers(entry->name));
@@ -147,7 +157,8 @@ class Aligner {
 
   /// Whether the reference's ranks hold different tensors under one name, and do not say how.
   bool is_cut_by_hand(const WholeTensor& whole) const {
-    if (reference_.world() == 1 || whole.start->shard()) return false;
+    if (reference_.world() == 1 || whole.start->shard() || whole.start->is("is_placed"))
+      return false;
     const std::string module = module_of(whole.name());
     for (const Entry* own : reference_.of_rank(Role::Weight, whole.start->step, reference_rank_)) {
       if (module_of(own->name) != module) continue;
@@ -190,11 +201,12 @@ class Aligner {
     std::vector<int> found;
     for (int i = 0; i < std::ssize(locals); ++i) {
       Local& local = locals[i];
-      if (local.is_declared || !local.is_active) continue;
+      if (local.is_declared || !local.is_active || local.entry->fields.contains("flat")) continue;
       const TensorView values = candidate_.values(*local.entry);
       if (is_constant(values)) {
         constants.push_back(i);
       } else if (search(local, values)) {
+        choose_among_equals(local);
         found.push_back(i);
       }
     }
@@ -229,6 +241,32 @@ class Aligner {
     if (fused.size() < 2 && !padded.empty()) fused = padded;
     if (!fused.empty()) local.places = fused;
     return !fused.empty();
+  }
+
+  /// Layers that start out alike, as nn.TransformerEncoder's do, go to the stages in order. Ranks
+  /// that have one gradient for a weight are replicas.
+  void choose_among_equals(Local& local) {
+    auto& [whole, boxes] = local.places[0];
+    std::vector<int> equals;
+    for (int other = 0; other < std::ssize(map_.tensors); ++other) {
+      if (is_active_[other] && map_.tensors[other].role == local.role &&
+          map_.tensors[other].start->tensor().digest == map_.tensors[whole].start->tensor().digest)
+        equals.push_back(other);
+    }
+    if (equals.size() == 1 || local.places.size() > 1) return;
+    const Entry* gradient = candidate_.find(Role::Gradient, candidate_.first_step(),
+                                            local.entry->rank, local.entry->name);
+    const auto [choice, is_new] = choices_.try_emplace(
+        {local.entry->name, gradient == nullptr ? "" : gradient->tensor().digest});
+    const Shape origin = boxes.at(0).origin;
+    if (is_new) {
+      choice->second = std::ranges::min(equals, {}, [&](int other) {
+        return std::pair(claims_[{other, origin}], other != local.namesake);
+      });
+      ++claims_[{choice->second, origin}];
+    }
+    if (std::ranges::count(equals, choice->second) > 0) whole = choice->second;
+    map_.tensors[whole].is_guess = map_.tensors[whole].is_guess || whole != local.namesake;
   }
 
   /// A constant, such as a bias, is numbered, cut and fused as the nearest tensor that was found.
@@ -298,6 +336,15 @@ class Aligner {
     }
   }
 
+  bool is_gathered_late(const WholeTensor& whole) const {
+    for (int step = candidate_.first_step() - 1; step <= candidate_.last_step(); ++step) {
+      if (map_.entries(whole, Role::Gathered, step).empty()) continue;
+      const ShardedTensor early = map_.read(whole, Role::Weight, step);
+      if (!judge({}, early, Tiling(early).read_all(), {}).passed()) return true;
+    }
+    return false;
+  }
+
   const RunLog& candidate_;
   const RunLog& reference_;
   int reference_rank_;
@@ -308,6 +355,9 @@ class Aligner {
   std::map<std::string, int> index_by_alias_;
   std::map<int, TensorView> opened_;
   std::vector<std::vector<Local>> ranks_;
+  /// Among equal tensors: by a local name and gradient, and how often each part was chosen.
+  std::map<std::pair<std::string, std::string>, int> choices_;
+  std::map<std::pair<int, Shape>, int> claims_;
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "checker/check/phase.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "common/weights/names.h"
 
 namespace rankwise::check {
 namespace {
@@ -58,8 +59,11 @@ void validate(const CheckOptions& options) {
 
 }  // namespace
 
-Report check(const CheckOptions& options, const Workspace& workspace, Runner& runner) {
+Report check(CheckOptions options, const Workspace& workspace, Runner& runner) {
   validate(options);
+  for (auto* globs : {&options.rules.ignore, &options.rules.place}) {
+    for (std::string& glob : *globs) glob = without_wrappers(glob);
+  }
   options.progress(fmt::format(
       "checking steps {} to {}. The command runs once and its reference three times{}, and again "
       "to confirm an alarm. Each run may write its usual files, but saves no model",

@@ -25,6 +25,6 @@ struct CheckOptions {
 };
 
 /// Runs a candidate, then a reference that follows it, and judges the one by the other.
-Report check(const CheckOptions& options, const Workspace& workspace, Runner& runner);
+Report check(CheckOptions options, const Workspace& workspace, Runner& runner);
 
 }  // namespace rankwise::check

@@ -27,8 +27,29 @@ void note_what_was_followed(RunComparison& runs) {
   runs.checker.note(fmt::format("the reference followed the run's {}", fmt::join(followed, "; ")));
 }
 
+/// The finding for ranks that left out the whole update of `step`.
+Judgement left_out(const RunComparison& runs, int step, const Entries& facts,
+                   std::string_view why) {
+  std::vector<int> ranks;
+  for (const Entry* fact : facts) {
+    if (fact->step == step && std::ranges::count(ranks, fact->rank) == 0)
+      ranks.push_back(fact->rank);
+  }
+  const Entries gradients = runs.guide.probe.all(Role::Gradient, step);
+  return failure({step, Kind::Update,
+                  gradients.empty() ? "the model" : without_wrappers(gradients.back()->name)},
+                 Cause::NotUpdated, fmt::format("did not happen on {}: {}", list_ranks(ranks), why),
+                 ranks);
+}
+
 void judge_lengths(RunComparison& runs, int last) {
   const RunLog& candidate = runs.candidate();
+  const Entries abandoned = candidate.facts("abandoned");
+  if (!runs.checker.diverged() && std::ranges::count(abandoned, last + 1, &Entry::step) > 0 &&
+      runs.guide.probe.last_step() > last) {
+    return runs.checker.add(
+        left_out(runs, last + 1, abandoned, "backward ran, but no optimizer stepped again"));
+  }
   std::vector<int> behind;
   int furthest = 0;
   for (int rank = 0; rank < candidate.world(); ++rank)
@@ -63,7 +84,35 @@ int before_overflow(RunComparison& runs, int last) {
   return last;
 }
 
+/// Ranks that skip a step apart from the others go on with other weights and another loss scale.
+void judge_skips(RunComparison& runs, int step) {
+  const auto in_step = [&](const char* name) {
+    std::set<int> ranks;
+    for (const Entry* fact : runs.candidate().facts(name)) {
+      if (fact->step == step) ranks.insert(fact->rank);
+    }
+    return ranks.size();
+  };
+  if (runs.checker.diverged() || in_step("overflow") == 0 ||
+      in_step("overflow") == in_step("loss_scale"))
+    return;
+  Judgement judgement =
+      left_out(runs, step, runs.candidate().facts("overflow"),
+               "a GradScaler skipped it there alone. Share the overflow flag between the ranks, as "
+               "ShardedGradScaler does");
+  judgement.finding->mistake = "loss_scale";
+  runs.checker.add(std::move(judgement));
+}
+
 }  // namespace
+
+double RunComparison::settings_rounding(const WholeTensor& whole, int step,
+                                        const nlohmann::json& theirs) const {
+  const Entry* own = reference().find(Role::Gradient, step, whole.rank(), whole.name());
+  return std::max(
+      rankwise::settings_rounding(theirs),
+      own == nullptr ? 0 : rankwise::settings_rounding(own->fields["optimizer"]["numbers"]));
+}
 
 bool RunComparison::is_compared(const WholeTensor& whole) const {
   return !whole.locations.empty() && !names.ignores(without_wrappers(whole.start->name));
@@ -72,9 +121,10 @@ bool RunComparison::is_compared(const WholeTensor& whole) const {
 bool RunComparison::is_repeat(Role role, const Entry& own) const {
   for (int rank = 0; rank < own.rank; ++rank) {
     const Entry* other = reference().find(role, own.step, rank, own.name);
-    const WholeTensor* whole = guide.map.find(rank, own.name);
+    const std::string weight = own.fields.value("weight", own.name);
+    const WholeTensor* whole = guide.map.find(rank, weight);
     if (other != nullptr && whole != nullptr && other->tensor().digest == own.tensor().digest &&
-        std::ranges::equal(whole->locations, guide.map.find(own.rank, own.name)->locations, {},
+        std::ranges::equal(whole->locations, guide.map.find(own.rank, weight)->locations, {},
                            &Location::local, &Location::local) &&
         other->fields.value("shard", nlohmann::json()) ==
             own.fields.value("shard", nlohmann::json()))
@@ -120,11 +170,14 @@ Report judge_runs(const Guide& guide, const References& references, const Alignm
   const int last = std::min({candidate.last_step(), guide.probe.last_step(),
                              references.own.last_step(), references.calibration.last_step()});
   judge_start(runs);
+  if (candidate.first_step() == 1 && !runs.checker.diverged()) judge_optimizer_state(runs, 0);
   const int last_finite = before_overflow(runs, last);
   for (int step = candidate.first_step(); step <= last_finite && !runs.checker.diverged(); ++step) {
     judge_passes(runs, step);
     judge_updates(runs, step);
+    if (!runs.checker.diverged()) judge_optimizer_state(runs, step);
   }
+  if (last_finite < last) judge_skips(runs, last_finite + 1);
   judge_lengths(runs, last);
   note_what_was_followed(runs);
   Report report = runs.checker.report();
@@ -136,10 +189,8 @@ Report judge_runs(const Guide& guide, const References& references, const Alignm
     report.sensitivity = std::max(report.sensitivity, step.sensitivity);
   if (report.verdict == Verdict::Equal && !(report.sensitivity <= kBluntest))
     report.verdict = Verdict::Inconclusive;
-  std::set<std::string> listed;
-  for (Unchecked& item : runs.unchecked) {
-    if (listed.insert(item.name).second) report.unchecked.push_back(std::move(item));
-  }
+  const Entry* ending = candidate.find(Role::Fact, last, 0, "step");
+  report.run_went_on = ending != nullptr && ending->is("goes_on");
   return report;
 }
 

@@ -12,6 +12,9 @@ namespace rankwise::check {
 inline constexpr std::string_view kNearTheNoise =
     "that is too near the rounding noise to be sure of";
 
+/// One calibration run is one sample of the noise, from one order of summing.
+inline constexpr double kNoiseMultiple = 8;
+
 /// The reference's runs that follow one candidate.
 struct References {
   References(const std::filesystem::path& own_folder, const std::filesystem::path& wider_folder)
@@ -22,6 +25,8 @@ struct References {
   RunLog calibration;
   /// As `calibration`, each on the rows of one data-parallel rank. Only an alarm calls for them.
   std::deque<RunLog> shares;
+  /// The reference with its weights moved by some ulps, one way and the other. Also for an alarm.
+  std::deque<RunLog> jittered;
 };
 
 /// The runs of one precision, and the verdict that is being reached on them.
@@ -34,16 +39,21 @@ struct RunComparison {
   /// What the runs compute in.
   DType precision;
   Checker checker;
-  std::vector<Unchecked> unchecked;
   /// Those that hold for every step.
   std::vector<Doubt> doubts;
   /// Whether the latest step's forward passes may honestly have differed.
   bool has_other_passes = false;
   std::set<std::string> followed_settings;
+  /// The weights that some rank has stepped on other bits than the reference was given, with the
+  /// noise of that gradient: its replicas differed by rounding, or it was a sum still to be taken.
+  std::map<const WholeTensor*, Noise> inexact;
 
   const RunLog& candidate() const { return guide.candidate; }
   const RunLog& reference() const { return references.own; }
   TensorView own_values(const Entry& own) const { return guide.values(reference(), own); }
+  bool is_deterministic() const { return candidate().header().value("is_deterministic", false); }
+  /// Of the reference's optimizer for `whole`, or of the candidate's, which has `theirs`.
+  double settings_rounding(const WholeTensor& whole, int step, const nlohmann::json& theirs) const;
   /// Whether it has a place in the candidate, and the user has not left it out.
   bool is_compared(const WholeTensor& whole) const;
   /// Whether an earlier rank of a parallel reference has this same entry.
@@ -59,6 +69,7 @@ void judge_start(RunComparison& runs);
 void judge_passes(RunComparison& runs, int step);
 /// Judges what the optimizers, and whatever follows them, made of those gradients.
 void judge_updates(RunComparison& runs, int step);
+void judge_optimizer_state(RunComparison& runs, int step);
 
 /// Judges a candidate, step by step, until one has a fault.
 Report judge_runs(const Guide& guide, const References& references, const AlignmentRules& rules,

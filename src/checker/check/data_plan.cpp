@@ -27,6 +27,18 @@ std::set<std::string> constants_of(const RunLog& run) {
   return constants;
 }
 
+/// On its own rank, as that rank's part of a fixed mask.
+bool never_changes(const RunLog& run, const Entry& source) {
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    for (const Entry* other : run.of_rank(Role::Source, step, source.rank)) {
+      if (other->fields.at("use") == source.fields.at("use") &&
+          digests_of({other}) != digests_of({&source}))
+        return false;
+    }
+  }
+  return !source.is("is_input") && run.last_step() > run.first_step();
+}
+
 Shape row_shape(const Entry* source) {
   const Shape& shape = source->tensor().shape;
   return {shape.begin() + 1, shape.end()};
@@ -81,7 +93,12 @@ class Planner {
       if (!plan_.is_same_batch) {
         plan_step(step, share);
       } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
-        plan_.steps_with_other_data.insert(step);
+        // Dropout takes more or fewer numbers from a generator that may also make the batches.
+        if (!is_resumed && !candidate_.all(Role::Draw, first).empty()) {
+          plan_step(step, share);
+        } else {
+          plan_.steps_with_other_data.insert(step);
+        }
       }
     }
     return std::move(plan_);
@@ -92,8 +109,11 @@ class Planner {
   std::vector<DataRank> shares_of(const RunLog& run, int step) const {
     std::vector<DataRank> shares = data_ranks(run, step);
     for (DataRank& share : shares) {
-      std::erase_if(share.slots,
-                    [&](const Slot& slot) { return constants_.contains(digests_of({slot[0]})); });
+      const int64_t rows = share.slots.empty() ? 0 : share.slots[0][0]->tensor().shape[0];
+      std::erase_if(share.slots, [&](const Slot& slot) {
+        return constants_.contains(digests_of({slot[0]})) ||
+               (slot[0]->tensor().shape[0] != rows && never_changes(run, *slot[0]));
+      });
     }
     return shares;
   }

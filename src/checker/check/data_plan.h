@@ -14,8 +14,7 @@ namespace rankwise::check {
 struct DataPlan {
   /// What takes the place of each of the reference's sources, by its rank and name.
   std::map<std::pair<int, std::string>, Batch> replacements;
-  /// Whether the reference makes the candidate's global batches by itself. Then nothing is
-  /// replaced.
+  /// Whether the reference makes the candidate's global batches by itself.
   bool is_same_batch = false;
   /// Those in which it should, and does not.
   std::set<int> steps_with_other_data;

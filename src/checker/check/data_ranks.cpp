@@ -34,6 +34,13 @@ std::map<int, DataRank> pipelines_of(const RunLog& run, int step) {
 
 bool share_their_data(const RunLog& run, int step, const DataRank& a, const DataRank& b) {
   if (std::ranges::equal(a.slots, b.slots, {}, digests_of, digests_of)) return true;
+  // Peers that split a sequence may each cut their own part from positions or masks.
+  const auto rows = [](const DataRank& of) {
+    std::string digests;
+    for (const Slot& slot : of.slots) digests += slot[0]->is("is_input") ? digests_of(slot) : "";
+    return digests;
+  };
+  if (!rows(a).empty() && rows(a) == rows(b)) return true;
   // One may load the batch and broadcast it, so that the other has no source of that form.
   const auto inputs = [&](const DataRank& of) {
     return digests_of(run.of_rank(Role::Input, step, of.ranks.front()));

@@ -3,7 +3,10 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
+#include "checker/check/sketch.h"
+#include "checker/judge/gradient_noise.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 #include "common/weights/names.h"
@@ -11,12 +14,12 @@
 namespace rankwise::check {
 namespace {
 
-/// One calibration run is one sample of the noise, from one order of summing.
-constexpr double kNoiseMultiple = 8;
 /// For float64, which has no wider type to show its noise: in ulps of a typical gradient's element.
 constexpr double kFloat64Ulps = 1000;
-/// Of a typical gradient of the same size, or of the gradient's own noise.
-constexpr double kNegligible = 1e-3;
+/// Further samples raise the noise by so many times, or up to so much of the gradient. Beyond both
+/// they show a jump, which would make the check too blunt to say `equal`.
+constexpr double kMostResampled = 4;
+constexpr double kLeastJump = 1e-4;
 
 TensorView reference_values(const RunComparison& runs, const Gradient& gradient) {
   return scaled(runs.own_values(*gradient.own), gradient.own->scale());
@@ -32,23 +35,30 @@ Gradient gradient_to_judge(const RunComparison& runs, const WholeTensor& whole, 
           runs.reference().find(Role::Unclipped, own.step, own.rank, own.name)};
 }
 
-/// How large the gradient is on one rank's rows. Those may cancel, and their rounding does not.
-double norm_on_one_share(const RunComparison& runs, const Gradient& gradient) {
+double norm_of_terms(const RunComparison& runs, const Gradient& gradient) {
+  double greatest = 0;
+  for (const Entry* entry :
+       runs.guide.map.entries(*gradient.whole, Role::Gradient, gradient.own->step))
+    greatest = std::max(greatest, entry->fields.value("terms", 0.0));
+  return greatest;
+}
+
+/// A smooth gradient moves as far one way as the other, so what is left is rounding, or a jump.
+double second_difference(const RunComparison& runs, const Gradient& gradient,
+                         const TensorView& values) {
+  if (runs.references.jittered.empty()) return 0;
   const Entry& own = *gradient.own;
-  double squares = 0;
-  for (const RunLog& share : runs.references.shares) {
-    const Entry* entry = share.find(gradient.role, own.step, own.rank, own.name);
-    for (const double sum : entry == nullptr ? std::vector<double>() : sketch_in(share, *entry))
-      squares += sum * sum / static_cast<double>(runs.references.shares.size());
+  std::vector<double> sums = to_doubles(scaled(sketch_of(values), -2));
+  for (const RunLog& run : runs.references.jittered) {
+    const Entry* entry = run.find(gradient.role, own.step, own.rank, own.name);
+    if (entry == nullptr || entry->tensor().shape != Shape{std::ssize(sums)}) return 0;
+    std::ranges::transform(sums, sketch_in(run, *entry), sums.begin(), std::plus());
   }
-  return std::sqrt(squares);
+  return std::sqrt(std::inner_product(sums.begin(), sums.end(), sums.begin(), 0.0));
 }
 
 void measure_noises(RunComparison& runs, std::vector<Gradient>& gradients) {
-  const double roundoff = unit_roundoff(runs.precision);
-  std::vector<double> relative;
-  double squares = 0;
-  double elements = 0;
+  std::vector<GradientNoise> pooled;
   for (Gradient& gradient : gradients) {
     const TensorView values = reference_values(runs, gradient);
     const double norm = norm_of(values);
@@ -59,31 +69,14 @@ void measure_noises(RunComparison& runs, std::vector<Gradient>& gradients) {
                       gradient.own->step, without_wrappers(gradient.own->name)));
     }
     Noise& noise = gradient.noise = measured.value_or(Noise{norm, 0});
-    noise.distance = std::max(noise.distance, roundoff * norm);
-    if (!noise.dominates()) relative.push_back(noise.distance / noise.norm);
-    squares += norm * norm;
-    elements += static_cast<double>(values.numel());
+    noise.distance = std::max(noise.distance, unit_roundoff(runs.precision) * norm);
+    gradient.jump = second_difference(runs, gradient, values);
+    const double resampled = gradient.jump / std::sqrt(3.0);
+    if (resampled <= std::max(kMostResampled * noise.distance, kLeastJump * norm))
+      noise.distance = std::max(noise.distance, resampled);
+    pooled.push_back({&noise, values.numel(), norm_of_terms(runs, gradient)});
   }
-  // A small tensor's one sample is often far too low, so none is quieter than the median.
-  std::ranges::sort(relative);
-  const double median = relative.empty() ? 0 : relative[relative.size() / 2];
-  for (Gradient& gradient : gradients) {
-    Noise& noise = gradient.noise;
-    const double typical = std::sqrt(squares / elements * element_count(gradient.whole->shape()));
-    const bool is_zero = noise.norm <= kNegligible * noise.distance;
-    // What is left where terms cancel exactly varies widely with their order.
-    const double ulps = runs.precision == DType::Float64 ? kFloat64Ulps
-                        : is_zero && noise.distance > 0  ? 1
-                                                         : 0;
-    noise.distance = std::max({noise.distance, ulps * roundoff * typical,
-                               median * std::max(noise.norm, norm_on_one_share(runs, gradient))});
-    gradient.is_negligible =
-        is_zero || (noise.dominates() && allowance_of(gradient) <= kNegligible * typical);
-    if (gradient.is_negligible && noise.distance > 0) {
-      runs.unchecked.push_back({"the gradient of " + without_wrappers(gradient.own->name),
-                                "zero but for rounding, so only its size is bounded"});
-    }
-  }
+  pool_noise(pooled, runs.precision, runs.precision == DType::Float64 ? kFloat64Ulps : 0);
 }
 
 }  // namespace
@@ -106,6 +99,7 @@ ShardedTensor candidate_values(const RunComparison& runs, const Gradient& gradie
   for (const Entry* entry : map.entries(*gradient.whole, gradient.role, gradient.own->step))
     scales[entry->rank] = entry->scale();
   for (Piece& piece : tensor.pieces) piece.values = scaled(piece.values, scales[piece.rank]);
+  tensor = within_span(std::move(tensor), *gradient.own);
   // An expert that got no tokens has no gradient.
   if (tensor.pieces.empty() || Tiling(tensor).gap() != nullptr)
     return ShardedTensor::of(read_padded(tensor, 0));
@@ -121,7 +115,27 @@ Judgement judge_gradient(const RunComparison& runs, const Gradient& gradient) {
   if (runs.guide.map.entries(*gradient.whole, gradient.role, step).empty() && norm_of(expected) > 0)
     return failure(subject, Cause::Missing, "is in the reference, but reaches no rank's optimizer");
   return judge(subject, candidate_values(runs, gradient), expected,
-               {.allowed = allowance_of(gradient), .below_noise = gradient.is_negligible});
+               {.allowed = allowance_of(gradient),
+                .below_noise = gradient.noise.is_negligible,
+                .identical_replicas = runs.is_deterministic()});
+}
+
+std::vector<Judgement> find_extra_gradients(const RunComparison& runs, int step) {
+  std::vector<Judgement> judgements;
+  for (const WholeTensor& whole : runs.guide.map.tensors) {
+    if (runs.reference().world() > 1 || !runs.is_compared(whole) ||
+        runs.reference().find(Role::Gradient, step, 0, whole.name()) != nullptr)
+      continue;
+    std::vector<int> ranks;
+    for (const Piece& piece : runs.guide.map.read(whole, Role::Gradient, step).pieces) {
+      if (norm_of(piece.values) > 0 && std::ranges::count(ranks, piece.rank) == 0)
+        ranks.push_back(piece.rank);
+    }
+    if (ranks.empty()) continue;
+    judgements.push_back(failure({step, Kind::Gradient, without_wrappers(whole.name())},
+                                 Cause::Missing, "is in the run, but not in the reference", ranks));
+  }
+  return judgements;
 }
 
 std::optional<Judgement> judge_clipping(const RunComparison& runs,

@@ -14,8 +14,8 @@ struct Gradient {
   Role role;
   const Entry* own;
   Noise noise;
-  /// It is rounding noise, and too small beside the others to matter, as that of a key's bias.
-  bool is_negligible = false;
+  /// How far it leaps when the weights move by some ulps, if that was tried.
+  double jump = 0;
 };
 
 /// In the order of backward.
@@ -25,6 +25,8 @@ ShardedTensor candidate_values(const RunComparison& runs, const Gradient& gradie
 double allowance_of(const Gradient& gradient);
 
 Judgement judge_gradient(const RunComparison& runs, const Gradient& gradient);
+/// The findings for gradients that only the candidate has.
+std::vector<Judgement> find_extra_gradients(const RunComparison& runs, int step);
 /// The factor by which each rank clipped, against the reference's.
 std::optional<Judgement> judge_clipping(const RunComparison& runs,
                                         const std::vector<Gradient>& gradients);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "checker/check/sketch.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 
@@ -49,6 +50,16 @@ std::optional<TensorView> Guide::optimizer_state(const WholeTensor& whole, const
   return std::nullopt;
 }
 
+std::vector<std::vector<double>> Guide::sketch_pieces(const WholeTensor& whole, int step,
+                                                      const std::string& slot,
+                                                      const TensorView& values) const {
+  std::vector<std::vector<double>> sketches;
+  if (values.shape != whole.shape()) return sketches;
+  for (const auto& [location, entry] : map.slots(whole, step, slot))
+    sketches.push_back(to_doubles(sketch_of(cut_as(*entry, *location, values))));
+  return sketches;
+}
+
 std::optional<Guide::Scaled> Guide::gradient(const WholeTensor& whole, int step) const {
   const auto values = joined(whole, Role::Gradient, step);
   if (!values) return std::nullopt;
@@ -71,7 +82,7 @@ bool Guide::is_reduced_by_optimizer(const WholeTensor& whole, int step) const {
   const Entries entries = map.entries(whole, Role::Gradient, step);
   const auto is_whole_and_waiting = [&](const Entry* entry) {
     return entry->is("optimizer_communicates") && entry->tensor().shape == whole.shape() &&
-           !entry->shard();
+           !entry->fields.contains("flat") && !entry->shard();
   };
   const auto differs = [&](const Entry* entry) {
     return entry->tensor().digest != entries[0]->tensor().digest;

@@ -31,6 +31,10 @@ class Guide {
   /// As it was before the first checked step.
   std::optional<TensorView> optimizer_state(const WholeTensor& whole, const std::string& slot,
                                             const Shape& shape) const;
+  /// A sketch of the reference's `values` of a slot for each of `StateMap::slots`, cut as that is.
+  std::vector<std::vector<double>> sketch_pieces(const WholeTensor& whole, int step,
+                                                 const std::string& slot,
+                                                 const TensorView& values) const;
   std::optional<Scaled> gradient(const WholeTensor& whole, int step) const;
   /// The optimizer's settings for a weight that depend on the world size, as schedules do.
   nlohmann::json settings(const WholeTensor& whole, int step) const;

@@ -3,14 +3,15 @@
 #include <cmath>
 
 #include "checker/check/mistakes.h"
+#include "common/weights/names.h"
 
 namespace rankwise::check {
 namespace {
 
 /// An error of fewer allowances than this, with no cause that fits, may be bad luck in the sample.
 constexpr double kClearExcess = 4;
-/// The most that is put down to values which rounding moved across a ReLU's kink or a top-k's cut.
-constexpr double kLargestFlip = 0.02;
+/// Of the jump that moving the weights by some ulps has shown.
+constexpr double kJumpMultiple = 3;
 
 using Judgements = std::vector<Judgement>;
 
@@ -72,17 +73,53 @@ std::string standing_doubt(const std::vector<Doubt>& doubts, const Forward& forw
 }
 
 /// Why a finding may be no fault, if it may.
-std::string excuse_for(const RunComparison& runs, const Finding& finding,
+std::string excuse_for(const std::vector<Gradient>& gradients, const Finding& finding,
                        const std::string& doubt) {
-  if (finding.cause == Cause::Unreduced || finding.cause == Cause::ReplicasDiffer) return "";
+  if (finding.cause == Cause::Unreduced) return "";
+  const bool is_marginal = finding.error < kClearExcess * finding.allowed;
+  // Replicas that are each near enough can only have been held to the same bits.
+  if (finding.cause == Cause::ReplicasDiffer && (!is_marginal || finding.error <= finding.allowed))
+    return "";
   if (!doubt.empty()) return doubt;
-  if (finding.cause != Cause::Unknown && finding.cause != Cause::Precision) return "";
-  if (finding.error < kClearExcess * finding.allowed) return std::string(kNearTheNoise);
-  if (finding.error < kLargestFlip && !runs.reference().facts("kinks").empty()) {
-    return "rounding may have moved a value across a ReLU's kink or a top-k's cut. Check a smaller "
-           "batch";
-  }
-  return "";
+  if (is_marginal) return std::string(kNearTheNoise);
+  const auto jumps = [&](const Gradient& gradient) {
+    return (finding.kind == Kind::GradNorm ||
+            without_wrappers(gradient.own->name) == finding.name) &&
+           finding.error * gradient.noise.norm <= kJumpMultiple * gradient.jump &&
+           gradient.jump > allowance_of(gradient);
+  };
+  if (std::ranges::none_of(gradients, jumps)) return "";
+  return "the reference's own leaps as far when its weights move by a few ulps, as at a ReLU's "
+         "kink, a top-k's cut or a quantiser's step. Check a smaller batch";
+}
+
+/// Notes where the optimizers got other bits than the reference's is given.
+void note_if_inexact(RunComparison& runs, const Gradient& gradient, const Judgement& judgement) {
+  const int step = gradient.own->step;
+  const Entries entries = runs.guide.map.entries(*gradient.whole, Role::Gradient, step);
+  const auto is_inexact = [&](const Entry* entry) {
+    return entry->scale() != entries[0]->scale() || (entry->shard() && entry->shard()->term > 0);
+  };
+  if (judgement.passed() &&
+      (judgement.replicas_differ || std::ranges::any_of(entries, is_inexact) ||
+       (!entries.empty() && runs.guide.is_reduced_by_optimizer(*gradient.whole, step))))
+    runs.inexact[gradient.whole] = gradient.noise;
+}
+
+/// Ranks that scale their losses differently mix those scales in every sum between them.
+void explain_by_loss_scales(const RunComparison& runs, Finding& finding) {
+  Entries scales = runs.candidate().facts("loss_scale");
+  std::erase_if(scales, [&](const Entry* fact) { return fact->step != finding.step; });
+  const auto scale = [](const Entry* fact) { return fact->fields.at("scale").get<double>(); };
+  const auto other = std::ranges::find_if(scales, [&](const Entry* fact) {
+    return fact->rank != scales[0]->rank && scale(fact) != scale(scales[0]);
+  });
+  if (other == scales.end() || !finding.mistake.empty()) return;
+  finding.mistake = "loss_scale";
+  finding.detail += fmt::format(
+      ": rank {} scales its loss by {}, and rank {} by {}. Start all at one scale, and share the "
+      "overflow flag",
+      scales[0]->rank, scale(scales[0]), (*other)->rank, scale(*other));
 }
 
 /// Clipping by hand turns one wrong gradient into a factor on all. That one goes first.
@@ -98,6 +135,19 @@ void put_shared_factor_last(Judgements& judgements) {
     std::ranges::stable_partition(judgements, is_other);
     return;
   }
+}
+
+/// What all the gradients are of their references, if they have that in common.
+std::optional<double> shared_factor(const Judgements& judgements) {
+  std::optional<double> shared;
+  for (const Judgement& judgement : judgements) {
+    if (judgement.below_noise) continue;
+    const double factor = judgement.passed() ? 1 : judgement.finding->factor.value_or(NAN);
+    if (!(std::abs(factor / shared.value_or(factor) - 1) <= 2 * judgement.measurement.allowed))
+      return std::nullopt;
+    shared = shared.value_or(factor);
+  }
+  return shared;
 }
 
 bool is_accepted(const RunComparison& runs, const std::string& mistake) {
@@ -129,10 +179,13 @@ void apply(RunComparison& runs, SplitTest test, Judgements& judgements) {
              (it.finding->cause != Cause::ReplicasDiffer && it.finding->cause != Cause::Unreduced);
     });
     if (judgements.empty()) judgements = std::move(test.judgements);
-  } else if (std::ranges::all_of(test.judgements, &Judgement::passed)) {
+  } else if (const auto factor = shared_factor(test.judgements)) {
     Finding& first = *std::ranges::find(judgements, false, &Judgement::passed)->finding;
     first.mistake = test.mistake;
-    first.detail += ": " + test.explanation;
+    first.detail += fmt::format(
+        ": {}{}. {}", test.explanation,
+        *factor == 1 ? "" : fmt::format(", and their mean is multiplied by {:.4g}", *factor),
+        test.remedy);
   }
 }
 
@@ -150,7 +203,9 @@ void judge_passes(RunComparison& runs, int step) {
 
   const std::vector<Gradient> gradients = gradients_of(runs, step);
   Judgements judgements;
-  for (const Gradient& gradient : gradients) judgements.push_back(judge_gradient(runs, gradient));
+  for (const Gradient& gradient : gradients)
+    note_if_inexact(runs, gradient, judgements.emplace_back(judge_gradient(runs, gradient)));
+  std::ranges::move(find_extra_gradients(runs, step), std::back_inserter(judgements));
   put_shared_factor_last(judgements);
   if (auto clipping = judge_clipping(runs, gradients)) {
     if (clipping->finding && std::ranges::all_of(judgements, &Judgement::passed))
@@ -163,7 +218,7 @@ void judge_passes(RunComparison& runs, int step) {
   const std::string doubt = standing_doubt(doubts_in(runs, step, forward), forward, judgements);
   runs.has_other_passes = !doubt.empty();
   const auto is_excused = [&](const Judgement& judgement) {
-    return judgement.finding && !excuse_for(runs, *judgement.finding, doubt).empty();
+    return judgement.finding && !excuse_for(gradients, *judgement.finding, doubt).empty();
   };
   const auto is_fault = [&](const Judgement& it) { return !it.passed() && !is_excused(it); };
   const auto first = std::ranges::find(judgements, false, &Judgement::passed);
@@ -171,6 +226,8 @@ void judge_passes(RunComparison& runs, int step) {
     auto split = test_split(runs, gradients, forward);
     if (forward.first_wrong) judgements.insert(judgements.begin(), std::move(*forward.first_wrong));
     if (split) apply(runs, std::move(*split), judgements);
+    const auto root = std::ranges::find(judgements, false, &Judgement::passed);
+    if (root != judgements.end()) explain_by_loss_scales(runs, *root->finding);
   } else if (!all_pass) {
     const Finding& finding = *first->finding;
     if (std::ranges::none_of(judgements, is_fault)) {
@@ -178,13 +235,20 @@ void judge_passes(RunComparison& runs, int step) {
           doubt.empty() ? fmt::format("step {}: the gradient of {} is off by {:.2g}, where {:.2g} "
                                       "is allowed, but {}",
                                       step, finding.name, finding.error, finding.allowed,
-                                      excuse_for(runs, finding, doubt))
+                                      excuse_for(gradients, finding, doubt))
                         : "the gradients differ, but " + doubt);
     }
     std::erase_if(judgements, is_excused);
   }
   // Where ranks repeat each other, that is also why their gradients are not the reference's.
-  report(runs, find_duplicated_data(runs, step));
+  if (auto duplicated = find_duplicated_data(runs, step)) {
+    const Entry* fact = runs.candidate().find(Role::Fact, step, 0, "step");
+    if (all_pass && fact != nullptr && fact->is("is_isolated")) {
+      runs.checker.note("the ranks exchange nothing, and each repeats the whole computation");
+    } else {
+      report(runs, std::move(duplicated));
+    }
+  }
   for (Judgement& judgement : judgements) runs.checker.add(std::move(judgement));
 }
 

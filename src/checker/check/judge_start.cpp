@@ -10,9 +10,6 @@
 namespace rankwise::check {
 namespace {
 
-/// A checkpoint that another layout wrote has drifted from the reference by rounding.
-constexpr double kDriftMultiple = 8;
-
 bool is_trained(const RunLog& run, const Entry& start) {
   for (int step = run.first_step(); step <= run.last_step(); ++step) {
     if (run.find(Role::Gradient, step, start.rank, start.name) != nullptr) return true;
@@ -31,8 +28,8 @@ bool matters(const RunLog& run, const Entry& start) {
 
 void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, const char* why) {
   const std::string name = without_wrappers(start.name);
-  if (runs.names.ignores(name)) return runs.unchecked.push_back({name, "left out by --ignore"});
-  runs.unchecked.push_back({name, why});
+  if (runs.names.ignores(name)) return runs.checker.unchecked(name, "left out by --ignore");
+  runs.checker.unchecked(name, why);
   if (!matters(run, start) || !runs.doubts.empty()) return;
   runs.doubts.push_back(
       {fmt::format("the weight {} is {}. Pair it with --rename, say how it is "
@@ -76,9 +73,11 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
     const DType coarser = std::ranges::max(values.dtype, theirs.dtype, {}, unit_roundoff);
     const double drift =
         is_resumed ? runs.noise_of(whole.role, *own, values).value_or(Noise{}).distance : 0;
+    // A checkpoint that another layout wrote has drifted from the reference by rounding.
     const double allowed =
-        std::max(replay_allowance(values, nullptr, coarser), kDriftMultiple * drift);
-    return runs.checker.add(judge(subject, theirs, values, {.allowed = allowed}));
+        std::max(replay_allowance(values, nullptr, coarser), kNoiseMultiple * drift);
+    return runs.checker.add(
+        judge(subject, within_span(theirs, *own), values, {.allowed = allowed}));
   }
   auto equal_shards = step == 0 ? find_equal_shards(subject, theirs) : std::nullopt;
   // The reference may repeat itself on purpose.
@@ -87,9 +86,18 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
               .outside == 0) {
     equal_shards.reset();
   }
-  Judgement judgement =
-      equal_shards ? *equal_shards : judge(subject, theirs, Tiling(theirs).read_all(), {});
-  if (!judgement.passed()) runs.checker.add(std::move(judgement));
+  const TensorView first = Tiling(theirs).read_all();
+  const bool may_drift = step > 0 && !runs.is_deterministic() && is_floating(theirs.dtype);
+  const Rule rule{.allowed = may_drift ? inexact_update(DType::Float32) * norm_of(first) : 0,
+                  .identical_replicas = !may_drift};
+  Judgement judgement = equal_shards ? *equal_shards : judge(subject, theirs, first, rule);
+  if (!judgement.passed()) return runs.checker.add(std::move(judgement));
+  if (!judgement.replicas_differ) return;
+  runs.inexact[&whole] = {};
+  runs.doubts.push_back({fmt::format("the replicas of {} have drifted apart by rounding before "
+                                     "step {}. Check earlier steps",
+                                     subject.name, step + 1),
+                         Proof::Gradient});
 }
 
 }  // namespace
@@ -101,8 +109,8 @@ void judge_start(RunComparison& runs) {
       judge_tensor(runs, whole);
       if (whole.start->is("requires_grad") && !is_trained(runs.guide.probe, *whole.start) &&
           runs.guide.probe.world() == 1 && matters(runs.guide.probe, *whole.start)) {
-        runs.unchecked.push_back({"the gradient of " + without_wrappers(whole.name()),
-                                  "no optimizer took it in these steps"});
+        runs.checker.unchecked("the gradient of " + without_wrappers(whole.name()),
+                               "no optimizer took it in these steps");
       }
     } else {
       list_unplaced(runs, runs.guide.probe, *whole.start, "not found in the run");
@@ -112,15 +120,16 @@ void judge_start(RunComparison& runs) {
     list_unplaced(runs, runs.candidate(), *entry, "not found in the reference");
   const auto guess = std::ranges::find(map.tensors, true, &WholeTensor::is_guess);
   if (guess != map.tensors.end()) {
-    runs.doubts.push_back({fmt::format("only its shape says how {} is split, and it may be of "
-                                       "fused blocks. Say how with --place",
-                                       without_wrappers(guess->name())),
-                           Proof::Forward});
+    runs.doubts.push_back(
+        {fmt::format("its values do not say where {} lies. Say how it is split, or fused, with "
+                     "--place, and what it is called with --rename",
+                     without_wrappers(guess->name())),
+         Proof::Forward});
   }
   for (const RunLog* run : {&runs.candidate(), &runs.reference()}) {
     for (const Entry* fact : run->facts("unchecked")) {
       const Unchecked item{fact->fields.at("what"), fact->fields.at("why")};
-      runs.unchecked.push_back(item);
+      runs.checker.unchecked(item.name, item.why);
       if (!fact->is("matters") || runs.names.ignores(item.name) || !runs.doubts.empty()) continue;
       runs.doubts.push_back({fmt::format("{} is not compared: {}", item.name, item.why)});
       runs.checker.inconclusive(runs.doubts.back().text);

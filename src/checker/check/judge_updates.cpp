@@ -1,136 +1,248 @@
 #include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "checker/check/comparison.h"
 #include "checker/judge/tiling.h"
+#include "common/numeric/convert.h"
 #include "common/weights/names.h"
 
 namespace rankwise::check {
 namespace {
 
-constexpr double kNoiseMultiple = 8;
-/// Settings may pass through fp32, as a tensor's learning rate does.
-constexpr double kSettingTolerance = 1e-6;
 /// These choose a kernel, or are a scheduler's own notes.
 constexpr std::array<std::string_view, 9> kIgnoredSettings = {
     "foreach", "fused",  "capturable", "differentiable", "initial_lr", "max_lr",
     "min_lr",  "swa_lr", "step"};
 
-/// A setting that differs is a fault even where the update is too small to show it.
-std::optional<Judgement> judge_settings(RunComparison& runs, const WholeTensor& whole,
-                                        const Subject& subject) {
-  const Entry* own =
-      runs.reference().find(Role::Gradient, subject.step, whole.rank(), whole.name());
-  if (own == nullptr) return std::nullopt;
-  const auto& optimizer = own->fields.at("optimizer");
-  const auto followed = runs.guide.settings(whole, subject.step);
-  for (const Entry* entry : runs.guide.map.entries(whole, Role::Gradient, subject.step)) {
-    const auto& theirs = entry->fields.at("optimizer");
-    if (theirs.at("algorithm") != optimizer.at("algorithm")) continue;
-    for (const auto& [key, number] : optimizer.at("numbers").items()) {
-      const auto found = theirs.at("numbers").find(key);
-      if (found == theirs.at("numbers").end() || !found->is_number() || !number.is_number() ||
-          std::ranges::count(kIgnoredSettings, key) > 0)
-        continue;
-      const auto differs = [&](double a, double b) {
-        return std::abs(a - b) > kSettingTolerance * std::abs(b);
-      };
-      const double actual = *found;
-      const double expected = followed.value(key, number.get<double>());
-      if (differs(expected, number) && !runs.followed_settings.contains(key)) {
-        runs.followed_settings.insert(key);
-        runs.checker.note(
-            fmt::format("the reference followed the run's {}, which may depend on the world size: "
-                        "{:.6g} in step {}, where its own was {:.6g}",
-                        key, expected, subject.step, number.get<double>()));
+/// Judges what became of one weight or buffer in one step.
+class UpdateJudge {
+ public:
+  UpdateJudge(RunComparison& runs, const WholeTensor& whole, int step)
+      : runs_(runs),
+        map_(runs.guide.map),
+        whole_(whole),
+        step_(step),
+        subject_{step, whole.role == Role::Weight ? Kind::Update : Kind::Buffer,
+                 without_wrappers(whole.name())},
+        own_gradient_(find_own(Role::Gradient)) {}
+
+  void run() {
+    const Entry* own = find_own(whole_.role);
+    if (own != nullptr && runs_.is_repeat(whole_.role, *own) && find_own(Role::Master) == nullptr)
+      return;
+    if (!is_readable(own)) return;
+    std::optional<Judgement> judgement = judge_settings();
+    if (!judgement) judgement = judge_rounding(*own);
+    if (!judgement) {
+      const Entry* master = has(Role::Master) ? find_own(Role::Master) : nullptr;
+      judgement =
+          master == nullptr ? judge_values(whole_.role, *own) : judge_values(Role::Master, *master);
+    }
+    if (!judgement || (judgement->finding && is_excused(*judgement->finding))) return;
+    if (judgement->finding) explain_by_step_count(*judgement->finding);
+    runs_.checker.add(std::move(*judgement));
+  }
+
+ private:
+  const Entry* find_own(Role role) const {
+    return runs_.reference().find(role, step_, whole_.rank(), whole_.name());
+  }
+
+  /// Before the step and after it.
+  bool has(Role role) const {
+    return map_.has(whole_, role, step_) && map_.has(whole_, role, step_ - 1);
+  }
+
+  bool is_readable(const Entry* own) const {
+    if (whole_.is_gathered_late &&
+        runs_.candidate().find(Role::Fact, step_, 0, "next_pass") == nullptr) {
+      runs_.checker.unchecked(fmt::format("the update of {} in step {}", subject_.name, step_),
+                              "the next forward pass would have gathered it, and none came");
+      return false;
+    }
+    if (own != nullptr && (own->fields.contains("exceeds") || own->shape() == whole_.shape()) &&
+        has(whole_.role))
+      return true;
+    runs_.checker.unchecked(subject_.name, "its shape changes, or it is replaced");
+    if (whole_.role == Role::Weight) {
+      runs_.checker.inconclusive(
+          fmt::format("the weight {} could not be read after step {}", subject_.name, step_));
+    }
+    return false;
+  }
+
+  /// A setting that differs is a fault even where the update is too small to show it.
+  std::optional<Judgement> judge_settings() {
+    if (own_gradient_ == nullptr) return std::nullopt;
+    const auto& optimizer = own_gradient_->fields.at("optimizer");
+    const auto followed = runs_.guide.settings(whole_, step_);
+    std::optional<Judgement> judgement;
+    for (const Entry* entry : map_.entries(whole_, Role::Gradient, step_)) {
+      const auto& theirs = entry->fields.at("optimizer");
+      if (theirs.at("algorithm") != optimizer.at("algorithm")) continue;
+      for (const auto& [key, number] : optimizer.at("numbers").items()) {
+        if (!theirs.at("numbers").contains(key) || std::ranges::count(kIgnoredSettings, key) > 0)
+          continue;
+        const double actual = theirs["numbers"][key];
+        const double expected = followed.value(key, number.get<double>());
+        if (!is_same_setting(expected, number)) note_followed(key, expected, number);
+        if (is_same_setting(actual, expected)) continue;
+        if (!judgement) {
+          judgement = failure(subject_, Cause::Unknown,
+                              fmt::format("is made with {} = {:.9g}, where it should be {:.9g}",
+                                          key, actual, expected));
+          judgement->finding->mistake = "setting";
+        }
+        judgement->finding->ranks.push_back(entry->rank);
+        break;
       }
-      if (!differs(actual, expected)) continue;
-      Judgement judgement =
-          failure(subject, Cause::Unknown,
-                  fmt::format("is made with {} = {:.6g} on rank {}, where it should be {:.6g}", key,
-                              actual, entry->rank, expected),
-                  {entry->rank});
-      judgement.finding->mistake = "setting";
+    }
+    return judgement;
+  }
+
+  void note_followed(const std::string& key, double theirs, double own) {
+    if (!runs_.followed_settings.insert(key).second) return;
+    runs_.checker.note(
+        fmt::format("the reference followed the run's {}, which may depend on the world size: "
+                    "{:.9g} in step {}, where its own was {:.9g}",
+                    key, theirs, step_, own));
+  }
+
+  /// An optimizer that counts fewer steps than the reference's has lost its state.
+  void explain_by_step_count(Finding& finding) const {
+    const auto count = [](const Entry& gradient) {
+      return gradient.fields.at("optimizer").at("numbers").value("step", 0.0);
+    };
+    for (const Entry* entry : map_.entries(whole_, Role::Gradient, step_)) {
+      if (own_gradient_ == nullptr || count(*entry) >= count(*own_gradient_) ||
+          entry->fields["optimizer"]["algorithm"] !=
+              own_gradient_->fields["optimizer"]["algorithm"])
+        continue;
+      finding.mistake = "optimizer_state";
+      finding.detail += fmt::format(
+          ": rank {}'s optimizer counts {} steps, and the reference's {}. Restore its state too",
+          entry->rank, count(*entry), count(*own_gradient_));
+      return;
+    }
+  }
+
+  /// A weight must be its master, rounded: to the nearest, if the reference's is.
+  std::optional<Judgement> judge_rounding(const Entry& own) const {
+    if (!has(Role::Master)) return std::nullopt;
+    const Tiling master(map_.read(whole_, Role::Master, step_));
+    if (master.gap() != nullptr) return std::nullopt;
+    const ShardedTensor weight = map_.read(whole_, Role::Weight, step_);
+    Tolerance tolerance = Tolerance::rounding(weight.dtype, DType::Float32);
+    const Entry* own_master = find_own(Role::Master);
+    if (own_master == nullptr ||
+        (!own_master->fields.contains("span") &&
+         compare(runs_.own_values(own), runs_.own_values(*own_master), tolerance).outside > 0)) {
+      tolerance.rtol *= 2;
+      tolerance.atol *= 2;
+    }
+    std::set<int> ranks;
+    int64_t stale = 0;
+    for (const Piece& piece : weight.pieces) {
+      const int64_t outside =
+          compare(piece.values, master.read(piece.origin, piece.values.shape), tolerance).outside;
+      if (outside > 0) ranks.insert(piece.rank);
+      stale = std::max(stale, outside);
+    }
+    if (ranks.empty()) return std::nullopt;
+    return failure(subject_, Cause::NotUpdated,
+                   fmt::format("did not reach {} of its elements, which are not their master "
+                               "weights, rounded",
+                               stale),
+                   {ranks.begin(), ranks.end()});
+  }
+
+  std::optional<Judgement> judge_values(Role role, const Entry& own) const {
+    const ShardedTensor after = within_span(map_.read(whole_, role, step_), own);
+    const ShardedTensor earlier = within_span(map_.read(whole_, role, step_ - 1), own);
+    const TensorView before = Tiling(earlier).read_all();
+    const TensorView expected = runs_.own_values(own);
+    const Comparison change = compare(before, expected, {.equal_nan = true});
+    if (change.outside == 0 && !map_.changes(whole_, step_) && role != Role::Master)
+      return std::nullopt;
+
+    const DType stored = std::ranges::max(expected.dtype, after.dtype, {}, unit_roundoff);
+    const double moved = static_cast<double>(std::sqrt(change.difference_squares));
+    const Entries gradients = map_.entries(whole_, Role::Gradient, step_);
+    Rule rule{.allowed = replay_allowance(expected, &before, stored),
+              .before = before,
+              .must_move = role == Role::Master || !has(Role::Master)};
+    if (!gradients.empty()) {
+      rule.allowed += moved * runs_.settings_rounding(whole_, step_,
+                                                      gradients[0]->fields["optimizer"]["numbers"]);
+    }
+    if (const auto inexact = runs_.inexact.find(&whole_); inexact != runs_.inexact.end()) {
+      allow_for_inexact_gradient(rule, earlier, moved, inexact->second.is_negligible);
+      rule.identical_replicas = runs_.is_deterministic();
+    }
+    Judgement judgement = judge(subject_, after, expected, rule);
+    const double noise = runs_.noise_of(role, own, expected).value_or(Noise{}).distance;
+    if (judgement.passed() || kNoiseMultiple * noise <= rule.allowed) return judgement;
+
+    // An optimizer that computes in 16 bits, as Muon does, is that noisy on another layout.
+    rule.allowed = kNoiseMultiple * noise;
+    Judgement blunt = judge(subject_, after, expected, rule);
+    if (!blunt.passed() || whole_.role != Role::Weight) return blunt;
+    // An error of scale lies along the change, and noise mostly does not.
+    const double slope =
+        compare(change_of(Tiling(after).read_all(), before), change_of(expected, before)).slope();
+    if (std::abs(slope - 1) * moved >
+        noise * std::max(1.0, kNoiseMultiple / std::sqrt(expected.numel()))) {
+      judgement.finding->cause = Cause::Scaled;
+      judgement.finding->factor = slope;
+      judgement.finding->detail = fmt::format("is {:.3g} times the reference", slope);
       return judgement;
     }
-  }
-  return std::nullopt;
-}
-
-/// An optimizer that counts fewer steps than the reference's has lost its state.
-void explain_by_step_count(const RunComparison& runs, const WholeTensor& whole, Finding& finding) {
-  const auto count = [](const Entry& gradient) {
-    return gradient.fields.at("optimizer").at("numbers").value("step", 0.0);
-  };
-  const Entry* own =
-      runs.reference().find(Role::Gradient, finding.step, whole.rank(), whole.name());
-  for (const Entry* entry : runs.guide.map.entries(whole, Role::Gradient, finding.step)) {
-    if (own == nullptr || count(*entry) >= count(*own) ||
-        entry->fields["optimizer"]["algorithm"] != own->fields["optimizer"]["algorithm"])
-      continue;
-    finding.mistake = "optimizer_state";
-    finding.detail += fmt::format(
-        ": rank {}'s optimizer counts {} steps, and the reference's {}. Restore its state too",
-        entry->rank, count(*entry), count(*own));
-    return;
-  }
-}
-
-/// Whether the reference changed a tensor that it had been given, or had begun with.
-bool reference_changes(const RunComparison& runs, const Entry& own, const TensorView& before) {
-  return compare(before, runs.own_values(own), {.equal_nan = true}).outside > 0;
-}
-
-void judge_update(RunComparison& runs, const WholeTensor& whole, int step) {
-  const StateMap& map = runs.guide.map;
-  const Subject subject{step, whole.role == Role::Weight ? Kind::Update : Kind::Buffer,
-                        without_wrappers(whole.start->name)};
-  const Entry* own = runs.reference().find(whole.role, step, whole.rank(), whole.name());
-  if (own != nullptr && runs.is_repeat(whole.role, *own)) return;
-  const ShardedTensor after = map.read(whole, whole.role, step);
-  const ShardedTensor earlier = map.read(whole, whole.role, step - 1);
-  if (own == nullptr || (!own->fields.contains("exceeds") && own->tensor().shape != after.shape) ||
-      after.pieces.empty() || earlier.pieces.empty()) {
-    runs.unchecked.push_back({subject.name, "its shape changes, or it is replaced"});
-    if (whole.role == Role::Weight)
-      runs.checker.inconclusive(
-          fmt::format("the weight {} could not be read after step {}", subject.name, step));
-    return;
-  }
-  if (auto judgement = judge_settings(runs, whole, subject))
-    return runs.checker.add(std::move(*judgement));
-  const TensorView before = Tiling(earlier).read_all();
-  if (!map.changes(whole, step) && !reference_changes(runs, *own, before)) return;
-
-  const TensorView expected = runs.own_values(*own);
-  const DType stored =
-      unit_roundoff(expected.dtype) > unit_roundoff(after.dtype) ? expected.dtype : after.dtype;
-  const double noise = runs.noise_of(whole.role, *own, expected).value_or(Noise{}).distance;
-  const double allowed =
-      std::max(replay_allowance(expected, &before, stored), kNoiseMultiple * noise);
-  Judgement judgement = judge(subject, after, expected, {.allowed = allowed, .before = before});
-  if (!judgement.passed() && whole.role == Role::Buffer) {
-    // Unlike an update, a buffer depends on the data, and on how many passes it came in.
-    const auto passes = [&](const RunLog& run) { return run.of_rank(Role::Input, step, 0).size(); };
-    const bool replicas_differ = judgement.finding->cause == Cause::ReplicasDiffer &&
-                                 std::ranges::count(runs.accepted, "batch_statistics") == 0;
-    if (!replicas_differ &&
-        (runs.has_other_passes || passes(runs.candidate()) != passes(runs.reference()))) {
-      return runs.unchecked.push_back(
-          {subject.name, "it differs, but the runs fed it other passes"});
+    if (rule.allowed > kNotablyBlunt * moved) {
+      runs_.checker.unchecked("the update of " + subject_.name,
+                              "the optimizer rounds so coarsely that only its scale and rough "
+                              "direction were compared");
     }
+    return blunt;
   }
-  if (judgement.finding) explain_by_step_count(runs, whole, *judgement.finding);
-  runs.checker.add(std::move(judgement));
-}
+
+  static TensorView change_of(const TensorView& after, const TensorView& before) {
+    std::vector<double> change = to_doubles(after);
+    std::ranges::transform(change, to_doubles(before), change.begin(), std::minus());
+    return view_of_doubles(std::move(change), before.shape);
+  }
+
+  /// Unlike an update, a buffer depends on the data, and on how many passes it came in.
+  bool is_excused(const Finding& finding) const {
+    const auto passes = [&](const RunLog& run) {
+      return run.of_rank(Role::Input, step_, 0).size();
+    };
+    const bool must_agree = finding.cause == Cause::ReplicasDiffer &&
+                            std::ranges::count(runs_.accepted, "batch_statistics") == 0;
+    if (whole_.role != Role::Buffer || must_agree ||
+        (!runs_.has_other_passes && passes(runs_.candidate()) == passes(runs_.reference())))
+      return false;
+    runs_.checker.unchecked(subject_.name, "it differs, but the runs fed it other passes");
+    return true;
+  }
+
+  static constexpr double kNotablyBlunt = 0.01;
+
+  RunComparison& runs_;
+  const StateMap& map_;
+  const WholeTensor& whole_;
+  int step_;
+  Subject subject_;
+  const Entry* own_gradient_;
+};
 
 }  // namespace
 
 void judge_updates(RunComparison& runs, int step) {
   for (const WholeTensor& whole : runs.guide.map.tensors) {
-    if (runs.is_compared(whole)) judge_update(runs, whole, step);
+    if (runs.is_compared(whole)) UpdateJudge(runs, whole, step).run();
   }
 }
 

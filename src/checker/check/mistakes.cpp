@@ -26,9 +26,12 @@ void add_multiple(Vector& sum, double factor, const Vector& term) {
 
 /// How far `target` is from the nearest weighted sum of `terms`.
 double distance_from_span(Vector target, std::vector<Vector> terms) {
+  constexpr double kRounding = 1e-24;
+  Vector whole_squares;
+  for (const Vector& term : terms) whole_squares.push_back(dot(term, term));
   for (size_t i = 0; i < terms.size(); ++i) {
     const double squares = dot(terms[i], terms[i]);
-    if (squares == 0) continue;
+    if (squares <= kRounding * whole_squares[i]) continue;
     add_multiple(target, -dot(target, terms[i]) / squares, terms[i]);
     for (Vector& later : std::span(terms).subspan(i + 1))
       add_multiple(later, -dot(later, terms[i]) / squares, terms[i]);
@@ -49,6 +52,24 @@ TensorView view_of(Vector values) {
 }
 
 void append(Vector& all, const Vector& more) { all.insert(all.end(), more.begin(), more.end()); }
+
+/// Adds each share's gradients after its first microbatch, its first two, and so on.
+std::vector<Vector> with_microbatches(std::vector<Vector> parts, const std::deque<RunLog>& shares,
+                                      const std::vector<Gradient>& gradients) {
+  const int step = gradients[0].own->step;
+  for (const RunLog& share : shares) {
+    for (size_t passes = 1; passes < share.all(Role::Input, step).size(); ++passes) {
+      Vector& part = parts.emplace_back();
+      for (const Gradient& gradient : gradients) {
+        const Entry* entry = share.find(Role::Accumulated, step, 0,
+                                        fmt::format("{} {}", gradient.own->name, passes));
+        append(part, entry == nullptr ? Vector(sketch_size(element_count(gradient.whole->shape())))
+                                      : sketch_in(share, *entry));
+      }
+    }
+  }
+  return parts;
+}
 
 }  // namespace
 
@@ -125,26 +146,26 @@ std::optional<SplitTest> test_split(const RunComparison& runs,
     test.judgements.push_back(
         judge({gradient.own->step, Kind::Gradient, without_wrappers(gradient.own->name)},
               ShardedTensor::of(theirs), view_of(std::move(average)),
-              {.allowed = allowance_of(gradient), .below_noise = gradient.is_negligible}));
+              {.allowed = allowance_of(gradient), .below_noise = gradient.noise.is_negligible}));
     test.judgements.back().error_map.reset();
   }
   const double allowed = std::sqrt(allowed_squares);
   if (distance_from_span(whole, {averages}) <= allowed) return std::nullopt;
   if (forward.first_wrong) {
     test.mistake = "batch_statistics";
-    test.explanation =
-        "it depends on the other rows of the batch, and each rank sees only its own. Share the "
-        "statistics, as SyncBatchNorm does";
-  } else if (distance_from_span(whole, parts) <= allowed) {
+    test.explanation = "it depends on the other rows of the batch, and each rank sees only its own";
+    test.remedy = "Share the statistics, as SyncBatchNorm does";
+  } else if (distance_from_span(whole, with_microbatches(std::move(parts), shares, gradients)) <=
+             allowed) {
     test.mistake = "token_weighting";
     test.explanation =
-        "the ranks' losses get equal weights, though they count different numbers of tokens. "
-        "Divide each sum by the global count";
+        "the ranks' losses get equal weights, though they count different numbers of tokens";
+    test.remedy = "Divide each sum by the global count";
   } else {
     test.mistake = "local_loss";
     test.explanation =
-        "each rank's loss is that of its own rows alone, and their mean is not the loss of the "
-        "batch. Gather what the loss counts or compares";
+        "each rank's loss is that of its own rows alone, unlike the loss of the batch";
+    test.remedy = "Gather what the loss counts or compares";
   }
   return test;
 }

@@ -24,6 +24,7 @@ struct SplitTest {
   std::string mistake;
   /// Reads on from a finding's detail.
   std::string explanation;
+  std::string remedy;
   /// Of the gradients, against that average.
   std::vector<Judgement> judgements;
 };

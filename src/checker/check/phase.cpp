@@ -20,6 +20,8 @@ using nlohmann::json;
 
 /// Each data-parallel rank costs a run of the reference.
 constexpr size_t kMostShares = 8;
+/// Far enough to cross any jump that another order of summing has crossed.
+constexpr int kJitterUlps = 32;
 
 bool is_16_bit(const RunLog& run) { return size_of(precision_of(run)) < 4; }
 
@@ -50,17 +52,27 @@ std::optional<json> loaded_weight(const RunLog& candidate, const RunLog& probe) 
   return std::nullopt;
 }
 
-/// Whether running the reference on each rank's rows could clear the run, or name its mistake.
+/// Whether more runs of the reference could clear the run, or name its mistake.
 bool is_unexplained(const Report& report) {
   if (report.findings.empty()) {
-    return report.verdict == Verdict::Inconclusive &&
-           std::ranges::any_of(report.notes,
-                               [](auto& note) { return note.ends_with(kNearTheNoise); });
+    return std::ranges::any_of(report.notes,
+                               [](const auto& note) { return note.ends_with(kNearTheNoise); });
   }
   const Finding& first = report.findings[0];
-  return first.mistake.empty() &&
+  const auto has_no_cause = [](const Finding& finding) {
+    return finding.kind == Kind::Gradient &&
+           (finding.cause == Cause::Unknown || finding.cause == Cause::Precision);
+  };
+  return first.mistake.empty() && first.cause != Cause::Unreduced &&
+         first.cause != Cause::ReplicasDiffer &&
          (first.kind == Kind::Gradient || first.kind == Kind::Activation) &&
-         (first.cause == Cause::Unknown || first.cause == Cause::Precision);
+         std::ranges::any_of(report.findings, has_no_cause);
+}
+
+/// Frameworks keep flat copies of the weights, which would stay narrow.
+bool has_placements(const RunLog& run) {
+  return std::ranges::any_of(run.all(Role::Weight, run.first_step() - 1),
+                             [](const Entry* weight) { return weight->is("is_placed"); });
 }
 
 }  // namespace
@@ -98,11 +110,9 @@ Report Phase::follow_and_judge() {
                    {"last_step", std::min(guide.candidate.last_step(), guide.probe.last_step())}};
   try {
     run("reference", "the reference, following the run", settings);
-    settings["role"] = "calibration";
-    settings["float64"] = !is_16_bit(guide.probe) && !is_16_bit(guide.candidate);
-    run("calibration", "the reference in wider types, to measure rounding", settings);
     require_steps("reference", "the following reference");
-    require_steps("calibration", "the reference in wider types");
+    settings["role"] = "calibration";
+    calibrate(guide, settings);
   } catch (const RunFailed& failure) {
     options_.progress(failure.what());
     return {.notes = {failure.summary() + ". It ran well as it is, so it may assume the size of a "
@@ -111,6 +121,8 @@ Report Phase::follow_and_judge() {
   References references(folder("reference"), folder("calibration"));
   Report report = judge_runs(guide, references, options_.rules, options_.accepted);
   if (is_unexplained(report) && run_shares(guide, settings, references))
+    report = judge_runs(guide, references, options_.rules, options_.accepted);
+  if (is_unexplained(report) && run_jittered(settings, references))
     report = judge_runs(guide, references, options_.rules, options_.accepted);
   if (skipped > 0) {
     report.notes.push_back(
@@ -179,6 +191,38 @@ int Phase::probe() {
   run("probe", fmt::format("the reference, past its step {}", skipped), settings);
   require_steps("probe", "the reference, past the step at which the run resumes,");
   return skipped;
+}
+
+void Phase::calibrate(const Guide& guide, json& settings) {
+  const bool needs_float64 = !is_16_bit(guide.probe) && !is_16_bit(guide.candidate);
+  settings["float64"] = needs_float64;
+  try {
+    if (!needs_float64 || !has_placements(guide.probe)) {
+      run("calibration", "the reference in wider types, to measure rounding", settings);
+      return require_steps("calibration", "the reference in wider types");
+    }
+  } catch (const RunFailed& failure) {
+    options_.progress(failure.summary());
+  }
+  settings.update({{"float64", false}, {"jitter", 1}});
+  run("calibration", "the reference with its weights moved by an ulp, to measure rounding",
+      settings);
+  require_steps("calibration", "the reference with its weights moved");
+}
+
+bool Phase::run_jittered(json settings, References& references) {
+  try {
+    for (const int ulps : {kJitterUlps, -kJitterUlps}) {
+      const std::string name = ulps > 0 ? "jittered-up" : "jittered-down";
+      settings.update({{"float64", false}, {"jitter", ulps}});
+      run(name, "the reference with its weights moved by some ulps, to confirm", settings);
+      require_steps(name, "the reference");
+      references.jittered.emplace_back(folder(name));
+    }
+  } catch (const RunFailed&) {
+    references.jittered.clear();
+  }
+  return !references.jittered.empty();
 }
 
 bool Phase::run_shares(const Guide& guide, json settings, References& references) {

@@ -34,6 +34,10 @@ class Phase {
   void require_steps(const std::string& name, std::string_view what) const;
   /// Runs the reference as it is. Returns how many of its steps a resumed run has behind it.
   int probe();
+  /// In wider types or, failing that, on moved weights. `settings` is left as that run had it.
+  void calibrate(const Guide& guide, nlohmann::json& settings);
+  /// Returns whether it could.
+  bool run_jittered(nlohmann::json settings, References& references);
   /// Runs the reference on each data-parallel rank's rows. Returns whether it could.
   bool run_shares(const Guide& guide, nlohmann::json settings, References& references);
 

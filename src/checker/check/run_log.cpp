@@ -12,9 +12,9 @@ namespace rankwise::check {
 namespace {
 
 // In the order of the enumerators.
-constexpr std::array<std::string_view, 10> kRoles = {"weight",     "buffer", "state", "unclipped",
-                                                     "gradient",   "source", "input", "draw",
-                                                     "activation", "fact"};
+constexpr std::array<std::string_view, 14> kRoles = {
+    "weight",    "buffer",   "master", "gathered", "state", "sketch",     "accumulated",
+    "unclipped", "gradient", "source", "input",    "draw",  "activation", "fact"};
 
 }  // namespace
 
@@ -22,6 +22,17 @@ Role role_named(const std::string& word) {
   const auto* const found = std::ranges::find(kRoles, word);
   if (found == kRoles.end()) fail("a run's log has the unknown role '{}'", printable(word));
   return static_cast<Role>(found - kRoles.begin());
+}
+
+Shape Entry::shape() const {
+  if (fields.contains("flat")) return fields["flat"].at("whole");
+  return fields.value("shape", tensor().shape);
+}
+
+std::vector<Region> Entry::regions() const {
+  if (!fields.contains("flat")) return {Region::whole(shape())};
+  const int64_t begin = fields["flat"].at("begin");
+  return regions_of(shape(), begin, begin + element_count(fields.value("shape", tensor().shape)));
 }
 
 std::optional<Shard> Entry::shard() const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checker/check/tensor_store.h"
+#include "common/sharding/region.h"
 #include "rankwise/placement.h"
 
 namespace rankwise::check {
@@ -21,7 +22,16 @@ inline constexpr int kRunLogVersion = 1;
 enum class Role {
   Weight,
   Buffer,
+  /// A weight's wider copy, which the optimizer steps.
+  Master,
+  /// A weight that the next step's first forward pass has changed.
+  Gathered,
+  /// The optimizer's, before a late window.
   State,
+  /// Of the optimizer's state.
+  Sketch,
+  /// A gradient after some of its microbatches.
+  Accumulated,
   Unclipped,
   Gradient,
   Source,
@@ -46,6 +56,10 @@ struct Entry {
   bool is(const char* flag) const { return fields.value(flag, false); }
   /// Of a gradient: what clipping multiplied the stored values by.
   double scale() const { return fields.value("scale", 1.0); }
+  /// Of the rank's tensor, also if only a flat range of that, or a sketch, is stored.
+  Shape shape() const;
+  /// The parts of that shape that are stored, in order.
+  std::vector<Region> regions() const;
   /// Where a DTensor says that these values lie.
   std::optional<Shard> shard() const;
 };

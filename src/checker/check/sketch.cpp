@@ -20,6 +20,8 @@ uint64_t mix(uint64_t x) {
 
 }  // namespace
 
+int64_t sketch_size(int64_t elements) { return std::min(elements, kBuckets); }
+
 TensorView sketch_of(const TensorView& values) {
   const int64_t count = values.numel();
   if (count <= kBuckets) return view_of_doubles(to_doubles(values), {count});

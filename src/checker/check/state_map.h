@@ -33,8 +33,10 @@ struct WholeTensor {
   const Entry* start = nullptr;
   /// Empty unless they cover it.
   std::vector<Location> locations;
-  /// Whether only its shape suggested them.
+  /// Whether only its shape, or its order among equals, suggested them.
   bool is_guess = false;
+  /// Whether its replicas agree only once the next forward pass has gathered it.
+  bool is_gathered_late = false;
 
   const std::string& name() const { return start->name; }
   int rank() const { return start->rank; }
@@ -54,6 +56,11 @@ struct StateMap {
   /// The entries that `read` joins.
   Entries entries(const WholeTensor& whole, Role role, int step,
                   const std::string& slot = "") const;
+  /// Whether `read` would find any.
+  bool has(const WholeTensor& whole, Role role, int step) const;
+  /// The sketches of a `slot` of the optimizer's state that lies as the weight does.
+  std::vector<std::pair<const Location*, const Entry*>> slots(const WholeTensor& whole, int step,
+                                                              const std::string& slot) const;
   /// Whether any rank's values after `step` are not those before it.
   bool changes(const WholeTensor& whole, int step) const;
   const WholeTensor* find(int reference_rank, const std::string& name) const;
@@ -68,6 +75,12 @@ struct StateMap {
 
 /// Places the candidate's tensors: as declared, by names if those account for all, else by values.
 StateMap align(const RunLog& candidate, const RunLog& reference, const AlignmentRules& rules);
+
+/// With zeros for the elements that `own`, an entry of the reference, has no values for.
+ShardedTensor within_span(ShardedTensor tensor, const Entry& own);
+
+/// The values that `entry` would hold at `location`, were they cut from `whole`.
+TensorView cut_as(const Entry& entry, const Location& location, const TensorView& whole);
 
 /// Whether all its elements are equal, so that its values say nothing about its place.
 bool is_constant(const TensorView& values);

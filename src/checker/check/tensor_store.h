@@ -18,8 +18,6 @@ struct StoredTensor {
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(StoredTensor, digest, dtype, shape)
 };
 
-std::string digest_of(const TensorView& values);
-
 /// Tensors in files named by their digests. So replicas, frozen weights and whatever else is equal
 /// between ranks, steps or runs are stored once.
 class TensorStore {

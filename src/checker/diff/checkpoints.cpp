@@ -66,6 +66,10 @@ class Differ {
   Report run() {
     for (const CheckpointSource* source : {&reference_, &candidate_}) {
       for (const std::string& text : source->contents.notes) note(text);
+      for (const std::string& file : source->contents.unread) {
+        if (std::ranges::count(report_.unchecked, file, &Unchecked::name) == 0)
+          report_.unchecked.push_back({file, "the file was not read; name it to compare it"});
+      }
     }
     PairedNames pairing = pair_names(names_of(reference_), names_of(candidate_), options_.names);
     pair_tied_names(reference_, candidate_, pairing);
@@ -106,9 +110,12 @@ class Differ {
     }
     const bool both_plain =
         std::holds_alternative<Plain>(ours) && std::holds_alternative<Plain>(theirs);
-    ++(both_plain ? plain_values_ : report_.checked);
     const auto reference = values_of(theirs);
     const auto candidate = values_of(ours);
+    if (reference && candidate && reference->shape == candidate->shape &&
+        element_count(reference->shape) == 0)
+      return report_.unchecked.push_back({name, "empty on both sides"});
+    ++(both_plain ? plain_values_ : report_.checked);
     if (reference && candidate && !both_plain) return compare_tensors(name, *candidate, *reference);
 
     // A tolerance meant for weights would swallow a wrong step or learning rate.
@@ -150,6 +157,9 @@ class Differ {
   void report_unpaired(Names& names, const CheckpointSource& holder, const CheckpointSource& other,
                        const std::string& detail) {
     const auto skip = [&](bool (*matches)(const std::string&), std::string_view reason) {
+      for (const std::string& name : names) {
+        if (matches(name)) report_.unchecked.push_back({name, "only one side has it"});
+      }
       const size_t count = std::erase_if(names, matches);
       if (count > 0) note(fmt::format("skipped {}: {}", counted(count, "tensor"), reason));
     };
@@ -198,10 +208,13 @@ class Differ {
       note(fmt::format("also compared {}", counted(plain_values_, "plain value")));
     }
     for (const auto& [what, names] : not_compared_) {
+      for (const std::string& name : names) report_.unchecked.push_back({name, what});
       note(fmt::format("not compared: {} ({}). To pass over it, use --ignore", some_of(names),
                        what));
     }
-    const bool compared_nothing = report_.checked + plain_values_ == 0;
+    // A rank's file may hold nothing but empty placeholders and a few settings.
+    const bool compared_nothing =
+        report_.checked == 0 && (plain_values_ == 0 || !report_.unchecked.empty());
     if (compared_nothing && report_.findings.empty()) note("nothing was compared");
     report_.verdict = !report_.findings.empty()                    ? Verdict::Diverged
                       : compared_nothing || !not_compared_.empty() ? Verdict::Inconclusive

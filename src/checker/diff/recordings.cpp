@@ -6,6 +6,7 @@
 #include <set>
 
 #include "checker/diff/recording/blame.h"
+#include "checker/diff/recording/buffers.h"
 #include "checker/diff/recording/gradients.h"
 #include "checker/diff/recording/stall.h"
 #include "checker/diff/recording/start.h"
@@ -18,30 +19,20 @@ namespace {
 
 using namespace recording;
 
-/// The counts that a wrong scale is likely to be, as far as the recording shows them.
+/// The counts that a mean may have been taken over. A recording does not show what they mean.
 std::vector<Degree> degrees_of(const Run& candidate, const Alignment& alignment) {
-  std::set<int> replicas;
-  std::set<int> shards;
+  std::set<int> counts = {candidate.world()};
   for (const Weight& weight : alignment.weights) {
-    if (weight.holdings.empty()) continue;
-    const auto copies = std::ranges::count_if(weight.holdings, [&](const Holding& holding) {
-      return holding.shard.ranges == weight.holdings[0].shard.ranges;
-    });
-    replicas.insert(static_cast<int>(copies));
-    shards.insert(static_cast<int>(std::ssize(weight.holdings) / copies));
+    counts.insert(
+        static_cast<int>(std::ranges::count_if(weight.holdings, [&](const Holding& holding) {
+          return holding.shard.ranges == weight.holdings[0].shard.ranges;
+        })));
   }
-  const int world = candidate.world();
+  counts.insert(
+      static_cast<int>(candidate.all(Role::Loss, 1, candidate.world() - 1, "loss").size()));
   std::vector<Degree> degrees;
-  const auto add = [&](const char* meaning, int count) {
-    if (count > 1 && (count != world || degrees.empty())) degrees.push_back({meaning, count});
-  };
-  add("the number of ranks", world);
-  if (!replicas.empty()) add("the number of replicas", *replicas.begin());
-  if (!shards.empty()) add("the number of shards", *shards.rbegin());
-  const Entries& losses = candidate.all(Role::Loss, 1);
-  if (!losses.empty()) {
-    const auto passes = std::ranges::count(losses, losses[0]->rank, &Entry::rank);
-    if (passes > 1) degrees.push_back({"the number of microbatches", static_cast<int>(passes)});
+  for (const int count : counts) {
+    if (count > 1) degrees.push_back({.count = count});
   }
   return degrees;
 }
@@ -66,6 +57,19 @@ void account_for_steps(const Run& reference, const Run& candidate, Checker& chec
   }
 }
 
+std::map<std::string, double> terms_in(const Pairing& pairing, int step) {
+  std::map<std::string, double> terms;
+  for (const Weight& weight : pairing.weights) {
+    double& greatest = terms[weight.name()];
+    for (const auto& [initial, shard] : weight.holdings) {
+      for (const Entry* entry :
+           pairing.candidate.all(Role::Gradient, step, initial->rank, initial->name))
+        greatest = std::max(greatest, entry->terms);
+    }
+  }
+  return terms;
+}
+
 void judge_steps(const Pairing& pairing) {
   Checker& checker = pairing.checker;
   const int steps = std::min(pairing.reference.steps(), pairing.candidate.steps());
@@ -74,7 +78,7 @@ void judge_steps(const Pairing& pairing) {
   for (bool goes_on = true; step <= steps && goes_on && !checker.diverged(); ++step) {
     for (Judgement& judgement : judge_stall(pairing, step)) checker.add(std::move(judgement));
     if (checker.diverged()) break;
-    pairing.allowances.begin_step(step);
+    pairing.allowances.begin_step(step, terms_in(pairing, step));
     Forward forward = judge_forward(pairing, step);
     Judgements gradients = judge_gradients(pairing, step);
     if (step == 1 && gradients.empty() && forward.named.empty()) {
@@ -85,8 +89,8 @@ void judge_steps(const Pairing& pairing) {
         unaligned.push_back(output.module);
       }
     }
-    StepOutcome outcome =
-        assign_blame(std::move(forward), std::move(gradients), pairing.has_strangers);
+    StepOutcome outcome = assign_blame(std::move(forward), std::move(gradients),
+                                       pairing.has_strangers, pairing.allowances.is_only_a_bound());
     if (step == 1) std::ranges::move(outcome.unaligned, std::back_inserter(unaligned));
     if (!outcome.doubt.empty()) {
       checker.inconclusive(fmt::format("step {}: {}", step, outcome.doubt));
@@ -100,6 +104,7 @@ void judge_steps(const Pairing& pairing) {
     for (Judgement& judgement : outcome.judgements) checker.add(std::move(judgement));
     if (!goes_on) continue;
     for (Judgement& judgement : judge_updates(pairing, step)) checker.add(std::move(judgement));
+    for (Judgement& judgement : judge_buffers(pairing, step)) checker.add(std::move(judgement));
     if (const auto drift = pairing.allowances.runaway_drift(); drift && !checker.diverged()) {
       checker.inconclusive(
           fmt::format("step {} leaves the weights {:.0f}% apart, far more than rounding moves the "
@@ -139,6 +144,11 @@ Report diff_recordings(const std::filesystem::path& reference_folder,
   const Alignment alignment = align_weights(reference, candidate, declared);
   Allowances allowances(reference, calibration, options, degrees_of(candidate, alignment));
   Checker checker({allowances.precision(), allowances.degrees()});
+  if (std::filesystem::equivalent(reference_folder, candidate_folder))
+    checker.note("warning: the recording was compared with itself");
+  for (const Run* run : {&reference, &candidate}) {
+    for (const auto& [name, why] : run->unchecked()) checker.unchecked(run->bare(name), why);
+  }
   const int steps = std::min(reference.steps(), candidate.steps());
   // A job that died early may lack weights that it would have recorded.
   if (steps > 0) {
@@ -157,6 +167,7 @@ Report diff_recordings(const std::filesystem::path& reference_folder,
         name_of(allowances.precision())));
   }
   Report report = checker.report();
+  report.run_went_on = candidate.went_on() || candidate.steps() > steps;
   if (report.sensitivity > kBluntest && std::ranges::any_of(reference.entries(), &Entry::random)) {
     report.notes.emplace_back("the reference drew random numbers: try --no-dropout for all runs");
   }

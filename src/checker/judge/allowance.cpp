@@ -12,6 +12,14 @@ double finite_distance(const Comparison& comparison) {
   return static_cast<double>(std::sqrt(comparison.difference_squares));
 }
 
+/// Whether it has the 24 binary digits of an fp32 number, and no more.
+bool was_fp32(double value) {
+  constexpr double kShort = 4096;
+  int exponent = 0;
+  const double digits = std::frexp(value, &exponent) * kShort;
+  return static_cast<float>(value) == value && digits != std::trunc(digits);
+}
+
 }  // namespace
 
 double norm_of(const TensorView& tensor) { return compare(tensor, tensor).reference_norm(); }
@@ -46,6 +54,22 @@ double replay_allowance(const TensorView& replay, const TensorView* before, DTyp
   const double size = std::max(change.candidate_norm(), change.reference_norm());
   return unit_roundoff(stored) * (kStoring * size + kComputing * finite_distance(change)) +
          underflow;
+}
+
+double inexact_update(DType stored) { return std::sqrt(unit_roundoff(stored)); }
+
+double settings_rounding(const std::map<std::string, double>& settings) {
+  const auto setting = [&](const char* key) {
+    const auto found = settings.find(key);
+    return found == settings.end() ? 0 : found->second;
+  };
+  const double beta = std::max(setting("beta1"), setting("beta2"));
+  const bool is_in_fp32 = setting("fused") != 0 || setting("capturable") != 0 || was_fp32(beta);
+  return is_in_fp32 && beta < 1 ? 2 * unit_roundoff(DType::Float32) / (1 - beta) : 0;
+}
+
+bool is_same_setting(double a, double b) {
+  return a == b || std::abs(a - b) <= (was_fp32(a) || was_fp32(b) ? 1e-5 : 1e-11) * std::abs(b);
 }
 
 }  // namespace rankwise

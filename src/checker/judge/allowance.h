@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <string>
+
 #include "common/numeric/view.h"
 
 // How far an honest tensor may lie from its reference. docs/verdicts.md gives the reasons.
@@ -14,8 +17,11 @@ struct Noise {
   double distance = 0;
   /// The tensor's own L2 norm, as well as it is known.
   double norm = 0;
+  /// Of a gradient: it is nothing but rounding, as that of a key's bias, or too small beside the
+  /// others to matter. Only such a one is left out of the sensitivity.
+  bool is_negligible = false;
 
-  /// Whether there is little in the tensor but rounding, as in the gradient of a key's bias.
+  /// Whether there is little in the tensor but rounding.
   bool dominates() const { return !(norm > 4 * distance); }
 };
 
@@ -31,5 +37,14 @@ double noise_multiple(int step, int64_t elements);
 /// The L2 distance that a computation in `stored` may be from its exact `replay`. `before` is the
 /// value that it started from, or null.
 double replay_allowance(const TensorView& replay, const TensorView* before, DType stored);
+
+/// The relative error of an update that rounding in its gradient may cause.
+double inexact_update(DType stored);
+
+/// The same for settings that are worked with in fp32, as by fused and capturable optimizers.
+double settings_rounding(const std::map<std::string, double>& settings);
+
+/// Plain numbers must agree but for their last digits. One may also have been scheduled in fp32.
+bool is_same_setting(double a, double b);
 
 }  // namespace rankwise

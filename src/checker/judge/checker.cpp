@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 namespace rankwise {
 namespace {
@@ -35,6 +36,7 @@ struct Checker::State {
   Report report;
   std::map<int, StepSummary> steps;
   std::vector<std::string> doubts;
+  std::set<std::string> listed;
   bool reference_is_finite = true;
 };
 
@@ -59,7 +61,7 @@ void Checker::within_noise(const Subject& subject, const ShardedTensor& candidat
                            const TensorView& reference, const Noise& noise) {
   add(judge(subject, candidate, reference,
             {.allowed = noise_multiple(subject.step, reference.numel()) * noise.distance,
-             .below_noise = noise.dominates(),
+             .below_noise = noise.is_negligible,
              .degrees = state_->options.degrees}));
 }
 
@@ -78,11 +80,20 @@ void Checker::add(Judgement judgement) {
     StepSummary& step = state_->steps[measurement.step];
     if (judgement.below_noise) {
       ++step.below_noise;
-      step.drowned += measurement.allowed > 0 ? 1 : 0;
+      if (measurement.allowed > 0) {
+        ++step.drowned;
+        unchecked("the gradient of " + measurement.name,
+                  "zero but for rounding, so only its size is bounded");
+      }
     } else {
       ++step.above_noise;
       step.greatest_allowance = std::max(step.greatest_allowance, measurement.allowed);
     }
+  }
+  if (judgement.replicas_differ && judgement.passed() && measurement.kind == Kind::Gradient) {
+    note(
+        "some replicas differ by rounding, as atomic kernels make them. With "
+        "torch.use_deterministic_algorithms(True), they must have the same bits");
   }
   // Masks put infinities into inputs and activations on purpose.
   const bool may_be_masked =
@@ -107,6 +118,11 @@ void Checker::missing(const Subject& subject) {
 void Checker::inconclusive(std::string reason) { add_once(state_->doubts, std::move(reason)); }
 
 void Checker::note(std::string text) { add_once(state_->report.notes, std::move(text)); }
+
+void Checker::unchecked(std::string name, std::string why) {
+  if (state_->listed.insert(name).second)
+    state_->report.unchecked.push_back({std::move(name), std::move(why)});
+}
 
 void Checker::retract(int step) {
   Report& report = state_->report;

@@ -51,6 +51,8 @@ class Checker {
   /// Keeps the verdict from being `equal`.
   void inconclusive(std::string reason);
   void note(std::string text);
+  /// Lists something that was seen and not compared. The first reason counts.
+  void unchecked(std::string name, std::string why);
 
   /// Forgets all that was judged in `step`, the latest, so that it can be judged again.
   void retract(int step);

@@ -161,7 +161,7 @@ std::optional<Diagnosis> test_scaled(const Evidence& evidence) {
                                    *exact < 1 ? "of" : "times");
   std::vector<std::string> meanings;
   for (const Degree& degree : evidence.degrees) {
-    if (degree.count == count) meanings.push_back(degree.meaning);
+    if (degree.count == count && !degree.meaning.empty()) meanings.push_back(degree.meaning);
   }
   if (!meanings.empty()) {
     detail += fmt::format(", and {} is {}", count, fmt::join(meanings, " and "));

@@ -11,6 +11,7 @@
 namespace rankwise {
 
 /// A count that a wrong scale may turn out to be, such as {"the data-parallel degree", 4}.
+/// Without a meaning, it is only tried as a divisor.
 struct Degree {
   std::string meaning;
   int count = 1;

@@ -77,7 +77,24 @@ std::vector<int> holders_of(const ShardedTensor& tensor) {
   return {ranks.begin(), ranks.end()};
 }
 
-std::string describe_disagreement(const ReplicaErrors& found, const Diagnosis& diagnosis) {
+/// The ranks whose pieces are still `before`, though `reference` has left it in many elements.
+std::vector<int> stalled_ranks(const ShardedTensor& candidate, const TensorView& reference,
+                               const TensorView& before) {
+  constexpr int64_t kNoChance = 16;
+  Tolerance tolerance = Tolerance::rounding(candidate.dtype, DType::Float64);
+  tolerance.rtol *= 1.25;
+  std::set<int> ranks;
+  for (const Piece& piece : candidate.pieces) {
+    const TensorView old = before.box(piece.origin, piece.values.shape);
+    if (compare(piece.values, old).outside == 0 &&
+        compare(old, reference.box(piece.origin, old.shape), tolerance).outside >= kNoChance)
+      ranks.insert(piece.rank);
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
+std::string describe_disagreement(Kind kind, const ReplicaErrors& found,
+                                  const Diagnosis& diagnosis) {
   if (diagnosis.cause == Cause::Nonfinite) return diagnosis.detail;
   const std::vector<int> ranks =
       diagnosis.cause == Cause::Unreduced
@@ -86,9 +103,12 @@ std::string describe_disagreement(const ReplicaErrors& found, const Diagnosis& d
   const std::string holders = found.pair[0] == found.pair[1]
                                   ? fmt::format("its copies on rank {}", found.pair[0])
                                   : list_ranks(ranks);
-  return fmt::format(
-      "differs between {}, {}", holders,
-      diagnosis.detail.empty() ? "which should hold the same values" : diagnosis.detail);
+  if (!diagnosis.detail.empty())
+    return fmt::format("differs between {}, {}", holders, diagnosis.detail);
+  // Ranks may each have a slice of a pass that could not be told as such.
+  if (kind == Kind::Activation || kind == Kind::Input)
+    return fmt::format("differs from the reference, and between {}", holders);
+  return fmt::format("differs between {}, which should hold the same values", holders);
 }
 
 double relative(double distance, double norm) { return distance == 0 ? 0 : distance / norm; }
@@ -111,7 +131,21 @@ Judgement judge(const Subject& subject, const ShardedTensor& candidate, const Te
   Judgement judgement{.measurement = {subject.step, subject.kind, subject.name, error, allowed,
                                       is_near && (found.pair.empty() || !rule.identical_replicas)},
                       .below_noise = rule.below_noise,
-                      .reference_is_finite = found.first.reference_nonfinite == 0};
+                      .reference_is_finite = found.first.reference_nonfinite == 0,
+                      .replicas_differ = !found.pair.empty()};
+  if (rule.must_move && rule.before && !has_gap && found.worst.outside > 0) {
+    if (std::vector<int> ranks = stalled_ranks(candidate, reference, *rule.before);
+        !ranks.empty()) {
+      const bool is_all = ranks == holders_of(candidate);
+      const std::string detail = "did not happen" + (is_all ? "" : " on " + list_ranks(ranks));
+      judgement.measurement.passed = false;
+      judgement.finding = {subject.step,      subject.kind, subject.name,
+                           std::move(ranks),  error,        allowed,
+                           Cause::NotUpdated, std::nullopt, detail};
+      judgement.error_map = map_error(candidate, ShardedTensor::of(reference));
+      return judgement;
+    }
+  }
   if (judgement.measurement.passed) return judgement;
 
   const ShardedTensor whole = ShardedTensor::of(reference);
@@ -124,7 +158,7 @@ Judgement judge(const Subject& subject, const ShardedTensor& candidate, const Te
     ranks = has_gap ? holders_of(candidate) : ranks_at_fault(tiling, found, rule.allowed);
   } else {
     diagnosis = diagnose_replicas(candidate, whole, options);
-    diagnosis.detail = describe_disagreement(found, diagnosis);
+    diagnosis.detail = describe_disagreement(subject.kind, found, diagnosis);
     ranks.assign(found.disagreeing.begin(), found.disagreeing.end());
   }
   judgement.finding = {subject.step, subject.kind,    subject.name,     std::move(ranks), error,
@@ -137,6 +171,21 @@ Judgement judge(const Subject& subject, const ShardedTensor& candidate, const Te
   }
   judgement.error_map = map_error(shown, whole);
   return judgement;
+}
+
+void allow_for_inexact_gradient(Rule& rule, const ShardedTensor& before, double moved,
+                                bool is_all_rounding) {
+  // Adam makes a whole step, in any direction, of a gradient that is nothing but rounding.
+  constexpr double kAnyStep = 8;
+  const Tiling first(before);
+  long double spread = 0;
+  for (const Piece& piece : before.pieces)
+    spread +=
+        compare(piece.values, first.read(piece.origin, piece.values.shape)).difference_squares;
+  rule.allowed += static_cast<double>(std::sqrt(spread)) +
+                  moved * (is_all_rounding ? kAnyStep : inexact_update(before.dtype));
+  rule.identical_replicas = false;
+  rule.must_move = rule.must_move && !is_all_rounding;
 }
 
 Judgement failure(const Subject& subject, Cause cause, std::string detail, std::vector<int> ranks) {

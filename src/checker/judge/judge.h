@@ -21,14 +21,22 @@ struct Subject {
 struct Rule {
   /// The L2 distance from the reference, absolute.
   double allowed = 0;
-  /// The tensor is mostly rounding, so it says nothing about the sensitivity.
+  /// The tensor is negligible, so it says nothing about the sensitivity.
   bool below_noise = false;
   /// If not, each replica need only be as near to the reference as any tensor.
   bool identical_replicas = true;
   /// The value before the optimizer's step, for an update.
   std::optional<TensorView> before;
+  /// Whether no rank's part may stay at `before` where the reference's leaves it. In 16 bits a
+  /// whole update lies within the rounding, but it still tips some elements.
+  bool must_move = false;
   std::vector<Degree> degrees;
 };
+
+/// For a step that ranks took on gradients which differ by rounding from the one that the reference
+/// took it on, and that `moved` it that far. `before` is what the ranks had then.
+void allow_for_inexact_gradient(Rule& rule, const ShardedTensor& before, double moved,
+                                bool is_all_rounding);
 
 struct Judgement {
   Measurement measurement;
@@ -37,6 +45,7 @@ struct Judgement {
   std::optional<ErrorMap> error_map;
   bool below_noise = false;
   bool reference_is_finite = true;
+  bool replicas_differ = false;
 
   bool passed() const { return !finding; }
 };

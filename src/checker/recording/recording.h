@@ -7,12 +7,14 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/weights/safetensors.h"
 #include "rankwise/placement.h"
+#include "rankwise/report.h"
 
 // A recording is a folder with one folder for each rank, which holds numbered safetensors files and
 // manifest.jsonl. A line is added to the manifest only once the file that it names is whole, so a
@@ -26,7 +28,7 @@ bool is_recording(const std::filesystem::path& path);
 
 namespace rankwise::recording {
 
-inline constexpr int kRecordingVersion = 1;
+inline constexpr int kRecordingVersion = 2;
 
 /// What a recorded tensor was to the run.
 enum class Role {
@@ -44,6 +46,8 @@ enum class Role {
   Gradient,
   /// The optimizer's, at the end of its step, or in step 0 at the start.
   State,
+  /// A buffer, or a weight of a model that is not trained: at the start, and when it has changed.
+  Buffer,
 };
 
 std::string_view name_of(Role role);
@@ -90,9 +94,15 @@ struct Entry {
   double power = 1;
   /// Of a loss.
   std::vector<Kink> kinks;
+  /// Of a gradient: the norm of this rank's own terms of it, before any reduction.
+  double terms = 0;
+  /// Of a buffer.
+  bool is_weight = false;
 
   int64_t file = 0;
   std::string key;
+  /// Version 1 has none.
+  std::string checksum;
 };
 
 /// Why a rank stopped recording.
@@ -105,8 +115,10 @@ class RecordingWriter {
   RecordingWriter(const std::filesystem::path& folder, int rank, int world, bool filtered);
   ~RecordingWriter();
 
-  /// `line` has the fields that docs/checking.md lists. Copies or writes `values` at once.
+  /// `line` has the fields that docs/recordings.md lists. Copies or writes `values` at once.
   void add(nlohmann::json line, const TensorView& values);
+  /// Adds a line that describes no tensor.
+  void remark(const nlohmann::json& line);
   /// Makes all that was added readable.
   void flush();
   void finish_step(int step);
@@ -131,9 +143,16 @@ class Recording {
   /// The worst among the ranks, and what it was in words.
   Ending ending() const { return ending_; }
   const std::string& reason() const { return reason_; }
+  /// Whether the program asked for deterministic kernels.
+  bool is_deterministic() const { return is_deterministic_; }
+  /// Whether it took more steps than were recorded.
+  bool went_on() const { return went_on_; }
+  /// What it had and could not record.
+  const std::vector<Unchecked>& unchecked() const { return unchecked_; }
   /// Rank by rank, each in execution order.
   const std::vector<Entry>& entries() const { return entries_; }
 
+  /// Throws if they are not those that were written.
   TensorView values(const Entry& entry) const;
 
  private:
@@ -150,7 +169,11 @@ class Recording {
   Ending ending_ = Ending::Limit;
   std::string reason_;
   std::vector<Entry> entries_;
+  bool is_deterministic_ = false;
+  bool went_on_ = false;
+  std::vector<Unchecked> unchecked_;
   mutable std::deque<OpenFile> recent_;
+  mutable std::set<std::tuple<int, int64_t, std::string>> verified_;
 };
 
 }  // namespace rankwise::recording

@@ -15,9 +15,9 @@ inline constexpr std::string_view kManifest = "manifest.jsonl";
 inline constexpr int kMostRanks = 1 << 16;
 
 // In the order of the enumerators.
-inline constexpr std::array<std::string_view, 9> kRoles{"weight",    "input",    "activation",
-                                                        "named",     "loss",     "unclipped",
-                                                        "grad_norm", "gradient", "state"};
+inline constexpr std::array<std::string_view, 10> kRoles{
+    "weight",    "input",     "activation", "named", "loss",
+    "unclipped", "grad_norm", "gradient",   "state", "buffer"};
 inline constexpr std::array<std::string_view, 4> kEndings{"died", "failed", "finished", "limit"};
 
 inline std::filesystem::path rank_folder(const std::filesystem::path& folder, int rank) {

@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "common/files/json_file.h"
 #include "common/files/limits.h"
+#include "common/numeric/digest.h"
 
 namespace rankwise::recording {
 namespace {
@@ -70,8 +71,11 @@ Entry parse_entry(const Json& line, int rank, const std::string& where) {
               .call = line.value("call", 0),
               .random = line.value("random", false),
               .power = line.value("power", 1.0),
+              .terms = line.value("terms", 0.0),
+              .is_weight = line.value("is_weight", false),
               .file = line.at("file").get<int64_t>(),
-              .key = line.at("key").get<std::string>()};
+              .key = line.at("key").get<std::string>(),
+              .checksum = line.value("checksum", "")};
   require_sane_shape(entry.shape, where);
   if (line.contains("shard")) entry.shard = parse_shard(line["shard"], entry.shape, where);
   if (line.contains("optimizer")) entry.optimizer = parse_optimizer(line["optimizer"]);
@@ -138,6 +142,13 @@ void Recording::read_rank(int rank) {
       } else if (line.contains("ended")) {
         ending = parse_word<Ending>(line["ended"], kEndings, where);
         reason = line.value("reason", "");
+      } else if (line.contains("unchecked")) {
+        unchecked_.push_back(
+            {line["unchecked"].get<std::string>(), line.at("why").get<std::string>()});
+      } else if (line.contains("went_on")) {
+        went_on_ = line["went_on"].get<bool>();
+      } else if (line.contains("deterministic")) {
+        is_deterministic_ = line["deterministic"].get<bool>();
       } else {
         entries_.push_back(parse_entry(line, rank, where));
       }
@@ -168,6 +179,13 @@ TensorView Recording::values(const Entry& entry) const {
          printable(path.string()), printable(entry.name));
   }
   TensorView view = found->second;
+  if (!entry.checksum.empty() && !verified_.contains({entry.rank, entry.file, entry.key})) {
+    if (digest_of(view) != entry.checksum) {
+      fail("{} is damaged: \"{}\" in it does not match its checksum. Copy or record the run again",
+           printable(path.string()), printable(entry.name));
+    }
+    verified_.emplace(entry.rank, entry.file, entry.key);
+  }
   // A large tensor has a file to itself, which nothing is gained by keeping.
   if (opened.tensors.size() > 1) {
     recent_.push_front({path, std::move(opened)});

@@ -10,6 +10,7 @@
 #include "common/base/fail.h"
 #include "common/base/text.h"
 #include "common/numeric/convert.h"
+#include "common/numeric/digest.h"
 
 namespace rankwise::recording {
 namespace {
@@ -142,12 +143,17 @@ void RecordingWriter::add(nlohmann::json line, const TensorView& values) {
   line["key"] = key;
   line["dtype"] = safetensors_name(values.dtype);
   line["shape"] = values.shape;
+  line["checksum"] = digest_of(values);
   state.lines += line_of(line);
   state.entries.push_back({key, values.dtype, values.shape});
   state.bytes += bytes;
   const bool fills_file = state.bytes > kFileBytes;
   state.tensors.push_back(fills_file ? values : copy_of(values));
   if (fills_file) flush();
+}
+
+void RecordingWriter::remark(const nlohmann::json& line) {
+  if (state_->manifest) state_->manifest->append(line_of(line));
 }
 
 void RecordingWriter::flush() {

@@ -59,10 +59,12 @@ std::string headline(const Report& report, const Palette& palette) {
   const auto bluntest = std::ranges::max(report.steps, {}, &StepSensitivity::sensitivity);
   const int first = report.steps.front().step;
   const int last = report.steps.back().step;
-  const std::string scope = first == 1      ? counted(std::ssize(report.steps), "step")
-                            : first == last ? fmt::format("step {}", first)
-                                            : fmt::format("steps {} to {}", first, last);
-  line += fmt::format(" in {}, sensitivity {:.1e}", scope, report.sensitivity);
+  const bool is_part = report.run_went_on && report.verdict != Verdict::Diverged;
+  const std::string scope = first == 1 && !is_part ? counted(std::ssize(report.steps), "step")
+                            : first == last        ? fmt::format("step {}", first)
+                                                   : fmt::format("steps {} to {}", first, last);
+  line += fmt::format(" in {}{}, sensitivity {:.1e}", scope,
+                      is_part ? " of a run that went on" : "", report.sensitivity);
   if (bluntest.sensitivity > 4 * report.sensitivity) {
     line += fmt::format(" ({:.1e} in step {})", bluntest.sensitivity, bluntest.step);
   }

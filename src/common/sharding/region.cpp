@@ -52,6 +52,26 @@ std::optional<Region> overlap(const Region& a, const Region& b) {
   return shared;
 }
 
+std::vector<Region> regions_of(const Shape& shape, int64_t begin, int64_t end) {
+  if (shape.empty()) return std::vector<Region>(begin < end ? 1 : 0);
+  std::vector<Region> regions;
+  while (begin < end) {
+    // As many whole slices as fit, along the outermost dimension at whose edge `begin` lies.
+    Region& region = regions.emplace_back(Region::whole(shape));
+    int64_t slice = element_count(shape);
+    for (size_t dim = 0;; ++dim) {
+      slice /= shape[dim];
+      region.origin[dim] = begin / slice % shape[dim];
+      region.shape[dim] = 1;
+      if (begin % slice != 0 || end - begin < slice) continue;
+      region.shape[dim] = std::min((end - begin) / slice, shape[dim] - region.origin[dim]);
+      begin += region.shape[dim] * slice;
+      break;
+    }
+  }
+  return regions;
+}
+
 std::vector<Region> carve(std::vector<Region>& regions, const Region& cut) {
   std::vector<Region> taken;
   std::vector<Region> left;

@@ -29,6 +29,9 @@ Shape common_extent(Shape a, const Shape& b);
 /// What the two share, unless that is nothing.
 std::optional<Region> overlap(const Region& a, const Region& b);
 
+/// The elements from `begin` up to `end`, in row-major order, as regions in that order.
+std::vector<Region> regions_of(const Shape& shape, int64_t begin, int64_t end);
+
 /// Removes `cut` from `regions`, which are disjoint and stay so. Returns the parts that it took.
 std::vector<Region> carve(std::vector<Region>& regions, const Region& cut);
 

@@ -44,6 +44,8 @@ struct Contents {
   std::map<std::string, Stored> entries;
   /// What was passed over or assumed in reading it.
   std::vector<std::string> notes;
+  /// Files beside those that were read, which may hold state too.
+  std::vector<std::string> unread;
   /// The format cannot store one tensor under two names, so its writers leave one out.
   bool drops_ties = false;
 };

@@ -184,6 +184,10 @@ std::optional<Contents> read_hf_folder(const fs::path& folder) {
   const Names stray = those(files, [&](const std::string& name) {
     return (is_safetensors(name) || is_torch_model(name)) && !used.contains(name);
   });
+  contents.unread = those(files, [&](const std::string& name) {
+    const bool holds_state = is_weights(name) || name.ends_with(".bin") || name.ends_with(".pkl");
+    return holds_state && !name.ends_with(kIndex) && !used.contains(name);
+  });
   if (!stray.empty()) {
     contents.notes.push_back(fmt::format("{}: followed {}, and did not read {}",
                                          printable(folder.string()), listed(chosen),

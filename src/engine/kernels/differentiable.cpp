@@ -43,6 +43,16 @@ class ClosureNode final : public torch::autograd::Node {
   std::vector<std::pair<c10::VariableVersion, int64_t>> versions_;
 };
 
+/// Older releases of torch hold their nodes in shared pointers.
+template <typename Node>
+auto make_node(const Tensors& inputs, Backward backward) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(inputs, std::move(backward));
+  } else {
+    return std::make_shared<Node>(inputs, std::move(backward));
+  }
+}
+
 }  // namespace
 
 Tensors differentiable(const Tensors& inputs, const std::function<Differentiated()>& forward) {
@@ -55,8 +65,8 @@ Tensors differentiable(const Tensors& inputs, const std::function<Differentiated
   // output.
   for (at::Tensor& output : result.outputs) output = output.variable_data();
   if (tracked) {
-    torch::autograd::set_history(
-        result.outputs, c10::make_intrusive<ClosureNode>(inputs, std::move(result.backward)));
+    torch::autograd::set_history(result.outputs,
+                                 make_node<ClosureNode>(inputs, std::move(result.backward)));
   }
   return std::move(result.outputs);
 }

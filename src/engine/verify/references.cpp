@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "checker/judge/gradient_noise.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
 #include "common/sharding/shares.h"
@@ -136,6 +137,10 @@ Expectations References::run(const Batch& batch) {
   }
   pool_noise(expected.forward);
   pool_noise(expected.backward);
+  std::vector<GradientNoise> gradients;
+  for (Expectation& gradient : std::span(expected.backward).subspan(1))
+    gradients.push_back({&gradient.noise, gradient.reference.numel()});
+  rankwise::pool_noise(gradients, dtype_of(reference().options.dtype));
   return expected;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "checker/judge/gradient_noise.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
 #include "common/numeric/compare.h"
@@ -87,7 +88,7 @@ Allowances::Allowances(const Run& reference, const Run* twin, const RecordingDif
       degrees_(std::move(degrees)),
       precision_(precision_of(reference)) {}
 
-void Allowances::begin_step(int step) {
+void Allowances::begin_step(int step, const std::map<std::string, double>& terms) {
   step_ = step;
   drift_ = std::exchange(next_drift_, {});
   gradients_.clear();
@@ -95,6 +96,24 @@ void Allowances::begin_step(int step) {
     for (const Entry* entry : reference_.all(role, step)) {
       gradients_[{role, entry->name}] = {noise(*entry), element_count(entry->shape)};
     }
+    std::map<std::string, double> borrowed;
+    for (const Entry* entry : reference_.all(role, step)) {
+      // A sum whose terms cancel has the noise of its terms, which its own size does not show.
+      const auto& [own, elements] = gradients_.at({role, entry->name});
+      if (own.distance > 0 && (elements <= kTiny || twin_ == nullptr))
+        borrowed[entry->name] = neighbours_noise(*entry) * std::sqrt(elements) / (twin_ ? 1 : 8);
+    }
+    std::vector<GradientNoise> pooled;
+    for (auto& [key, gradient] : gradients_) {
+      if (key.first != role) continue;
+      gradient.noise.distance = std::max(gradient.noise.distance, borrowed[key.second]);
+      pooled.push_back({&gradient.noise, gradient.elements,
+                        terms.contains(key.second) ? terms.at(key.second) : 0});
+    }
+    pool_noise(pooled, precision_);
+    // Without a twin, a gradient that is zero on paper cannot be told from a small one.
+    for (const GradientNoise& gradient : pooled)
+      gradient.noise->is_negligible |= twin_ == nullptr && gradient.noise->dominates();
   }
 }
 
@@ -112,7 +131,7 @@ Noise Allowances::noise(const Entry& entry) const {
 }
 
 Rule Allowances::rule(const Noise& noise, int64_t elements, double least) const {
-  Rule rule{.below_noise = noise.dominates(), .degrees = degrees_};
+  Rule rule{.below_noise = noise.is_negligible, .degrees = degrees_};
   if (options_.rtol || options_.atol) {
     rule.allowed = options_.rtol.value_or(0) * noise.norm +
                    options_.atol.value_or(0) * std::sqrt(static_cast<double>(elements));
@@ -147,12 +166,7 @@ double Allowances::neighbours_noise(const Entry& entry) const {
 }
 
 Rule Allowances::gradient_rule(const Entry& entry) const {
-  auto [noise, elements] = gradients_.at({entry.role, entry.name});
-  // A sum whose terms cancel has the noise of its terms, which a bound from its own size misses.
-  if (noise.distance > 0 && (elements <= kTiny || twin_ == nullptr)) {
-    const double borrowed = neighbours_noise(entry) * std::sqrt(elements);
-    noise.distance = std::max(noise.distance, twin_ ? borrowed : borrowed / 8);
-  }
+  const auto& [noise, elements] = gradients_.at({entry.role, entry.name});
   const bool is_clipped = entry.role == Role::Gradient;
   return rule(noise, elements, is_clipped ? norm_noise() : 0);
 }
@@ -176,7 +190,7 @@ double Allowances::norm_noise() const {
 void Allowances::note_drift(const Entry& entry, double distance) {
   const Entry* gradient = reference_.find(Role::Gradient, entry.step, 0, entry.name);
   // What a gradient of pure rounding moves has no effect on the loss.
-  if (gradient == nullptr || gradient_rule(*gradient).below_noise || !std::isfinite(distance)) {
+  if (gradient == nullptr || is_noise(*gradient) || !std::isfinite(distance)) {
     return;
   }
   const Noise own = noise(entry);

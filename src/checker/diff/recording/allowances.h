@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "checker/diff/recording/run.h"
@@ -27,7 +28,11 @@ class Allowances {
   DType precision() const { return precision_; }
   const std::vector<Degree>& degrees() const { return degrees_; }
 
-  void begin_step(int step);
+  /// Whether the noise was neither measured nor given.
+  bool is_only_a_bound() const { return twin_ == nullptr && !options_.rtol && !options_.atol; }
+
+  /// `terms` has, by the reference's names, the greatest norm of a rank's own term of a gradient.
+  void begin_step(int step, const std::map<std::string, double>& terms);
 
   Noise noise(const TensorView& values, const std::optional<TensorView>& in_twin) const;
   /// Of the tensor that `entry` of the reference describes.
@@ -36,6 +41,10 @@ class Allowances {
   Rule rule(const Noise& noise, int64_t elements, double least = 0) const;
   /// For one of the reference's gradients.
   Rule gradient_rule(const Entry& entry) const;
+  /// Whether there is little in that gradient but rounding.
+  bool is_noise(const Entry& entry) const {
+    return gradients_.at({entry.role, entry.name}).noise.dominates();
+  }
   /// The relative noise of a norm over all gradients, and so of what is clipped by it.
   double norm_noise() const;
 
@@ -45,6 +54,9 @@ class Allowances {
   /// How far apart this step has left the weights, relative, if that is both far and beyond what
   /// rounding does to the twin. Allowing for such a drift would hide whatever caused it.
   std::optional<double> runaway_drift() const;
+
+  /// The weights whose replicas have been stepped on gradients that differ by rounding.
+  std::set<std::string> inexact;
 
  private:
   struct Gradient {

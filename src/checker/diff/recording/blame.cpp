@@ -137,9 +137,45 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
       root.name, root.error);
 }
 
+/// Recordings cannot be run again to sample more noise, so a near miss of a blunt check is no
+/// proof.
+std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated) {
+  constexpr double kBlunt = 1e-2;
+  constexpr double kClearExcess = 4;
+  /// Some times the rounding of TF32, which a run in fp32 does not show that it uses.
+  constexpr double kTf32 = 16.0 / 2048;
+  const Finding& root = *root_of(judgements);
+  const auto all = [&](const auto& holds) {
+    return std::ranges::all_of(judgements, [&](const Judgement& judgement) {
+      const auto& finding = judgement.finding;
+      return !finding || (finding->kind != Kind::Input && finding->kind != Kind::Tensor &&
+                          holds(*finding, judgement));
+    });
+  };
+  if (all([](const Finding& finding, const Judgement&) {
+        return finding.cause == Cause::Unknown && finding.allowed > kBlunt &&
+               finding.error < kClearExcess * finding.allowed;
+      })) {
+    return fmt::format(
+        "{} is off by {:.2g}, where {:.2g} is allowed, which is too near the rounding noise to be "
+        "sure of. rankwise check widens the run, and can tell",
+        root.name, root.error, root.allowed);
+  }
+  if (is_uncalibrated && all([](const Finding& finding, const Judgement& judgement) {
+        return finding.cause == Cause::Unknown && (finding.error < kTf32 || judgement.below_noise);
+      })) {
+    return fmt::format(
+        "{} is off by {:.2g}, as it would be by TF32 or a narrow kernel. Measure the noise with "
+        "--calibrate",
+        root.name, root.error);
+  }
+  return "";
+}
+
 }  // namespace
 
-StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strangers) {
+StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strangers,
+                         bool is_uncalibrated) {
   const Finding* first_gradient = root_of(gradients);
   const bool loss_differs = forward.loss && !forward.loss->passed();
   std::optional<size_t> fault = first_fault(forward.outputs, loss_differs);
@@ -172,6 +208,8 @@ StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strange
   if (root_of(outcome.judgements) != nullptr) {
     outcome.doubt =
         doubt_about(forward, outcome.judgements, fault, begins_in_forward, has_strangers);
+    if (outcome.doubt.empty())
+      outcome.doubt = doubt_about_noise(outcome.judgements, is_uncalibrated);
   } else if (forward.twin_drew_others) {
     outcome.doubt = fmt::format(
         "the calibration run drew other random numbers than the reference: {}", kNoDropout);

@@ -16,6 +16,7 @@ struct StepOutcome {
 };
 
 /// Decides which of a step's differences are faults, and where they begin.
-StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strangers);
+StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strangers,
+                         bool is_uncalibrated);
 
 }  // namespace rankwise::recording

@@ -18,7 +18,9 @@ std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& we
                                         const Entry& entry) {
   const Subject subject{entry.step, Kind::Gradient, entry.name};
   const TensorView reference = pairing.reference.values(entry);
-  const Rule rule = pairing.allowances.gradient_rule(entry);
+  Rule rule = pairing.allowances.gradient_rule(entry);
+  rule.identical_replicas = pairing.candidate.is_deterministic();
+  if (reference.numel() == 0) return std::nullopt;
   const auto not_checked = [&](std::string_view reason) {
     if (entry.role == Role::Gradient) {
       pairing.checker.inconclusive(fmt::format("some gradients were not checked, as {}", reason));
@@ -39,6 +41,8 @@ std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& we
       held.entries.empty() && reference.numel() > 0
           ? failure(subject, Cause::Missing, "is in the reference, but on no rank")
           : judge(subject, held.tensor, reference, rule);
+  if (judgement.passed() && judgement.replicas_differ)
+    pairing.allowances.inexact.insert(entry.name);
   if (judgement.passed()) return judgement;
   if (pairing.has_strangers && entry.optimizer &&
       std::ranges::none_of(held.entries, [](const Entry* e) { return e->optimizer.has_value(); })) {
@@ -69,7 +73,8 @@ Judgements judge_role(const Pairing& pairing, Role role, int step) {
       continue;
     }
     if (is_idle(pairing, *weight.mapped(), step)) {
-      pairing.checker.note("gradients were not compared in steps where no optimizer uses them");
+      pairing.checker.unchecked("the gradient of " + pairing.reference.bare(first->name),
+                                "no optimizer took it in some steps");
       continue;
     }
     const Entry& entry = *pairing.reference.find(role, step, 0, first->name);

@@ -126,11 +126,16 @@ Start judge_start(const Run& reference, const Run& candidate, const Alignment& a
   Start start{.has_strangers = !unknown.empty()};
   std::vector<std::string> unplaced;
   for (const Weight& weight : alignment.weights) {
-    if (ignores(rules, reference, weight.name())) continue;
+    if (element_count(weight.reference->shape) == 0) continue;
+    if (ignores(rules, reference, weight.name())) {
+      checker.unchecked(reference.bare(weight.name()), "left out by --ignore");
+      continue;
+    }
     auto judgement =
         judge_weight(reference, candidate, weight, !unknown.empty() || candidate.filtered());
     if (!judgement) {
       unplaced.push_back(weight.name());
+      checker.unchecked(reference.bare(weight.name()), "it could not be placed in the candidate");
       start.has_strangers |= !weight.strays.empty();
       continue;
     }

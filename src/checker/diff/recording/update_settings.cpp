@@ -32,8 +32,6 @@ std::string_view algorithm_of(const OptimizerSettings& settings) {
 }  // namespace
 
 std::string differences(const OptimizerSettings* ours, const OptimizerSettings* theirs) {
-  // A setting may have been held in fp32, and scheduled there.
-  constexpr double kLeeway = 1e-5;
   if (ours == nullptr || theirs == nullptr) {
     return ours == theirs
                ? ""
@@ -45,13 +43,13 @@ std::string differences(const OptimizerSettings* ours, const OptimizerSettings* 
   if (ours->algorithm != theirs->algorithm && algorithm_of(*ours) != algorithm_of(*theirs)) {
     return difference("the optimizer", ours->algorithm, theirs->algorithm);
   }
-  const auto digits = [](double value) { return fmt::format("{:.7g}", value); };
+  const auto digits = [](double value) { return fmt::format("{:.9g}", value); };
   std::string text;
   for (const char* key : kSettings) {
     const auto a = ours->numbers.find(key);
     const auto b = theirs->numbers.find(key);
     if (a != ours->numbers.end() && b != theirs->numbers.end() &&
-        std::abs(a->second - b->second) > kLeeway * std::abs(b->second)) {
+        !is_same_setting(a->second, b->second)) {
       text += difference(a->first == "step" ? "the count of steps taken" : key, digits(a->second),
                          digits(b->second));
     }
@@ -80,7 +78,10 @@ std::optional<Judgement> judge_settings(const Pairing& pairing, const Subject& s
   }
   if (!ranks.empty()) {
     std::ranges::sort(ranks);
-    return failure(subject, Cause::Unknown, "was made with other settings" + detail, ranks);
+    Judgement judgement =
+        failure(subject, Cause::Unknown, "was made with other settings" + detail, ranks);
+    judgement.finding->mistake = "setting";
+    return judgement;
   }
 
   const bool is_left_out =

@@ -83,6 +83,16 @@ class ValuesJudge {
       if (theirs_.settings != nullptr) {
         const TensorView* before = rule.before ? &*rule.before : nullptr;
         rule.allowed = result.slack + replay_allowance(result.values, before, after->second.dtype);
+        const double moved =
+            before == nullptr ? norm_of(result.values) : compare(*before, result.values).distance();
+        if (update.settings != nullptr && std::isfinite(moved))
+          rule.allowed += moved * settings_rounding(update.settings->numbers);
+        rule.must_move = slot.empty() && &update == &ours_ && moves(theirs_) && !is_noise();
+        if (&update == &ours_ && pairing_.allowances.inexact.contains(entry_.name)) {
+          const ShardedTensor none{.dtype = after->second.dtype};
+          allow_for_inexact_gradient(rule, before == nullptr ? none : update.before.at(slot), moved,
+                                     is_noise());
+        }
       }
       expected[slot] = {result.values, std::move(rule)};
     }
@@ -100,7 +110,9 @@ class ValuesJudge {
   /// A replay starts from the state that its run has, so it passes a run that has dropped it.
   UpdateOutcome with_state(Judgements own, const Slots<Expected>& plain) const {
     if (auto& finding = own.front().finding) {
-      finding->detail += differences(ours_.settings, theirs_.settings);
+      const std::string settings = differences(ours_.settings, theirs_.settings);
+      finding->detail += settings;
+      if (!settings.empty() && ours_.settings && theirs_.settings) finding->mistake = "setting";
     }
     const bool are_alike = ours_.settings && theirs_.settings && is_replayable(*ours_.settings) &&
                            differences(ours_.settings, theirs_.settings).empty();
@@ -147,19 +159,21 @@ class ValuesJudge {
     const double change = compare(before, reference).distance();
     const double rounding = replay_allowance(reference, &before, entry_.dtype);
     const double noise = allowances.noise(entry_).distance;
-    const Entry* gradient = pairing_.reference.find(Role::Gradient, entry_.step, 0, entry_.name);
     // A weight without a gradient may be a running mean of one that rounding alone moves.
-    const bool is_noise = gradient ? allowances.gradient_rule(*gradient).below_noise
-                                   : pairing_.twin && 4 * (noise - rounding) > change;
-    if (!is_noise && stands_still()) {
+    const bool is_noise =
+        gradient() ? this->is_noise() : pairing_.twin && 4 * (noise - rounding) > change;
+    if (!is_noise && moves(theirs_) &&
+        compare(Tiling(ours_.after.at("")), Tiling(ours_.before.at(""))).outside == 0) {
       return {{failure(subject(), Cause::NotUpdated,
                        "did not happen, though the reference's weight moves")}};
     }
     const double allowed = is_noise ? kMultiple * (change + noise)
                                     : std::min(kMultiple * noise, change / 3) + rounding;
-    Judgement judgement =
-        judge(subject(), ours_.after.at(""), reference,
-              {.allowed = allowed, .before = before, .degrees = allowances.degrees()});
+    Judgement judgement = judge(subject(), ours_.after.at(""), reference,
+                                {.allowed = allowed,
+                                 .identical_replicas = !allowances.inexact.contains(entry_.name),
+                                 .before = before,
+                                 .degrees = allowances.degrees()});
     if (judgement.passed() || judgement.finding->cause != Cause::Unknown ||
         is_off_throughout(reference, std::max(kMultiple * noise, change / 3) + rounding)) {
       return {{std::move(judgement)}};
@@ -179,11 +193,17 @@ class ValuesJudge {
   }
 
   /// In bf16 a whole update may lie within the rounding, but it still tips some elements.
-  bool stands_still() const {
-    const auto moved = [](const Update& update) {
-      return compare(Tiling(update.after.at("")), Tiling(update.before.at(""))).outside;
-    };
-    return moved(ours_) == 0 && moved(theirs_) >= kBeyondDoubt;
+  static bool moves(const Update& update) {
+    return compare(Tiling(update.after.at("")), Tiling(update.before.at(""))).outside >=
+           kBeyondDoubt;
+  }
+
+  const Entry* gradient() const {
+    return pairing_.reference.find(Role::Gradient, entry_.step, 0, entry_.name);
+  }
+
+  bool is_noise() const {
+    return gradient() != nullptr && pairing_.allowances.is_noise(*gradient());
   }
 
   const Pairing& pairing_;

@@ -44,7 +44,7 @@ Judgements judge_updates(const Pairing& pairing, int step) {
   std::vector<std::string> doubts;
   for (const Weight& weight : pairing.weights) {
     const Entry* entry = pairing.reference.find(Role::Weight, step, 0, weight.name());
-    if (entry == nullptr) continue;
+    if (entry == nullptr || element_count(entry->shape) == 0) continue;
     UpdateOutcome outcome = judge_update(pairing, weight, *entry);
     std::ranges::move(outcome.judgements, std::back_inserter(judgements));
     if (!outcome.doubt.empty()) doubts.push_back(weight.name() + " " + outcome.doubt);

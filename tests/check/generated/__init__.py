@@ -1,0 +1,1 @@
+"""Seeded training programs and faults, for the two properties that a verdict must have."""

@@ -1,0 +1,1 @@
+"""Programs in each framework's own manner. They know nothing of Rankwise."""

@@ -18,7 +18,10 @@ def test_a_missing_name_is_reported_with_its_purpose_and_the_remedy(
         with pytest.raises(rankwise.Error) as raised, rankwise.trace(tmp_path):
             pass
     message = str(raised.value)
-    assert f"torch {torch.__version__} lacks what Rankwise uses to trace collectives" in message
+    assert (
+        f"torch {torch.__version__} lacks what Rankwise uses to see operators being called"
+        in message
+    )
     assert "_dispatch_keyset_full_after" in message
     assert "update Rankwise" in message
     assert dist.Work.wait is wait

@@ -161,10 +161,36 @@ def test_a_damaged_recording_is_refused(serial, tmp_path, old, new, message):
     assert message in result.stderr
 
 
-def test_version_1_stays_readable():
-    fixture = ROOT / "tests" / "fixtures" / "recording-v1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_stays_readable(version):
+    fixture = ROOT / "tests" / "fixtures" / f"recording-v{version}"
     report = json.loads(diff(fixture / "serial", fixture / "parallel", "--json").stdout)
     assert (report["findings"][0]["name"], report["findings"][0]["factor"]) == ("weight", 2)
+
+
+def test_zeroed_bytes_fail_their_checksum(serial, tmp_path):
+    for file in shutil.copytree(serial, tmp_path / "copy").rglob("*.safetensors"):
+        file.write_bytes(file.read_bytes()[:-8] + bytes(8))
+    result = diff(serial, tmp_path / "copy")
+    assert result.returncode == 2
+    assert "checksum" in result.stderr
+
+
+def test_a_recording_that_is_compared_with_itself_gets_a_warning(serial):
+    assert "compared with itself" in diff(serial, serial).stdout
+
+
+def test_a_wrapper_subclass_is_listed_rather_than_read(tmp_path):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    with rankwise.record(tmp_path):
+        model = nn.Linear(4, 4)
+        model.weight = nn.Parameter(TwoTensor(model.weight.data, model.weight.data.clone()))
+        model(torch.ones(2, 4)).sum().backward()
+    report = json.loads(diff(tmp_path, tmp_path, "--json").stdout)
+    assert {"name": "weight", "why": "the values of a TwoTensor cannot be read"} in report[
+        "unchecked"
+    ]
 
 
 def test_diff_holds_a_few_tensors_at_a_time(tmp_path):

@@ -11,6 +11,7 @@ import torch
 
 from rankwise._core import Error, globs
 from rankwise._program import hooks
+from rankwise._record import quantisers
 from rankwise._record.recorder import Recorder
 
 DEFAULT_STEPS = 3
@@ -69,6 +70,7 @@ def recording(
         stack.callback(setattr, Recorder, "current", Recorder.current)
         Recorder.current = recorder
         hooks.attach(recorder, stack)
+        quantisers.attach(stack, recorder.after_quantising)
         try:
             yield Recording(recorder)
         except BaseException as error:

@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +12,12 @@ from rankwise import _core, _torch
 from rankwise._host_memory import in_host_memory
 from rankwise._program.models import sharded_by_unsharded
 from rankwise._program.tensors import local_part
+
+
+def described(tensor: torch.Tensor) -> dict[str, Any] | None:
+    """The digest, dtype and shape of this rank's part."""
+    local = local_part(tensor)
+    return None if local is None else _core.store_put("", in_host_memory(local.values))
 
 
 class Buffers:
@@ -33,9 +40,9 @@ class Buffers:
         """Since the last call; at the first, all. Each with its name and whether it is a weight."""
         is_first = not self._digests
         for name, tensor, is_weight in self._all():
-            if (local := local_part(tensor)) is None:
+            if (description := described(tensor)) is None:
                 continue
-            digest = _core.store_put("", in_host_memory(local.values))["digest"]
+            digest = description["digest"]
             if not is_first and name not in self._digests:
                 self._list_as_unchecked(name, "it was first seen after the first step began")
             elif self._digests.get(name) != digest:
@@ -66,5 +73,5 @@ def _roots() -> list[nn.Module]:
         for other in gc.get_objects()
         if issubclass(type(other), nn.Module) and "_modules" in vars(other)
     ]
-    inner = {id(child) for module in modules for child in _torch.children_of(module)}
+    inner = {id(child) for module in modules for child in _torch.children_of(module).values()}
     return [module for module in modules if id(module) not in inner]

@@ -23,7 +23,8 @@ from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_
 from rankwise._program.tensors import local_part, tensors_in
 from rankwise._program.terms import Terms
 from rankwise._rank import rank_and_world
-from rankwise._record.buffers import Buffers
+from rankwise._record import quantisers
+from rankwise._record.buffers import Buffers, described
 from rankwise._record.draws import Draws
 from rankwise._record.models import Models
 
@@ -61,6 +62,8 @@ class Recorder(Observer):
         self._buffers: Buffers | None = None
         self._unchecked: dict[str, str] = {}
         self._initial_weights: set[str] = set()
+        self._before_gathering: dict[str, dict[str, Any] | None] = {}
+        self._gathered_late: set[str] = set()
         self._optimizers: list[Optimizer] = []
         self._stepping: list[Optimizer] = []
         self._thread = threading.get_ident()
@@ -91,6 +94,7 @@ class Recorder(Observer):
         self._is_updated = False
         self._has_work = False
         self._drew_unseen = False
+        self._kinks: set[tuple[int, int]] = set()
         self._first_use: dict[int, int] = {}
         self._unclipped: set[int] = set()
         self._with_gradient: set[int] = set()
@@ -109,20 +113,26 @@ class Recorder(Observer):
         if self._in_forward:
             return self._watch(call, module, a, k)
         if not self._stepping:
-            self._finish_if_updated()
+            self._finish_if_updated(is_before_forward=True)
         self._is_watching = torch.is_grad_enabled() and not (
-            in_shape_inference() or in_construction()
+            in_shape_inference() or in_construction() or self._step > self._last_step
         )
         if self._is_watching:
             self._before_forward(module, a, k)
         self._in_forward = True
         try:
             output = self._watch(call, module, a, k)
+            self._write_gathered_weights()
         finally:
             self._in_forward = False
+            self._end_if_complete(goes_on=True)
         if self._samples and self._has_work:
             self._samples.take(module)
         return output
+
+    def after_quantising(self) -> None:
+        if self._in_forward:
+            self._kinks.add(quantisers.KINK)
 
     def settle_start(self) -> None:
         self._samples = None
@@ -139,7 +149,7 @@ class Recorder(Observer):
                 graph = graph_behind(root)
                 self._first_use = graph.first_use | self._first_use
                 self._terms.watch(graph.leaves, self._models.shards())
-                kinks = sorted(graph.kinks)
+                kinks = sorted(graph.kinks | self._kinks)
                 self._write("loss", "loss", root, kinks=kinks, random=self._drew_unseen)
         self._writer.flush()
         trained = [p for p, _ in self._models.parameters() if p.requires_grad]
@@ -332,19 +342,38 @@ class Recorder(Observer):
         for name, tensor, is_weight in self._buffers.changed() if self._buffers else ():
             self._write("buffer", name, tensor, step=step, is_weight=is_weight)
 
-    def _finish_if_updated(self, goes_on: bool = True) -> None:
+    def _finish_if_updated(self, goes_on: bool = True, is_before_forward: bool = False) -> None:
         if not self.is_on or not self._is_updated:
             return
-        for parameter, names in self._models.parameters():
-            self._write("weight", names[0], parameter)
+        for parameter, (name, *_) in self._models.parameters():
+            if name in self._gathered_late and not is_before_forward:
+                self.list_as_unchecked(
+                    f"the update of {name} in step {self._step}",
+                    "the next forward pass would have gathered it, and none came",
+                )
+            elif self._write("weight", name, parameter) and is_before_forward:
+                self._before_gathering[name] = described(parameter)
         for optimizer in self._optimizers:
             self._write_state(optimizer, self._step)
         self._write_buffers(self._step)
         self._writer.finish_step(self._step)
-        if self._step == self._last_step:
+        self._begin_step()
+        if not is_before_forward:
+            self._end_if_complete(goes_on)
+
+    def _write_gathered_weights(self) -> None:
+        """A program may leave it to the next forward pass to gather the weights that it updated."""
+        earlier, self._before_gathering = self._before_gathering, {}
+        for parameter, (name, *_) in self._models.parameters() if earlier else ():
+            then, now = earlier.get(name), described(parameter)
+            if then and now and now != then and now["shape"] == then["shape"]:
+                self._write("weight", name, parameter, step=self._step - 1)
+                self._gathered_late.add(name)
+
+    def _end_if_complete(self, goes_on: bool) -> None:
+        if self.is_on and self._step > self._last_step:
             self._writer.remark(went_on=goes_on)
             self._end(Ending.LIMIT, "")
-        self._begin_step()
 
     def _end(self, ending: Ending, reason: str) -> None:
         self._writer.remark(deterministic=torch.are_deterministic_algorithms_enabled())

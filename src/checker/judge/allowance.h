@@ -23,6 +23,8 @@ struct Noise {
 
   /// Whether there is little in the tensor but rounding.
   bool dominates() const { return !(norm > 4 * distance); }
+  /// Whether it all but vanishes in wider types.
+  bool is_zero_on_paper() const { return norm <= 1e-3 * distance; }
 };
 
 /// Over the values that are finite.

@@ -53,8 +53,9 @@ void Checker::identical(const Subject& subject, const ShardedTensor& candidate,
 
 void Checker::within_noise(const Subject& subject, const ShardedTensor& candidate,
                            const TensorView& reference, const TensorView& calibration) {
-  within_noise(subject, candidate, reference,
-               measure_noise(reference, calibration, state_->options.precision));
+  Noise noise = measure_noise(reference, calibration, state_->options.precision);
+  noise.is_negligible = noise.is_zero_on_paper();
+  within_noise(subject, candidate, reference, noise);
 }
 
 void Checker::within_noise(const Subject& subject, const ShardedTensor& candidate,

@@ -7,7 +7,7 @@
 namespace rankwise {
 namespace {
 
-/// Of a gradient's own noise, or of a typical gradient of its size.
+/// Of a typical gradient of its size.
 constexpr double kNegligible = 1e-4;
 /// Terms that are unrelated lose less than this in their sum.
 constexpr double kCancellation = 4;
@@ -33,7 +33,7 @@ void pool_noise(std::span<const GradientNoise> gradients, DType precision, doubl
   for (const GradientNoise& gradient : gradients) {
     Noise& noise = *gradient.noise;
     const double typical = std::sqrt(squares / std::max(elements, 1.0) * gradient.elements);
-    const bool is_zero = noise.norm <= 10 * kNegligible * noise.distance;
+    const bool is_zero = noise.is_zero_on_paper();
     // What is left where terms cancel varies widely with their order.
     const double ulps = std::max(least_ulps, noise.dominates() && noise.distance > 0 ? 1.0 : 0.0);
     const double terms = gradient.norm_of_terms / least_ratio;

@@ -82,12 +82,18 @@ std::vector<int> stalled_ranks(const ShardedTensor& candidate, const TensorView&
                                const TensorView& before) {
   constexpr int64_t kNoChance = 16;
   Tolerance tolerance = Tolerance::rounding(candidate.dtype, DType::Float64);
+  // Many elements that are to move by over half an ulp, or one that is to move by two.
+  Tolerance clearly = tolerance;
   tolerance.rtol *= 1.25;
+  clearly.rtol *= 4;
+  clearly.atol *= 4;
   std::set<int> ranks;
   for (const Piece& piece : candidate.pieces) {
     const TensorView old = before.box(piece.origin, piece.values.shape);
+    const TensorView due = reference.box(piece.origin, old.shape);
     if (compare(piece.values, old).outside == 0 &&
-        compare(old, reference.box(piece.origin, old.shape), tolerance).outside >= kNoChance)
+        (compare(old, due, tolerance).outside >= kNoChance ||
+         compare(old, due, clearly).outside > 0))
       ranks.insert(piece.rank);
   }
   return {ranks.begin(), ranks.end()};

@@ -69,6 +69,9 @@ struct Kink {
   int64_t kept = 0;
 };
 
+/// The `width` of a quantiser, whose output jumps too.
+inline constexpr int64_t kQuantiser = -1;
+
 /// One line of a manifest that describes a tensor.
 struct Entry {
   Role role = Role::Named;

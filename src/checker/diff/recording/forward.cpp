@@ -88,6 +88,8 @@ class ForwardJudge {
     for (const Entry* entry : wanted(Role::Named)) judge_named(*entry);
     judge_loss();
     if (forward_.outputs.empty() && !kinks_.empty()) forward_.flips_in_backward = kBluntest;
+    if (std::ranges::count(kinks_, kQuantiser, &Kink::width) > 0)
+      forward_.flips_in_forward = forward_.flips_in_backward = kBluntest;
     return std::move(forward_);
   }
 

@@ -87,7 +87,8 @@ class ValuesJudge {
             before == nullptr ? norm_of(result.values) : compare(*before, result.values).distance();
         if (update.settings != nullptr && std::isfinite(moved))
           rule.allowed += moved * settings_rounding(update.settings->numbers);
-        rule.must_move = slot.empty() && &update == &ours_ && moves(theirs_) && !is_noise();
+        rule.must_move =
+            slot.empty() && &update == &ours_ && moved_elements(theirs_) > 0 && !is_noise();
         if (&update == &ours_ && pairing_.allowances.inexact.contains(entry_.name)) {
           const ShardedTensor none{.dtype = after->second.dtype};
           allow_for_inexact_gradient(rule, before == nullptr ? none : update.before.at(slot), moved,
@@ -162,7 +163,7 @@ class ValuesJudge {
     // A weight without a gradient may be a running mean of one that rounding alone moves.
     const bool is_noise =
         gradient() ? this->is_noise() : pairing_.twin && 4 * (noise - rounding) > change;
-    if (!is_noise && moves(theirs_) &&
+    if (!is_noise && moved_elements(theirs_) >= kBeyondDoubt &&
         compare(Tiling(ours_.after.at("")), Tiling(ours_.before.at(""))).outside == 0) {
       return {{failure(subject(), Cause::NotUpdated,
                        "did not happen, though the reference's weight moves")}};
@@ -193,9 +194,8 @@ class ValuesJudge {
   }
 
   /// In bf16 a whole update may lie within the rounding, but it still tips some elements.
-  static bool moves(const Update& update) {
-    return compare(Tiling(update.after.at("")), Tiling(update.before.at(""))).outside >=
-           kBeyondDoubt;
+  static int64_t moved_elements(const Update& update) {
+    return compare(Tiling(update.after.at("")), Tiling(update.before.at(""))).outside;
   }
 
   const Entry* gradient() const {

@@ -8,12 +8,16 @@ __all__ = [
     "Finding",
     "Recording",
     "Report",
+    "StateMap",
+    "adaptor",
     "record",
     "trace",
     "verify",
 ]
 
 if TYPE_CHECKING:
+    from rankwise._check.adaptors.registry import adaptor
+    from rankwise._check.state_map import StateMap
     from rankwise._core import Error
     from rankwise._core import __version__ as __version__
     from rankwise._record import Recording, record
@@ -22,6 +26,8 @@ if TYPE_CHECKING:
 else:
     # Imported on first use, so that the `rankwise` command starts fast, and without torch.
     _MODULE_OF = {
+        "adaptor": "_check.adaptors.registry",
+        "StateMap": "_check.state_map",
         "Error": "_core",
         "__version__": "_core",
         "Recording": "_record",

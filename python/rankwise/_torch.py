@@ -5,7 +5,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -166,6 +166,19 @@ def never_compiled(function: Callable[..., Any]) -> Any:
     return torch._disable_dynamo(call)  # type: ignore[attr-defined, unused-ignore]
 
 
+def unpatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a mode's `__torch_function__`, to which torch's C code passes the method of its name.
+
+    If the program has replaced that method, its replacement is running already.
+    """
+    if not isinstance(function, FunctionType) or str(function.__module__).startswith("torch."):
+        return function
+    if sys._getframe(2).f_code.co_name == "handle_torch_function":
+        return function
+    names = (name for name, method in vars(torch.Tensor).items() if method is function)
+    return getattr(torch._C.TensorBase, next(names, ""), function)
+
+
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in vars(module).get("_modules", {})
 
@@ -174,9 +187,10 @@ def is_fsdp(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
 
 
-def children_of(module: nn.Module) -> list[nn.Module | None]:
-    """Also of a module that is still being built."""
-    return list(vars(module).get("_modules", {}).values())
+def children_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Under each of their keys, and also of a module that is still being built."""
+    children = vars(module).get("_modules", {})
+    return {key: child for key, child in children.items() if child is not None}
 
 
 @_needed_to("see a GradScaler skip a step")

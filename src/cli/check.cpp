@@ -8,6 +8,7 @@
 #include <regex>
 
 #include "checker/check/command_runner.h"
+#include "checker/check/map_listing.h"
 #include "checker/report/html.h"
 #include "checker/report/render.h"
 #include "cli/commands.h"
@@ -89,9 +90,19 @@ int run_check(const CheckArguments& arguments) {
   options.progress = [palette = Palette(stderr)](const std::string& text) {
     fmt::print(stderr, "{}\n", palette.faint("rankwise: " + text));
   };
+  for (const std::string& file : arguments.adaptors)
+    options.adaptors.push_back(std::filesystem::absolute(file));
+  nlohmann::ordered_json map;
+  if (arguments.map) options.show_map = [&](const auto& found) { map = check::list_map(found); };
   const Report report = check_unless_interrupted(arguments, options);
-  fmt::print("{}",
-             arguments.json ? to_json(report).dump() + "\n" : to_text(report, Palette(stdout)));
+  if (arguments.json) {
+    auto fields = to_json(report);
+    if (arguments.map) fields["map"] = map;
+    fmt::print("{}\n", fields.dump());
+  } else {
+    fmt::print("{}{}", arguments.map ? check::listing_to_text(map) : "",
+               to_text(report, Palette(stdout)));
+  }
   if (!arguments.html.empty()) {
     write_file(arguments.html,
                to_html({{fmt::format("{}", fmt::join(arguments.command, " ")), report}}),

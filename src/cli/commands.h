@@ -14,6 +14,8 @@ struct CheckArguments {
   std::string steps = "3";
   std::string precision = "both";
   std::string keep;
+  std::vector<std::string> adaptors;
+  bool map = false;
   std::vector<std::string> accept;
   std::vector<std::string> ignore;
   std::vector<std::string> rename;

@@ -44,6 +44,11 @@ CLI::App* add_check(CLI::App& app, CheckArguments& a) {
       ->allow_extra_args(false);
   check->add_option("--keep", a.keep,
                     "Leave the runs' logs, tensors and output in this new folder");
+  check
+      ->add_option("--adaptor", a.adaptors, "A Python file that says where a framework keeps state")
+      ->check(CLI::ExistingFile)
+      ->allow_extra_args(false);
+  check->add_flag("--map", a.map, "Also print where each weight lies on the ranks");
   add_alignment_and_output(*check, a);
   check->footer("After the options: -- COMMAND..., any command that starts the ranks");
   return check;

@@ -16,6 +16,6 @@ HERE = Path(__file__).parent
 def test_suite(suite, tmp_path):
     more = ["for-colossalai"] if suite.stem.startswith("colossalai") else []
     variables = os.environ | packages.environment(*more)
-    variables["PYTHONPATH"] += f":{HERE}:{HERE.parent / 'check'}"
+    variables["PYTHONPATH"] += f":{HERE}:{HERE}/../check:{HERE}/../checker/diff"
     command = [sys.executable, "-m", "pytest", "--tb=short", "--basetemp=tests", suite]
     subprocess.run(command, env=variables, cwd=tmp_path, check=True)

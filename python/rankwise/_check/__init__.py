@@ -8,6 +8,7 @@ reference, the same four take the candidate's values from the `follower`.
 import atexit
 import contextlib
 import os
+import runpy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,9 @@ _until_exit = contextlib.ExitStack()
 def start(fields: dict[str, Any], environment: Mapping[str, str], directory: str) -> Run:
     """Hooks this process for good. It began with `environment`, in `directory`."""
     settings, stack = Settings(**fields), _until_exit
-    run = Run(settings, launch.Launch(environment, directory))
+    run = Run(settings, launch.Launch(environment, directory), stack)
+    for file in settings.adaptors:
+        runpy.run_path(file)
     if settings.widen or (settings.role == "calibration" and not settings.jitter):
         widening.attach(stack, run.note_dtype)
     if settings.float64:

@@ -57,7 +57,7 @@ class Piece:
     def overwrite(self, values: torch.Tensor | None) -> None:
         """Unseen by autograd, since a graph that has saved it may still be in use."""
         if values is not None and values.shape == self.shape:
-            self.values.data.copy_(self._cut_from(values))
+            self.values.data.copy_(self.cut_from(values))
 
     def as_it_lies(self) -> tuple[torch.Tensor, dict[str, Any]]:
         if self.begin is None:
@@ -69,10 +69,10 @@ class Piece:
         if self.begin is None:
             return self.values, self.fields
         whole = self.values.new_zeros(self.shape)
-        self._cut_from(whole).copy_(self.values)
+        self.cut_from(whole).copy_(self.values)
         return whole, {"span": [self.begin, self.begin + len(self.values)]}
 
-    def _cut_from(self, whole: torch.Tensor) -> torch.Tensor:
+    def cut_from(self, whole: torch.Tensor) -> torch.Tensor:
         if self.begin is None:
             return whole
         return whole.flatten()[self.begin : self.begin + len(self.values)]
@@ -85,6 +85,10 @@ class Held:
     tensor: torch.Tensor
     model: str
     placement: Placement | None = None
+    shard: dict[str, Any] = field(default_factory=dict)
+    """The fields that say where it lies in the model's, if an adaptor knows."""
+    clipping: float | None = None
+    """What the framework's own clipping has multiplied its gradient by."""
     aliases: list[str] = field(default_factory=list)
     is_fsdp: bool = False
 
@@ -100,6 +104,14 @@ class Held:
 
     def master(self) -> Piece | None:
         return self.placement and self.part_of(self.parameter)
+
+    def is_misplaced(self) -> bool:
+        """Whether what the optimizer is said to step in its place holds other values."""
+        values, master = self.values(), self.master()
+        if values is None or master is None:
+            return False
+        own = master.cut_from(values.in_its_shape()[0])
+        return not torch.allclose(own, master.values.to(own), 0, 0, equal_nan=True)
 
     def part_of(self, tensor: torch.Tensor | None) -> Piece | None:
         """Of a tensor that is laid out as `parameter` is."""

@@ -14,7 +14,7 @@ from rankwise._check.settings import Settings
 from rankwise._host_memory import from_host_memory, in_host_memory
 
 _VERSION = 1
-_OF_STATE = ("weight", "buffer", "master", "state", "sketch")
+_OF_STATE = ("weight", "buffer", "master", "misplaced", "state", "sketch")
 
 Stored = dict[str, Any]
 """A tensor's digest, dtype and shape."""

@@ -1,12 +1,11 @@
-"""Finds a program's models and optimizers, and names their parts alike in every run."""
+"""Finds a program's models and optimizers, and all the state that they hold."""
 
 import contextlib
 import gc
 import itertools
-import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +14,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from rankwise import _torch
-from rankwise._check.adaptors import ADAPTORS, by_values, fsdp1
+from rankwise._check.adaptors import by_values
+from rankwise._check.adaptors.clipping import Clipping
+from rankwise._check.adaptors.registry import Adaptors
 from rankwise._check.held import Held, Placement
+from rankwise._check.names import inside, modules_of, state_of, unwrapped
+from rankwise._check.state_map import FilledMap
 from rankwise._intercept import intercept
 from rankwise._program.models import outermost, sharded_by_unsharded
 from rankwise._program.optimizers import parameters_of
 from rankwise._rank import rank_and_world
-
-_WRAPPED = "module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Part:
 
 
 class Models:
-    def __init__(self) -> None:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self.adaptors, self.clipping = Adaptors(), Clipping(stack)
         self._built: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer]
         self._optimizers = weakref.WeakValueDictionary()
@@ -44,8 +46,8 @@ class Models:
         self._seen: dict[int, nn.Module] = {}
         self._loose: dict[int, tuple[str, torch.Tensor]] = {}
         self._placed_by_values: dict[int, Placement] = {}
+        self._has_built = True
 
-    def attach(self, stack: contextlib.ExitStack) -> None:
         def build(original: Callable[..., None], new: Any, /, *args: Any, **kwargs: Any) -> None:
             original(new, *args, **kwargs)
             self._register(new)
@@ -66,12 +68,16 @@ class Models:
         """Takes in every model that exists. The one that is trained first has no prefix."""
         if called is not None and id(called) not in self._built:
             self._register_older(called)
+        if self._has_built:  # the search walks the whole heap
+            self._has_built = False
+            self.adaptors.find_instances()
+        self.clipping.watch()
         modules = list(self._built.values())
         if called is not None:
             self._seen[id(called)] = called
-            called = _unwrapped(called)
-        inner = {id(child) for module in modules for child in _torch.children_of(module)}
-        roots = [_unwrapped(module) for module in modules if id(module) not in inner]
+            called = unwrapped(called)
+        inner = {id(child) for module in modules for child in _torch.children_of(module).values()}
+        roots = [unwrapped(module) for module in modules if id(module) not in inner]
         trained = [id(p) for optimizer in self.optimizers() for p in parameters_of(optimizer)]
         place = {key: i for i, key in reversed(list(enumerate(trained)))}
 
@@ -95,22 +101,25 @@ class Models:
         return found
 
     def _of_models(self) -> list[Held]:
-        modules = list(self._built.values())
-        placements = self._placed_by_values | {
-            id(weight): placement for adaptor in ADAPTORS for weight, placement in adaptor(modules)
-        }
         found: dict[int, Held] = {}
-        sharded = self.shards()
+        sharded, state_map = self.shards(), self._state_map()
         for prefix, root in self._roots.items():
             is_fsdp = any(map(_torch.is_fsdp, root.modules()))
-            for role, path, visible, flattened in _state_of(root):
-                tensor, name = sharded.get(id(visible), visible), _name(prefix, path)
-                placement = flattened or placements.get(id(tensor))
-                key = id(flattened or tensor)
-                held = found.setdefault(key, Held(role, name, tensor, prefix, placement))
+            for role, name, visible, flattened in state_of(root, prefix, state_map):
+                tensor = sharded.get(id(visible), visible)
+                placement = flattened or state_map.placement_of(tensor)
+                placement = placement or self._placed_by_values.get(id(tensor))
+                held = Held(role, name, tensor, prefix, placement, state_map.shard_of(tensor))
+                held = found.setdefault(id(flattened or tensor), held)
                 held.is_fsdp = is_fsdp or bool(placement and placement.stored)
+                held.clipping = state_map.clipping_of(held.parameter)
                 held.aliases += [name] * (name != held.name and held.model == prefix)
         return list(found.values())
+
+    def _state_map(self) -> FilledMap:
+        state_map = self.adaptors.fill()
+        self.clipping.fill(state_map)
+        return state_map
 
     def _unaccounted(self, found: list[Held]) -> list[torch.Tensor]:
         """What optimizers hold beside those."""
@@ -142,10 +151,11 @@ class Models:
             if isinstance(module, nn.parallel.DistributedDataParallel)
             and getattr(module, "broadcast_buffers", False)
             and module.process_group.rank() > 0
-            for buffer in module.buffers()
+            for buffer in nn.Module.buffers(module)
         }
 
     def _register(self, new: nn.Module | Optimizer) -> None:
+        self._has_built = True
         if isinstance(new, Optimizer):
             self._optimizers[id(new)] = new
         else:
@@ -163,53 +173,17 @@ class Models:
                 self._register(other)
 
     def _adopt(self, root: nn.Module) -> None:
-        known = {id(held.tensor) for held in self._of_models()}
+        known, state_map = {id(held.tensor) for held in self._of_models()}, self._state_map()
         self._seen.update({id(module): module for module in root.modules()})
-        if all(id(tensor) in known for _, _, tensor, _ in _state_of(root)):
+        if all(id(named.tensor) in known for named in state_of(root, "", state_map)):
             return
-        kind = type(root if (inner := _inside(root)) is None else inner).__name__.removeprefix(
-            "FSDP"
-        )
+        kind = type(root if (inner := inside(root)) is None else inner).__name__
+        kind = kind.removeprefix("FSDP")
         earlier = Counter(prefix.partition("#")[0] for prefix in self._roots)[kind]
         prefix = f"{kind}#{earlier + 2}" if self._roots else ""
         self._roots[prefix] = root
-        names: dict[int, str] = {}
-        by_module = fsdp1.weights_by_module(root)
-        for path, module in root.named_modules():
-            weights = [
-                names.setdefault(id(flattened or weight), _name(prefix, f"{path}.{key}"))
-                for key, (weight, flattened) in by_module[id(module)].items()
-            ]
-            part = Part(module, _name(prefix, path), prefix, weights[0] if weights else None)
-            if _inside(module) is None:
-                self._parts.setdefault(id(module), part)
-
-
-def _state_of(root: nn.Module) -> Iterator[tuple[str, str, torch.Tensor, Placement | None]]:
-    """The role, path and tensor of each weight and buffer, and where FSDP1 has put it."""
-    by_module = fsdp1.weights_by_module(root)
-    for path, module in root.named_modules(remove_duplicate=False):
-        for key, (weight, flattened) in by_module[id(module)].items():
-            yield "weight", f"{path}.{key}", weight, flattened
-    for path, buffer in root.named_buffers(remove_duplicate=False):
-        yield "buffer", path, buffer, None
-
-
-def _name(prefix: str, path: str) -> str:
-    parts = [part for part in (prefix, *path.split(".")) if part]
-    return ".".join(part for part in parts if not re.fullmatch(_WRAPPED, part))
-
-
-def _inside(module: nn.Module) -> nn.Module | None:
-    """What `module` only wraps, if it does."""
-    children = list(module.named_children())
-    own: Iterator[Any] = itertools.chain(module.parameters(False), module.buffers(False))
-    is_wrapper = len(children) == 1 and re.fullmatch(_WRAPPED, children[0][0])
-    return children[0][1] if is_wrapper and next(own, None) is None else None
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """FSDP1's wrapper stays, since it alone knows where the weights are."""
-    while (inner := _inside(module)) is not None and _torch.flat_shard_of(module) is None:
-        module = inner
-    return module
+        first_names: dict[int, str] = {}
+        for name, module, weights in modules_of(root, prefix, state_map):
+            own = [first_names.setdefault(id(w.flattened or w.tensor), w.name) for w in weights]
+            if inside(module) is None:
+                self._parts.setdefault(id(module), Part(module, name, prefix, (*own, None)[0]))

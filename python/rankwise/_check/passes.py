@@ -131,7 +131,7 @@ class Passes:
         return {
             id(tensor)
             for module in self._called.values()
-            for tensor in (*module.parameters(False), *module.buffers(False))
+            for tensor in (*module.parameters(False), *nn.Module.buffers(module, False))
         }
 
     def finish_step(self) -> None:

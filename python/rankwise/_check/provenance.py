@@ -126,7 +126,10 @@ class Provenance(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self.is_paused or get_worker_info() is not None:
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        func = _torch.unpatched(func)
+        if self.is_paused or get_worker_info() is not None:
             return func(*args, **kwargs)
         if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             return func(*args, **kwargs)

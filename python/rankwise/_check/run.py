@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,13 +44,13 @@ class Run(Observer):
     optimizers stepped, and have the ranks exchanged the weights that each of them updated.
     """
 
-    def __init__(self, settings: Settings, launch: Launch) -> None:
+    def __init__(self, settings: Settings, launch: Launch, stack: contextlib.ExitStack) -> None:
         self.has_trained = False
         self.is_compiled = False
         self.when_over: Callable[[], object] = lambda: None
         self._settings, self._launch = settings, launch
         self._log = log = Log(settings)
-        self._models = models = Models()
+        self._models = models = Models(stack)
         self._taint, follower = Taint(), Follower(settings)
         self._draws = Draws(self._drew)
         self._provenance = Provenance(self, self._draws, self._taint, follower)
@@ -67,7 +68,7 @@ class Run(Observer):
         self._in_model = self._in_loader = False
         self._stepping: list[tuple[Optimizer, int, bool]] = []
         """Each with the count of collectives, and whether provenance was paused, before it."""
-        self._buffers: set[int] = set()
+        self._buffers: dict[int, torch.Tensor] = {}
         self._awaits_gathering = False
         self._backwards = 0
         self._begin_step()
@@ -78,11 +79,10 @@ class Run(Observer):
         self._has_pass = self._is_updated = self._feeding.is_fed = False
         self._earlier_backwards, self._backwards = self._backwards, 0
         self._collectives = _torch.collectives_issued()
-        self._trained_memory: set[int] = set()
+        self._trained_memory: weakref.WeakSet[Any] = weakref.WeakSet()
         self._numbers: dict[str, list[float]] = {}
 
     def attach(self, stack: contextlib.ExitStack) -> None:
-        self._models.attach(stack)
         self._draws.attach(stack)
         scalars.attach(stack, self.drew_number)
         intercept(stack, *_torch.loader_next(), self._load)
@@ -227,7 +227,7 @@ class Run(Observer):
         is_new = is_first or (module is not None and not self._models.knows(module))
         if is_new:
             self._models.discover(module)
-            self._buffers = {id(held.tensor) for held in self._models.held()}
+            self._buffers = {id(held.tensor): held.tensor for held in self._models.held()}
         if is_first and self._settings.role == "candidate":
             self._state.require_room()
         # After a trial pass, a program may still load or broadcast its weights.
@@ -250,11 +250,9 @@ class Run(Observer):
                 self._finish_if_updated()
             self.settle_start()
             self._feeding.is_fed = False
-            self._trained_memory = self._trained_memory or {
-                id(storage_of(held.tensor))
-                for held in self._models.held()
-                if held.tensor.requires_grad
-            }
+            if not self._backwards:
+                trained = (h.tensor for h in self._models.held() if h.tensor.requires_grad)
+                self._trained_memory |= (s for s in map(storage_of, trained) if s is not None)
             if self._log.is_checked:
                 losses = [root for _, root in tensors_in(roots)]
                 self._updates.before_backward(losses, self._backwards)
@@ -268,7 +266,7 @@ class Run(Observer):
     def before_write(self, tensor: torch.Tensor) -> None:
         if not self._backwards or self._is_updated or not self.is_on:
             return
-        if (storage := storage_of(tensor)) is not None and id(storage) in self._trained_memory:
+        if (storage := storage_of(tensor)) is not None and storage in self._trained_memory:
             self._take_gradients(None)
             self._is_updated = self.has_trained = True
 
@@ -364,6 +362,7 @@ class Run(Observer):
                 log.fact("step", goes_on=goes_on, is_isolated=is_isolated)
             self._passes.finish_step()
             self._updates.finish_step()
+            self._models.clipping.finish_step()
             if self._place[0] == 0 and self._seek is not None:
                 self._seek.after_step(log.step)
             if self._place[0] == 0 and settings.launch_file and log.step == settings.first_step:

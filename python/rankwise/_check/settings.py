@@ -34,6 +34,8 @@ class Settings:
     probe: str = ""
     rules: dict[str, list[str]] = field(default_factory=dict)
     share: int | None = None
+    adaptors: list[str] = field(default_factory=list)
+    """Files of the user's that register them."""
 
     @property
     def follows(self) -> bool:

@@ -19,6 +19,8 @@ class _Use:
     """Of the call that used it, which is the same for each microbatch."""
     is_input: bool
     is_per_row: bool = True
+    has_rows: bool = True
+    """Whether it has as many as the batch."""
     whole: list[Origin] = field(default_factory=list)
     """The sources of the tensor that it was split from."""
 
@@ -42,7 +44,7 @@ class Sources:
         if self._is_logged and self._log.is_checked:
             found = sources_of(origin, rows, self._sites)
             if not found and origin.values and not origin.is_computed:
-                self._add(origin, _Use(label, is_input, len(tensor) % max(rows, 1) == 0))
+                self._add(origin, _Use(label, is_input, len(tensor) % max(rows, 1) == 0, False))
             for i, source in enumerate(found):
                 self._add(source, _Use(f"{label}:{i}", is_input))
         return tensor
@@ -73,6 +75,7 @@ class Sources:
                     use=use.label,
                     is_input=use.is_input,
                     is_per_row=use.is_per_row,
+                    has_rows=use.has_rows,
                 )
         self._uses.clear()
         for where in self._provenance.unjoined:

@@ -43,14 +43,20 @@ class State:
         for held in self._models.held():
             if (piece := held.values()) is None:
                 continue
-            fields = log.keep_first(piece) | {
-                "model": held.model,
-                "aliases": held.aliases,
-                "is_random": self._taint.is_random(held.tensor)
-                or self._taint.is_random(piece.values),
-                "requires_grad": held.tensor.requires_grad,
-                "is_placed": held.placement is not None,
-            }
+            if step == 0 and held.is_misplaced():
+                log.add("misplaced", held.name, step)
+            fields = (
+                log.keep_first(piece)
+                | held.shard
+                | {
+                    "model": held.model,
+                    "aliases": held.aliases,
+                    "is_random": self._taint.is_random(held.tensor)
+                    or self._taint.is_random(piece.values),
+                    "requires_grad": held.tensor.requires_grad,
+                    "is_placed": held.placement is not None,
+                }
+            )
             self._digests[held.name] = fields["tensors"][0]["digest"]
             self._log_and_follow(held, piece, step, fields, self._follower.state(held.name, step))
             if step > 0:
@@ -76,6 +82,8 @@ class State:
             self._log_and_follow(held, piece, log.step, fields, theirs)
             self._sketch_optimizer_state(held, log.step)
         log.fact("used", names=names)
+        for kind, error in self._models.adaptors.failures.items():
+            log.fact("unchecked", what=f"the state in {kind}", why=f"its adaptor raised {error}")
 
     def log_gathered(self, step: int) -> None:
         """The weights of `step` that the next forward pass changed, as a hook that gathers does."""

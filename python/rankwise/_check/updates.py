@@ -127,10 +127,14 @@ class Updates:
         theirs, their_scale = self._follower.gradient(held.name, log.step)
         clipped = self._clipped.get(held.name)
         if clipped and clipped.digest_after == log.describe(piece.values)["digest"]:
-            fields: dict[str, Any] = clipped.fields | {"scale": clipped.scale / loss_scale}
+            scales = {"scale": clipped.scale / loss_scale, "clipping": clipped.scale}
+            fields: dict[str, Any] = clipped.fields | scales
         else:
             values = piece.values if loss_scale == 1 else piece.values / loss_scale
             fields = log.keep(dataclasses.replace(piece, values=values), theirs, "gradient")
+            if held.clipping is not None and clipped is None:
+                log.add("unclipped", held.name, scale=1 / held.clipping, **fields)
+                fields |= {"clipping": held.clipping}
         self.lines[held.name] = log.add("gradient", held.name, **fields)
         if not _torch.is_flat_parameter(held.tensor):
             self.lines[held.name] |= self._terms.fields(held.tensor)

@@ -34,6 +34,7 @@ class _Widening(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        func = _torch.unpatched(func)
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in _CASTS:
             func = torch.Tensor.float

@@ -24,7 +24,7 @@ def outermost(module: nn.Module) -> nn.Module:
     parents: dict[int, list[nn.Module]] = {}
     for other in gc.get_objects():
         if issubclass(type(other), nn.Module):
-            for child in _torch.children_of(other):
+            for child in _torch.children_of(other).values():
                 parents.setdefault(id(child), []).append(other)
     climbed = {id(module)}
     while above := [other for other in parents.get(id(module), []) if id(other) not in climbed]:

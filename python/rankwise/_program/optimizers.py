@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 _REPLAYED = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
+_ALWAYS_READ = ("lr", "weight_decay", "betas", "eps", "momentum")
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -18,7 +19,7 @@ def settings_of(optimizer: Optimizer, depth: int) -> dict[int, dict[str, Any]]:
     algorithm = next((kind for kind in _REPLAYED if isinstance(optimizer, kind)), type(optimizer))
     settings = {}
     for group in optimizer.param_groups:
-        shared = dict(_numbers(group))
+        shared = dict(_numbers(group, {*optimizer.defaults, *_ALWAYS_READ}))
         for parameter in group["params"]:
             taken = float(optimizer.state.get(parameter, {}).get("step", 0))
             settings[id(parameter)] = {
@@ -44,8 +45,11 @@ def state_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, torch.T
     }
 
 
-def _numbers(group: dict[str, Any]) -> Iterator[tuple[str, float]]:
+def _numbers(group: dict[str, Any], keys: set[str]) -> Iterator[tuple[str, float]]:
+    """A group's other keys are the notes of a scheduler or a framework."""
     for key, value in group.items():
+        if key not in keys:
+            continue
         if key == "betas":
             yield from ((f"beta{i}", float(beta)) for i, beta in enumerate(value, 1))
         elif isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1):

@@ -40,7 +40,10 @@ class _WidenOnConflict(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        func, kwargs = (
+            func if torch.compiler.is_compiling() else _torch.unpatched(func),
+            kwargs or {},
+        )
         name = getattr(func, "__name__", "")
         # Older releases of torch refuse a loss's narrow target only in backward.
         if not (name.endswith("_loss") and _mixes_widths((args, kwargs))):

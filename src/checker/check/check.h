@@ -21,6 +21,10 @@ struct CheckOptions {
   AlignmentRules rules;
   /// Mistakes that the user means, such as "batch_statistics".
   std::vector<std::string> accepted;
+  /// Python files that register adaptors.
+  std::vector<std::filesystem::path> adaptors;
+  /// Called once for each precision, before the reference follows.
+  std::function<void(const StateMap&)> show_map = [](const StateMap& /*map*/) {};
   std::function<void(const std::string&)> progress = [](const std::string& /*text*/) {};
 };
 

@@ -21,13 +21,49 @@ constexpr double kFloat64Ulps = 1000;
 constexpr double kMostResampled = 4;
 constexpr double kLeastJump = 1e-4;
 
+using Vector = std::vector<double>;
+
+void add_to(Vector& sum, const Vector& term) {
+  sum.resize(term.size());
+  std::ranges::transform(sum, term, sum.begin(), std::plus());
+}
+
 TensorView reference_values(const RunComparison& runs, const Gradient& gradient) {
-  return scaled(runs.own_values(*gradient.own), gradient.own->scale());
+  const auto values = [&](const Entry* own) { return scaled(runs.own_values(*own), own->scale()); };
+  if (gradient.spans.size() == 1) return values(gradient.own);
+  Vector sum;
+  for (const Entry* span : gradient.spans) add_to(sum, to_doubles(values(span)));
+  return view_of_doubles(std::move(sum), gradient.whole->shape());
+}
+
+/// How far `run` has the gradient from `sketch`. Not finite if it has none.
+Vector deviation_in(const RunLog& run, const Gradient& gradient, const TensorView& sketch) {
+  Vector sum = to_doubles(scaled(sketch, -1));
+  for (const Entry* own : gradient.spans) {
+    const Entry* entry = run.find(gradient.role, own->step, own->rank, own->name);
+    const bool has_it = entry != nullptr && entry->tensor().shape == sketch.shape;
+    add_to(sum, has_it ? sketch_in(run, *entry) : Vector(sum.size(), NAN));
+  }
+  return sum;
+}
+
+double length_of(const Vector& vector) {
+  return std::sqrt(std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0));
+}
+
+/// Whether both are flat spans of one tensor.
+bool are_spans_of_one(const Gradient& a, const Gradient& b) {
+  const auto form = [](const Gradient& it) {
+    const Entry& start = *it.whole->start;
+    return std::tuple(it.role, start.name, start.fields.value("shard", nlohmann::json()),
+                      start.fields.contains("span") ? "" : start.tensor().digest);
+  };
+  return a.own->fields.contains("span") && b.own->fields.contains("span") && form(a) == form(b);
 }
 
 /// Before clipping, unless either run goes on to change its clipped gradient, say to reduce it.
 Gradient gradient_to_judge(const RunComparison& runs, const WholeTensor& whole, const Entry& own) {
-  const auto is_only_scaled = [](const Entry* entry) { return entry->fields.contains("scale"); };
+  const auto is_only_scaled = [](const Entry* entry) { return entry->fields.contains("clipping"); };
   const Entries theirs = runs.guide.map.entries(whole, Role::Gradient, own.step);
   if (theirs.empty() || !is_only_scaled(&own) || !std::ranges::all_of(theirs, is_only_scaled))
     return {&whole, Role::Gradient, &own};
@@ -45,32 +81,31 @@ double norm_of_terms(const RunComparison& runs, const Gradient& gradient) {
 
 /// A smooth gradient moves as far one way as the other, so what is left is rounding, or a jump.
 double second_difference(const RunComparison& runs, const Gradient& gradient,
-                         const TensorView& values) {
-  if (runs.references.jittered.empty()) return 0;
-  const Entry& own = *gradient.own;
-  std::vector<double> sums = to_doubles(scaled(sketch_of(values), -2));
-  for (const RunLog& run : runs.references.jittered) {
-    const Entry* entry = run.find(gradient.role, own.step, own.rank, own.name);
-    if (entry == nullptr || entry->tensor().shape != Shape{std::ssize(sums)}) return 0;
-    std::ranges::transform(sums, sketch_in(run, *entry), sums.begin(), std::plus());
-  }
-  return std::sqrt(std::inner_product(sums.begin(), sums.end(), sums.begin(), 0.0));
+                         const TensorView& sketch) {
+  Vector sum;
+  for (const RunLog& run : runs.references.jittered)
+    add_to(sum, deviation_in(run, gradient, sketch));
+  return std::isfinite(length_of(sum)) ? length_of(sum) : 0;
 }
 
 void measure_noises(RunComparison& runs, std::vector<Gradient>& gradients) {
   std::vector<GradientNoise> pooled;
   for (Gradient& gradient : gradients) {
     const TensorView values = reference_values(runs, gradient);
+    const TensorView sketch = sketch_of(values);
     const double norm = norm_of(values);
-    const auto measured = runs.noise_of(gradient.role, *gradient.own, values);
-    if (!measured) {
+    Vector deviation = deviation_in(runs.references.calibration, gradient, sketch);
+    Noise& noise = gradient.noise = {length_of(deviation), 0};
+    add_to(deviation, to_doubles(sketch));
+    noise.norm = length_of(deviation);
+    if (!std::isfinite(noise.distance)) {
+      noise = {norm, 0};
       runs.checker.inconclusive(
           fmt::format("step {}: the calibration run has no finite gradient of {}",
                       gradient.own->step, without_wrappers(gradient.own->name)));
     }
-    Noise& noise = gradient.noise = measured.value_or(Noise{norm, 0});
     noise.distance = std::max(noise.distance, unit_roundoff(runs.precision) * norm);
-    gradient.jump = second_difference(runs, gradient, values);
+    gradient.jump = second_difference(runs, gradient, sketch);
     const double resampled = gradient.jump / std::sqrt(3.0);
     if (resampled <= std::max(kMostResampled * noise.distance, kLeastJump * norm))
       noise.distance = std::max(noise.distance, resampled);
@@ -85,8 +120,15 @@ std::vector<Gradient> gradients_of(RunComparison& runs, int step) {
   std::vector<Gradient> gradients;
   for (const Entry* own : runs.reference().all(Role::Gradient, step)) {
     const WholeTensor* whole = runs.guide.map.find(own->rank, own->name);
-    if (whole != nullptr && runs.is_compared(*whole) && !runs.is_repeat(Role::Gradient, *own))
-      gradients.push_back(gradient_to_judge(runs, *whole, *own));
+    if (whole == nullptr || !runs.is_compared(*whole) || runs.is_repeat(Role::Gradient, *own))
+      continue;
+    Gradient gradient = gradient_to_judge(runs, *whole, *own);
+    auto first = std::ranges::find_if(
+        gradients, [&](const Gradient& earlier) { return are_spans_of_one(earlier, gradient); });
+    if (first == gradients.end()) first = gradients.insert(first, gradient);
+    const auto span = [](const Entry* it) { return it->fields.value("span", nlohmann::json()); };
+    if (std::ranges::count(first->spans, span(gradient.own), span) == 0)
+      first->spans.push_back(gradient.own);
   }
   measure_noises(runs, gradients);
   return gradients;
@@ -99,7 +141,6 @@ ShardedTensor candidate_values(const RunComparison& runs, const Gradient& gradie
   for (const Entry* entry : map.entries(*gradient.whole, gradient.role, gradient.own->step))
     scales[entry->rank] = entry->scale();
   for (Piece& piece : tensor.pieces) piece.values = scaled(piece.values, scales[piece.rank]);
-  tensor = within_span(std::move(tensor), *gradient.own);
   // An expert that got no tokens has no gradient.
   if (tensor.pieces.empty() || Tiling(tensor).gap() != nullptr)
     return ShardedTensor::of(read_padded(tensor, 0));
@@ -151,12 +192,12 @@ std::optional<Judgement> judge_clipping(const RunComparison& runs,
   for (const Gradient& gradient : gradients) {
     if (gradient.role != Role::Unclipped) continue;
     const auto& [rank, step, name, tensors, fields] = *gradient.own;
-    const double own = runs.reference().find(Role::Gradient, step, rank, name)->scale();
+    const double own = runs.reference().find(Role::Gradient, step, rank, name)->clipping();
     const Entry* wide = runs.references.calibration.find(Role::Gradient, step, rank, name);
-    const double own_noise = wide == nullptr ? 0 : std::abs(wide->scale() / own - 1);
+    const double own_noise = wide == nullptr ? 0 : std::abs(wide->clipping() / own - 1);
     const double allowed = kNoiseMultiple * std::max(norm_noise, own_noise);
     for (const Entry* entry : runs.guide.map.entries(*gradient.whole, Role::Gradient, step)) {
-      const double error = std::abs(entry->scale() / own - 1);
+      const double error = std::abs(entry->clipping() / own - 1);
       if (worst && error <= worst->measurement.error) continue;
       worst = {
           .measurement = {step, Kind::GradNorm, "grad_norm", error, allowed, error <= allowed}};
@@ -170,7 +211,7 @@ std::optional<Judgement> judge_clipping(const RunComparison& runs,
           .allowed = allowed,
           .detail = fmt::format("or its limit is wrong: rank {} clips gradients by a factor of "
                                 "{:.6g}, and the reference by {:.6g}",
-                                entry->rank, entry->scale(), own),
+                                entry->rank, entry->clipping(), own),
           .where = entry->fields.value("where", "")};
     }
   }

@@ -10,9 +10,11 @@ namespace rankwise::check {
 /// A gradient that the reference has in one step.
 struct Gradient {
   const WholeTensor* whole;
-  /// Before clipping, if both runs clip with torch's functions.
+  /// Before clipping, if it is known how both runs clip.
   Role role;
   const Entry* own;
+  /// Of a reference that shards it flat, the spans on all its ranks. Otherwise `own` alone.
+  Entries spans;
   Noise noise;
   /// How far it leaps when the weights move by some ulps, if that was tried.
   double jump = 0;

@@ -102,8 +102,10 @@ void note_if_inexact(RunComparison& runs, const Gradient& gradient, const Judgem
   };
   if (judgement.passed() &&
       (judgement.replicas_differ || std::ranges::any_of(entries, is_inexact) ||
-       (!entries.empty() && runs.guide.is_reduced_by_optimizer(*gradient.whole, step))))
-    runs.inexact[gradient.whole] = gradient.noise;
+       (!entries.empty() && runs.guide.is_reduced_by_optimizer(*gradient.whole, step)))) {
+    for (const Entry* span : gradient.spans)
+      runs.inexact[runs.guide.map.find(span->rank, span->name)] = gradient.noise;
+  }
 }
 
 /// Ranks that scale their losses differently mix those scales in every sum between them.

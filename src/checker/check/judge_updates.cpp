@@ -12,10 +12,9 @@
 namespace rankwise::check {
 namespace {
 
-/// These choose a kernel, or are a scheduler's own notes.
-constexpr std::array<std::string_view, 9> kIgnoredSettings = {
-    "foreach", "fused",  "capturable", "differentiable", "initial_lr", "max_lr",
-    "min_lr",  "swa_lr", "step"};
+/// These choose a kernel, or are state.
+constexpr std::array<std::string_view, 5> kIgnoredSettings = {"foreach", "fused", "capturable",
+                                                              "differentiable", "step"};
 
 /// Judges what became of one weight or buffer in one step.
 class UpdateJudge {
@@ -111,20 +110,22 @@ class UpdateJudge {
                     key, theirs, step_, own));
   }
 
-  /// An optimizer that counts fewer steps than the reference's has lost its state.
+  /// An optimizer that counts other steps than the reference's has lost its state, or run idle.
   void explain_by_step_count(Finding& finding) const {
     const auto count = [](const Entry& gradient) {
       return gradient.fields.at("optimizer").at("numbers").value("step", 0.0);
     };
     for (const Entry* entry : map_.entries(whole_, Role::Gradient, step_)) {
-      if (own_gradient_ == nullptr || count(*entry) >= count(*own_gradient_) ||
+      if (own_gradient_ == nullptr || count(*entry) == count(*own_gradient_) ||
           entry->fields["optimizer"]["algorithm"] !=
               own_gradient_->fields["optimizer"]["algorithm"])
         continue;
       finding.mistake = "optimizer_state";
-      finding.detail += fmt::format(
-          ": rank {}'s optimizer counts {} steps, and the reference's {}. Restore its state too",
-          entry->rank, count(*entry), count(*own_gradient_));
+      finding.detail +=
+          fmt::format(": rank {}'s optimizer's step count is {}, and the reference's {}. {}",
+                      entry->rank, count(*entry), count(*own_gradient_),
+                      count(*entry) < count(*own_gradient_) ? "Restore its state too"
+                                                            : "Take no step to create its state");
       return;
     }
   }

@@ -30,6 +30,7 @@ std::set<std::string> source_sites(const RunLog& candidate) {
   std::set<std::string> sites;
   for (int step = candidate.first_step(); step <= candidate.last_step(); ++step) {
     for (const Entry* source : candidate.all(Role::Source, step)) {
+      if (!source->is("has_rows")) continue;
       sites.insert(source->fields.at("site").get<std::string>());
       for (const std::string site : source->fields.at("cut_from")) sites.insert(site);
     }
@@ -75,6 +76,14 @@ bool has_placements(const RunLog& run) {
                              [](const Entry* weight) { return weight->is("is_placed"); });
 }
 
+std::string misplaced_note(const Entry& weight) {
+  return fmt::format(
+      "on rank {}, the optimizer's copy of {} does not begin with that weight's values. Either one "
+      "of the two was changed after the copy was made, as by loading weights, or its adaptor is "
+      "wrong",
+      weight.rank, weight.name);
+}
+
 }  // namespace
 
 std::string RunFailed::summary() const {
@@ -102,6 +111,11 @@ bool Phase::record_candidate() {
 Report Phase::follow_and_judge() {
   const int skipped = probe();
   const Guide guide(folder("candidate"), folder("probe"), options_.rules);
+  options_.show_map(guide.map);
+  for (const RunLog* run : {&guide.candidate, &guide.probe}) {
+    if (const Entries wrong = run->all(Role::Misplaced, 0); !wrong.empty())
+      return {.notes = {misplaced_note(*wrong[0])}};
+  }
   json settings = {{"role", "reference"},
                    {"candidate", folder("candidate")},
                    {"probe", folder("probe")},
@@ -144,6 +158,7 @@ void Phase::run(const std::string& name, std::string what, const json& more) {
   json settings = {{"folder", run},
                    {"scratch", workspace_.temporary() / ("saved-" + run.filename().string())},
                    {"widen", is_wide_},
+                   {"adaptors", options_.adaptors},
                    {"first_step", options_.first_step},
                    {"last_step", options_.last_step}};
   settings.update(more);

@@ -12,9 +12,10 @@ namespace rankwise::check {
 namespace {
 
 // In the order of the enumerators.
-constexpr std::array<std::string_view, 14> kRoles = {
-    "weight",    "buffer",   "master", "gathered", "state", "sketch",     "accumulated",
-    "unclipped", "gradient", "source", "input",    "draw",  "activation", "fact"};
+constexpr std::array<std::string_view, 15> kRoles = {
+    "weight", "buffer", "master",      "misplaced",  "gathered",
+    "state",  "sketch", "accumulated", "unclipped",  "gradient",
+    "source", "input",  "draw",        "activation", "fact"};
 
 }  // namespace
 

@@ -24,6 +24,8 @@ enum class Role {
   Buffer,
   /// A weight's wider copy, which the optimizer steps.
   Master,
+  /// A weight whose values are not where an adaptor says that the optimizer has them.
+  Misplaced,
   /// A weight that the next step's first forward pass has changed.
   Gathered,
   /// The optimizer's, before a late window.
@@ -54,8 +56,10 @@ struct Entry {
 
   const StoredTensor& tensor() const { return tensors.at(0); }
   bool is(const char* flag) const { return fields.value(flag, false); }
-  /// Of a gradient: what clipping multiplied the stored values by.
+  /// Of a gradient: what the stored values are to be multiplied by.
   double scale() const { return fields.value("scale", 1.0); }
+  /// Of a gradient that was only clipped since it was `Unclipped`: by what factor.
+  double clipping() const { return fields.value("clipping", 1.0); }
   /// Of the rank's tensor, also if only a flat range of that, or a sketch, is stored.
   Shape shape() const;
   /// The parts of that shape that are stored, in order.

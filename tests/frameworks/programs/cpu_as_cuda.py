@@ -4,7 +4,7 @@ import contextlib
 import functools
 
 import torch
-import torch._dynamo  # it indexes torch's own functions, so they must not be replaced yet
+import torch._dynamo
 
 _FACTORIES = "tensor empty zeros ones full arange rand randn zeros_like empty_like ones_like"
 _to, _type = torch.Tensor.to, torch.Tensor.type
@@ -52,6 +52,7 @@ def _itself(value, *args, **kwargs):
 
 
 torch._dynamo.config.disable = True
+torch._dynamo.trace_rules.get_torch_obj_rule_map()  # it indexes what is replaced below
 for _name in _FACTORIES.split():
     setattr(torch, _name, _redirected(getattr(torch, _name)))
 torch.Tensor.to, torch.Tensor.type = _redirected(_moved), _type_name
@@ -60,7 +61,8 @@ cuda = torch.cuda
 cuda.current_device = lambda: torch.device("cpu")
 cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = _Idle
 cuda.stream = lambda stream: contextlib.nullcontext()
-cuda.synchronize = cuda.set_device = cuda.empty_cache = lambda *args, **kwargs: None
+for _name in ("synchronize", "set_device", "empty_cache"):
+    setattr(cuda, _name, lambda *args, **kwargs: None)
 cuda.is_current_stream_capturing = lambda: False
 cuda.FloatTensor = torch.FloatTensor
 cuda.manual_seed = _generator.manual_seed

@@ -50,7 +50,7 @@ def loss_of(model, tokens):
     return cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
 
 
-def train(bf16=False):
+def train(bf16=False, clip=CLIP):
     """In bf16 the optimizer steps fp32 master weights."""
     model = build().bfloat16() if bf16 else build()
     weights = list(model.parameters())
@@ -60,7 +60,7 @@ def train(bf16=False):
         loss_of(model, tokens).backward()
         for master, weight in zip(masters, weights, strict=True):
             master.grad = weight.grad.to(master.dtype)
-        nn.utils.clip_grad_norm_(masters, CLIP)
+        nn.utils.clip_grad_norm_(masters, clip)
         optimizer.step()
         for master, weight in zip(masters, weights, strict=True):
             weight.data.copy_(master.data)

@@ -44,14 +44,14 @@ def train(stage, precision="fp32", bug="", folder="", accumulate=1, **zero):
         engine.save_checkpoint(folder)
 
 
-def train_pipeline(bug="", folder=""):
+def train_pipeline(bug="", folder="", clip=plain.CLIP):
     """Each rank is a stage."""
     deepspeed.init_distributed("gloo")
     layers = plain.build()
     if bug == "gradient":
         plain.double_gradient(layers.get_parameter(plain.DOUBLED))
     model = PipelineModule(list(layers), dist.get_world_size(), loss_fn=plain.cross_entropy)
-    config = config_of(0, "fp32", 2) | {"gradient_accumulation_steps": 4}
+    config = config_of(0, "fp32", 2) | {"gradient_accumulation_steps": 4, "gradient_clipping": clip}
     optimizer = plain.adamw(model.parameters())
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     for batch in plain.batches():

@@ -30,7 +30,14 @@ def _layer_norm(cls, config, hidden_size, eps=1e-5, **_):
     return layer
 
 
+def _exchange(output, tensor, output_split_sizes, input_split_sizes, **options):
+    """Megatron makes lists only of the sizes that are on a GPU."""
+    sizes = (each.tolist() for each in (output_split_sizes, input_split_sizes))
+    return _all_to_all(output, tensor, *sizes, **options)
+
+
 torch_norm.WrappedTorchNorm.__new__ = _layer_norm
+_all_to_all, dist.all_to_all_single = dist.all_to_all_single, _exchange
 
 
 @dataclass

@@ -29,6 +29,8 @@ from torchtitan.models import llama3  # noqa: E402
 from torchtitan.protocols.train_spec import register_train_spec  # noqa: E402
 
 titan.dist_utils.set_pg_timeouts = lambda **_: None
+# DTensor gives each shard its own random numbers on a GPU alone.
+titan.dist_utils.set_determinism = lambda *args, **kwargs: torch.manual_seed(dist.get_rank())
 
 
 class Batches:

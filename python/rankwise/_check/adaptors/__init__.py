@@ -1,17 +1,3 @@
-"""Where frameworks keep a model's weights, according to their own metadata.
+"""Adaptors read a framework's own metadata, and say in a `StateMap` where it keeps each weight."""
 
-An adaptor imports nothing that the program has not.
-"""
-
-from collections.abc import Callable, Iterable, Sequence
-
-import torch
-from torch import nn
-
-from rankwise._check.adaptors import deepspeed
-from rankwise._check.held import Placement
-
-Adaptor = Callable[[Sequence[nn.Module]], Iterable[tuple[torch.Tensor, Placement]]]
-"""Takes all of a program's modules, and yields each weight that it knows the place of."""
-
-ADAPTORS: list[Adaptor] = [deepspeed.placements]
+from rankwise._check.adaptors import colossalai, deepspeed, megatron  # noqa: F401 (they register)

@@ -1,53 +1,80 @@
 """DeepSpeed steps one flat fp32 partition for each group of parameters."""
 
-import sys
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-from torch import nn
+import torch.distributed as dist
 
-from rankwise._check.held import NOWHERE, Placement, Segment
-
-Placements = Iterator[tuple[torch.Tensor, Placement]]
+from rankwise._check.adaptors.registry import adaptor
+from rankwise._check.state_map import StateMap
 
 
-def placements(modules: Sequence[nn.Module]) -> Placements:
-    engines = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
-    for engine in (module for module in modules if isinstance(module, engines)):
-        zero: Any = getattr(engine, "optimizer", None)
-        if hasattr(zero, "fp32_partitioned_groups_flat"):
-            yield from _of_stage_3(zero)
-        elif hasattr(zero, "single_partition_of_fp32_groups"):
-            yield from _of_fragments(zero.bit16_groups, zero.single_partition_of_fp32_groups)
-        elif hasattr(zero, "fp32_groups_flat_partition"):
-            yield from _of_fragments(zero.bf16_groups, zero.fp32_groups_flat_partition)
+@adaptor("deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer")
+def stages_1_and_2(zero: Any, state: StateMap) -> None:
+    partitions = zero.single_partition_of_fp32_groups
+    _place_in_groups(zero, zero.bit16_groups, zero.bit16_groups_flat, partitions, state)
 
 
-def _of_fragments(groups: list[list[Any]], partitions: list[torch.Tensor]) -> Placements:
-    """In stages 1 and 2 the weights stay whole, and a partition cuts across them."""
-    for weights, partition in zip(groups, partitions, strict=True):
+@adaptor("deepspeed.runtime.bf16_optimizer.BF16_Optimizer")
+def with_fp32_gradients(zero: Any, state: StateMap) -> None:
+    partitions = zero.fp32_groups_flat_partition
+    _place_in_groups(zero, zero.bf16_groups, zero.bf16_groups_flat, partitions, state)
+
+
+def _place_in_groups(zero: Any, groups: Any, flats: Any, partitions: Any, state: StateMap) -> None:
+    """A group's weights are views of one flat tensor, of which each rank steps an equal share.
+
+    `_hp_mapping` says the same, but is wrong under `round_robin_gradients`.
+    """
+    for weights, flat, partition, ranks in zip(
+        groups, flats, partitions, zero.real_dp_process_group, strict=False
+    ):
+        first = dist.get_rank(ranks) * (flat.numel() // dist.get_world_size(ranks))
         for weight in weights:
-            stepped = NOWHERE
-            if (fragment := weight._hp_mapping) is not None:
-                part = fragment.lp_fragment_address
-                stepped = Segment(
-                    partition, fragment.hp_fragment_address.start, part.start, part.numel
-                )
-            yield weight, Placement(weight.shape, stepped)
+            offset = weight.storage_offset() - flat.storage_offset() - first
+            state.stepped(weight, partition, max(offset, 0), max(-offset, 0))
+    state.clipped(partitions, getattr(zero, "_global_grad_norm", None), zero.clip_grad)
 
 
-def _of_stage_3(zero: Any) -> Placements:
-    """Each rank has an equal, padded share of every weight, frozen ones too."""
-    offsets = {}
-    for weights, partition in zip(zero.fp16_groups, zero.fp32_partitioned_groups_flat, strict=True):
+@adaptor("deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3")
+def stage_3(zero: Any, state: StateMap) -> None:
+    """Each rank has an equal, padded share of every weight."""
+    partitions = zero.fp32_partitioned_groups_flat
+    for weights, partition in zip(zero.fp16_groups, partitions, strict=True):
         offset = 0
         for weight in weights:
-            offsets[id(weight)] = partition, offset
+            state.stepped(weight, partition, offset, *_store_share(weight, state))
             offset += weight.ds_tensor.ds_numel
-    for weight in zero.module.parameters():
-        share = weight.ds_tensor
-        begin = torch.distributed.get_rank(weight.ds_process_group) * share.ds_numel
-        count = max(0, min(share.ds_numel, weight.ds_numel - begin))
-        stepped = Segment(*offsets[id(weight)], begin, count) if id(weight) in offsets else NOWHERE
-        yield weight, Placement(weight.ds_shape, stepped, Segment(share, 0, begin, count))
+    state.clipped(partitions, zero._global_grad_norm, zero.clip_grad)
+
+
+@adaptor("deepspeed.runtime.zero.parameter_offload.DeepSpeedZeRoOffload")
+def sharded_by_stage_3(gatherer: Any, state: StateMap) -> None:
+    """Also weights that are frozen, or of a model that has no optimizer."""
+    for weight in gatherer.module.parameters():
+        _store_share(weight, state)
+
+
+def _store_share(weight: Any, state: StateMap) -> tuple[int, int]:
+    length = weight.ds_tensor.ds_numel
+    begin = dist.get_rank(weight.ds_process_group) * length
+    count = max(0, min(length, weight.ds_numel - begin))
+    state.stored(weight, weight.ds_shape, weight.ds_tensor, 0, begin, count)
+    return begin, count
+
+
+@adaptor("deepspeed.runtime.fp16.fused_optimizer.FP16_Optimizer")
+def flat_masters(wrapper: Any, state: StateMap) -> None:
+    for weights, master in zip(wrapper.fp16_groups, wrapper.fp32_groups_flat, strict=True):
+        offset = 0
+        for weight in weights:
+            state.stepped(weight, master, offset)
+            offset += weight.numel()
+    state.clipped(wrapper.fp32_groups_flat, wrapper._global_grad_norm, wrapper.clip_grad)
+
+
+@adaptor("deepspeed.runtime.fp16.unfused_optimizer.FP16_UnfusedOptimizer")
+def separate_masters(wrapper: Any, state: StateMap) -> None:
+    for weights, masters in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
+        for weight, master in zip(weights, masters, strict=True):
+            state.stepped(weight, master)
+        state.clipped(masters, wrapper._global_grad_norm, wrapper.clip_grad)

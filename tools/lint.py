@@ -17,7 +17,7 @@ LAYERS = [
     ["common/numeric", "common/launcher"],
     ["common/files", "common/sharding"],
     ["common/weights"],
-    ["common/checkpoint"],
+    ["common/checkpoint", "common/frameworks"],
     ["checker/align", "checker/judge", "checker/recording", "checker/trace", "checker/assertions"],
     ["checker/report", "checker/diff", "checker/explain"],
     ["checker/check"],

@@ -16,9 +16,9 @@ namespace rankwise::cli {
 namespace {
 
 Report compare_checkpoints(const DiffArguments& arguments) {
-  if (!arguments.calibrate.empty() || !arguments.place.empty()) {
+  if (!arguments.calibrate.empty()) {
     fail(
-        "--calibrate and --place apply to recordings, and {} is not one: for checkpoints, give "
+        "--calibrate applies to recordings, and {} is not one: for checkpoints, give "
         "--rtol and --atol",
         printable(arguments.reference));
   }
@@ -27,6 +27,7 @@ Report compare_checkpoints(const DiffArguments& arguments) {
                            .atol = arguments.atol,
                            .exact = arguments.exact,
                            .names = {arguments.ignore, arguments.rename},
+                           .place = arguments.place,
                            .map_error = !arguments.html.empty()});
 }
 

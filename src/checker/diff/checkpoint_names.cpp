@@ -1,6 +1,7 @@
 #include "checker/diff/checkpoint_names.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <iterator>
 #include <map>
@@ -8,6 +9,7 @@
 
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "common/frameworks/training_state.h"
 #include "common/weights/names.h"
 
 namespace rankwise {
@@ -48,12 +50,41 @@ void require_distinct(const Names& names, const Key& renamed) {
   }
 }
 
+/// PEFT saves an adapter without its name, and Megatron a norm as if fused with the next layer.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kSpellings = {{
+    {".modules_to_save.default.", "."},
+    {".lora_magnitude_vector.default.weight.", ".lora_magnitude_vector."},
+    {".default.", "."},
+    {".self_attention.linear_qkv.layer_norm_", ".input_layernorm."},
+    {".mlp.linear_fc1.layer_norm_", ".pre_mlp_layernorm."},
+}};
+
+std::string core_weight_name(std::string name) {
+  for (const std::string_view nest : {"state_dict.", "model_state_dict.", "base_model."}) {
+    if (name.starts_with(nest)) name.erase(0, nest.size());
+  }
+  name = base_model_name(name) + ".";
+  for (const auto& [spelling, usual] : kSpellings) {
+    if (const size_t at = name.find(spelling); at != std::string::npos)
+      name.replace(at, spelling.size(), usual);
+  }
+  name.pop_back();
+  return name;
+}
+
 }  // namespace
 
 std::string core_name(const std::string& name) {
-  const std::string bare = without_wrappers(name);
-  const bool is_nested = bare.starts_with("state_dict.") || bare.starts_with("model_state_dict.");
-  return base_model_name(is_nested ? bare.substr(bare.find('.') + 1) : bare);
+  std::string bare = without_wrappers(name);
+  if (bare.starts_with("optim.")) bare.replace(0, bare.find('.'), "optimizer");
+  // torch.distributed.checkpoint names the weight first, and then the key of its state.
+  constexpr std::string_view kState = "optimizer.state.";
+  if (const size_t dot = bare.rfind('.'); bare.starts_with(kState) && dot > kState.size()) {
+    bare =
+        optimizer_state_name(bare.substr(dot + 1), bare.substr(kState.size(), dot - kState.size()));
+  }
+  const size_t weight = bare.starts_with("optimizer.") ? bare.find('.', bare.find('.') + 1) + 1 : 0;
+  return bare.substr(0, weight) + core_weight_name(bare.substr(weight));
 }
 
 std::string some_of(std::span<const std::string> names) {

@@ -27,7 +27,8 @@ struct PairedNames {
 PairedNames pair_names(std::vector<std::string> reference, std::vector<std::string> candidate,
                        const NameRules& rules);
 
-/// `name` without what only says how the model was wrapped, or where in a file it was put.
+/// `name` without what only says how the model was wrapped, or where in a file it was put, and in
+/// one spelling where libraries have two.
 std::string core_name(const std::string& name);
 
 /// "a, b, c and 9 more"

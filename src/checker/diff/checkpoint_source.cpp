@@ -8,6 +8,11 @@
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/checkpoint_manifest.h"
 #include "common/files/json_file.h"
+#include "common/frameworks/deepspeed.h"
+#include "common/frameworks/megatron.h"
+#include "common/frameworks/rank_files.h"
+#include "common/frameworks/trainer_folder.h"
+#include "common/frameworks/training_state.h"
 #include "common/weights/distributed.h"
 #include "common/weights/hf_folder.h"
 #include "common/weights/weight_file.h"
@@ -19,10 +24,10 @@ namespace fs = std::filesystem;
 
 CheckpointSource open_own(const fs::path& path) {
   const Checkpoint checkpoint = open_checkpoint(path);
-  CheckpointSource source{.from_training = true};
+  CheckpointSource source;
   for (const std::string& name : checkpoint.names()) {
-    source.contents.entries[name] =
-        LazyTensor([checkpoint, name] { return checkpoint.tensor(name); });
+    source.contents.add(name, LazyTensor([checkpoint, name] { return checkpoint.tensor(name); }),
+                        name.starts_with("optimizer.") ? Role::State : Role::Weight);
   }
   if (checkpoint.folder() != path) {
     source.contents.notes.push_back(fmt::format("read {}, the latest checkpoint there",
@@ -59,18 +64,55 @@ CheckpointSource with_config(Contents contents, const fs::path& folder) {
                                               fmt::join(within, ", "))));
 }
 
-CheckpointSource open_folder(const fs::path& folder) {
+/// For a format in which any program may save anything. `common` is Megatron's common.pt.
+CheckpointSource interpreted(Contents contents, const fs::path& common = {}) {
+  if (has_torch_dist_keys(contents)) {
+    return {from_torch_dist(std::move(contents),
+                            fs::exists(common) ? parse_weight_file(map_file(common)) : Contents())};
+  }
+  mark_zero3_placeholders(contents);
+  mark_training_state(contents);
+  return {std::move(contents)};
+}
+
+bool holds_only_an_adapter(const fs::path& folder) {
+  const std::vector<std::string> names = names_in(folder);
+  const auto has = [&](std::string_view start) {
+    return std::ranges::any_of(names,
+                               [&](const std::string& name) { return name.starts_with(start); });
+  };
+  return has("adapter_model.") && !has("model") && !has("pytorch_model");
+}
+
+CheckpointSource open_folder(const fs::path& folder, const DeclaredShard& declared) {
   if (find_checkpoint(folder)) return open_own(folder);
-  if (auto contents = read_distributed(folder)) return {std::move(*contents)};
-  if (auto contents = read_hf_folder(folder)) return with_config(std::move(*contents), folder);
+  if (auto contents = read_distributed(folder))
+    return interpreted(std::move(*contents), folder / "common.pt");
+  if (auto contents = read_trainer_folder(folder)) {
+    CheckpointSource source =
+        with_config(std::move(*contents), has_hf_weights(folder) ? folder : folder / "model");
+    source.is_adapter = holds_only_an_adapter(folder);
+    return source;
+  }
+  if (has_megatron_ranks(folder))
+    return {.contents = read_megatron_ranks(folder, declared), .takes_placements = true};
+  if (const auto iteration = latest_megatron_iteration(folder)) {
+    CheckpointSource source = open_folder(*iteration, declared);
+    source.contents.notes.push_back(
+        fmt::format("read {}, the latest checkpoint there", printable(iteration->string())));
+    return source;
+  }
+  if (auto contents = read_rank_files(folder)) return {std::move(*contents)};
+  // This names the files of weights that cannot be read, if there are any.
+  read_hf_folder(folder);
   fail_for_no_weights(folder);
 }
 
 }  // namespace
 
-CheckpointSource open_source(const fs::path& path) {
+CheckpointSource open_source(const fs::path& path, const DeclaredShard& declared) {
   std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return open_folder(path);
+  if (fs::is_directory(path, ignored)) return open_folder(path, declared);
   const Bytes file = map_file(path);
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
   const std::string name = path.filename().string();
@@ -78,7 +120,9 @@ CheckpointSource open_source(const fs::path& path) {
   if (name == ".metadata" || name == kManifestName || name.ends_with(".distcp")) {
     fail("{} is only a part of a checkpoint: name its folder", file.name);
   }
-  return {parse_weight_file(file)};
+  CheckpointSource source = interpreted(parse_weight_file(file));
+  source.is_adapter = name.starts_with("adapter_model.");
+  return source;
 }
 
 }  // namespace rankwise

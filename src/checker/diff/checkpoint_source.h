@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "common/frameworks/megatron_ranks.h"
 #include "common/weights/contents.h"
 
 namespace rankwise {
@@ -10,8 +11,10 @@ namespace rankwise {
 /// One side of a comparison of checkpoints.
 struct CheckpointSource {
   Contents contents;
-  /// Rankwise saved it in the course of training, so it holds the optimizer's state too.
-  bool from_training = false;
+  /// It holds what PEFT added to a model, without that model.
+  bool is_adapter = false;
+  /// Its files do not say how tensors are split, so `--place` can.
+  bool takes_placements = false;
   /// What config.json says, if there is one: whether the output head is the embedding,
   std::optional<bool> ties_head;
   /// and whether the model has a head.
@@ -19,6 +22,6 @@ struct CheckpointSource {
 };
 
 /// Opens a file or folder of any format that holds weights.
-CheckpointSource open_source(const std::filesystem::path& path);
+CheckpointSource open_source(const std::filesystem::path& path, const DeclaredShard& declared);
 
 }  // namespace rankwise

@@ -16,12 +16,16 @@ namespace {
 
 constexpr std::string_view kHead = "lm_head.weight";
 
-bool is_head(const std::string& name) { return core_name(name) == kHead; }
+bool is_head(const std::string& name) {
+  const std::string core = core_name(name);
+  return core == kHead || core == "output_layer.weight";
+}
 
 bool is_embedding(const std::string& name) {
   const std::string core = core_name(name);
   return core == "wte.weight" || core == "embed_tokens.weight" ||
-         core == "decoder.embed_tokens.weight" || core == "word_embeddings.weight";
+         core == "decoder.embed_tokens.weight" || core == "word_embeddings.weight" ||
+         core == "embedding.word_embeddings.weight";
 }
 
 /// Whether `tie_word_embeddings` ties tensors of these names, in models such as T5 and BERT. Equal
@@ -70,9 +74,9 @@ std::optional<Identity> identity_of(const CheckpointSource& source, const std::s
   const LazyTensor* lazy = tensor_at(source, name);
   if (lazy == nullptr) return std::nullopt;
   const ShardedTensor tensor = (*lazy)();
-  if (tensor.pieces.size() != 1 || element_count(tensor.shape) == 0) return std::nullopt;
+  if (tensor.pieces.empty() || element_count(tensor.shape) == 0) return std::nullopt;
   const TensorView& view = tensor.pieces[0].values;
-  return Identity{view.data, view.dtype, view.shape, view.strides};
+  return Identity{view.data, view.dtype, tensor.shape, view.strides};
 }
 
 /// Finds, for names that `holder` has and `other` lacks, a paired name that they are tied to.

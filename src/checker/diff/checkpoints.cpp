@@ -6,14 +6,16 @@
 #include <map>
 #include <utility>
 
+#include "checker/align/declared.h"
+#include "checker/diff/checkpoint_masters.h"
 #include "checker/diff/checkpoint_names.h"
 #include "checker/diff/checkpoint_source.h"
 #include "checker/diff/checkpoint_ties.h"
+#include "checker/diff/checkpoint_unpaired.h"
 #include "checker/diff/checkpoint_values.h"
 #include "checker/judge/diagnose.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
-#include "common/weights/names.h"
 
 namespace rankwise {
 namespace {
@@ -52,7 +54,18 @@ std::string text_of(const Stored& entry) {
   return plain->text.size() > kLongest ? plain->text.substr(0, kLongest) + "..." : plain->text;
 }
 
-bool is_optimizer_state(const std::string& name) { return name.starts_with("optimizer."); }
+/// Why two entries cannot be compared, if they cannot.
+std::optional<std::string> obstacle_between(const Stored& a, const Stored& b) {
+  for (const auto& [entry, partner] : {std::pair{&a, &b}, {&b, &a}}) {
+    if (const auto* opaque = std::get_if<Opaque>(entry)) return opaque->what;
+    const auto* packed = std::get_if<Packed>(entry);
+    const auto* alike = std::get_if<Packed>(partner);
+    if (packed != nullptr && (alike == nullptr || alike->dtype != packed->dtype)) {
+      return fmt::format("packed as {} on one side only", packed->dtype);
+    }
+  }
+  return std::nullopt;
+}
 
 class Differ {
  public:
@@ -71,14 +84,22 @@ class Differ {
           report_.unchecked.push_back({file, "the file was not read; name it to compare it"});
       }
     }
+    name_masters(reference_.contents, candidate_.contents);
     PairedNames pairing = pair_names(names_of(reference_), names_of(candidate_), options_.names);
+    unpair_across_layouts(reference_.contents, candidate_.contents, pairing);
     pair_tied_names(reference_, candidate_, pairing);
     for (const std::string& text : pairing.notes) note(text);
 
-    for (const NamePair& pair : pairing.pairs) compare_entries(pair);
-    report_unpaired(pairing.only_reference, reference_, candidate_,
+    const Excuses of_reference(reference_, candidate_, pairing, true);
+    const Excuses of_candidate(reference_, candidate_, pairing, false);
+    report_state_error(reference_.contents, of_reference);
+    report_state_error(candidate_.contents, of_candidate);
+
+    for (const NamePair& pair : pairing.pairs) compare_pair(pair);
+    report_unpaired(pairing.only_reference, reference_.contents, of_reference,
                     "is missing from the candidate");
-    report_unpaired(pairing.only_candidate, candidate_, reference_, "is only in the candidate");
+    report_unpaired(pairing.only_candidate, candidate_.contents, of_candidate,
+                    "is only in the candidate");
     if (!pairing.only_reference.empty() && !pairing.only_candidate.empty()) {
       note("if the two call the same tensors by other names, pair them with --rename REGEX=TEXT");
     }
@@ -98,16 +119,53 @@ class Differ {
         {.name = name, .error = kInfinity, .cause = cause, .detail = std::move(detail)});
   }
 
-  void compare_entries(const NamePair& pair) {
+  void report_state_error(const Contents& contents, const Excuses& excuses) {
+    const std::string name = "training_state";
+    if (contents.state_error.empty()) return;
+    if (excuses.other_is_only_a_model() || options_.names.ignores(name)) {
+      report_.unchecked.push_back({name, contents.state_error});
+    } else if (!reference_.contents.state_error.empty() &&
+               !candidate_.contents.state_error.empty()) {
+      not_compared_[contents.state_error].push_back(name);
+    } else {
+      fail("{}. To compare only the weights, name their file", contents.state_error);
+    }
+  }
+
+  void compare_pair(const NamePair& pair) {
     const std::string& name = pair.borrowed ? pair.candidate : pair.reference;
     const Stored& theirs = reference_.contents.entries.at(pair.reference);
     const Stored& ours = candidate_.contents.entries.at(pair.candidate);
-    for (const Stored* entry : {&theirs, &ours}) {
-      if (const auto* opaque = std::get_if<Opaque>(entry)) {
-        not_compared_[opaque->what].push_back(name);
-        return;
-      }
+    if (reference_.contents.role_of(pair.reference) == Role::Setting ||
+        candidate_.contents.role_of(pair.candidate) == Role::Setting) {
+      return compare_settings(name, ours, theirs);
     }
+    const size_t findings = report_.findings.size();
+    compare_entries(name, ours, theirs);
+    if (report_.findings.size() > findings) return;
+    if (auto finding = check_working_copies(reference_.contents, candidate_.contents, pair)) {
+      finding->name = name;
+      report_.findings.push_back(std::move(*finding));
+    }
+  }
+
+  /// Runs in different layouts or folders have different settings, so those are only listed.
+  void compare_settings(const std::string& name, const Stored& ours, const Stored& theirs) {
+    if (const auto obstacle = obstacle_between(theirs, ours))
+      return report_.unchecked.push_back({name, *obstacle});
+    const auto* first = std::get_if<Plain>(&ours);
+    const auto* second = std::get_if<Plain>(&theirs);
+    if (first != nullptr && second != nullptr && first->text == second->text) return;
+    report_.unchecked.push_back(
+        {name, fmt::format("a setting of the job, which is {} where the reference has {}",
+                           text_of(ours), text_of(theirs))});
+  }
+
+  void compare_entries(const std::string& name, const Stored& ours, const Stored& theirs) {
+    if (const auto obstacle = obstacle_between(theirs, ours))
+      return not_compared_[*obstacle].push_back(name);
+    if (const auto* packed = std::get_if<Packed>(&ours))
+      return compare_packed(name, *packed, std::get<Packed>(theirs));
     const bool both_plain =
         std::holds_alternative<Plain>(ours) && std::holds_alternative<Plain>(theirs);
     const auto reference = values_of(theirs);
@@ -127,6 +185,16 @@ class Differ {
     if (same) return;
     differs(name, Cause::Unknown,
             fmt::format("is {} where the reference has {}", text_of(ours), text_of(theirs)));
+  }
+
+  /// A tolerance means nothing for bytes that hold several numbers.
+  void compare_packed(const std::string& name, const Packed& ours, const Packed& theirs) {
+    ++report_.checked;
+    TensorDiff diff = diff_tensor(name, ours.bytes(), theirs.bytes(), std::nullopt);
+    report_.measurements.push_back(std::move(diff.measurement));
+    if (!diff.finding) return;
+    if (ours.dtype != "bytes") diff.finding->detail += ", in bytes of " + ours.dtype;
+    report_.findings.push_back(std::move(*diff.finding));
   }
 
   void compare_tensors(const std::string& name, const ShardedTensor& candidate,
@@ -154,22 +222,25 @@ class Differ {
     if (diff.finding) report_.findings.push_back(std::move(*diff.finding));
   }
 
-  void report_unpaired(Names& names, const CheckpointSource& holder, const CheckpointSource& other,
+  /// Leaves in `names` those that are findings.
+  void report_unpaired(Names& names, const Contents& holder, const Excuses& excuses,
                        const std::string& detail) {
-    const auto skip = [&](bool (*matches)(const std::string&), std::string_view reason) {
-      for (const std::string& name : names) {
-        if (matches(name)) report_.unchecked.push_back({name, "only one side has it"});
+    std::map<std::string, int64_t> skipped_tensors;
+    std::erase_if(names, [&](const std::string& name) {
+      const std::optional<Excuse> excuse = excuses.of(name);
+      if (!excuse) {
+        differs(name, Cause::Missing, detail);
+      } else if (excuse->leaves_doubt) {
+        not_compared_[excuse->why].push_back(name);
+      } else {
+        report_.unchecked.push_back({name, excuse->why});
+        if (std::holds_alternative<LazyTensor>(holder.entries.at(name)))
+          ++skipped_tensors[excuse->why];
       }
-      const size_t count = std::erase_if(names, matches);
-      if (count > 0) note(fmt::format("skipped {}: {}", counted(count, "tensor"), reason));
-    };
-    skip([](const std::string& name) { return is_gpt2_mask(core_name(name)); },
-         "GPT-2's constant masks attn.bias and attn.masked_bias, which only one side stores");
-    if (holder.from_training && !other.from_training &&
-        std::ranges::none_of(names_of(other), is_optimizer_state)) {
-      skip(is_optimizer_state, "the optimizer's state, as the other side is only a model");
-    }
-    for (const std::string& name : names) differs(name, Cause::Missing, detail);
+      return excuse.has_value();
+    });
+    for (const auto& [why, count] : skipped_tensors)
+      note(fmt::format("skipped {}: {}", counted(count, "tensor"), why));
   }
 
   void check_config(const CheckpointSource& source, std::string_view side) {
@@ -240,8 +311,20 @@ Report diff_checkpoints(const std::filesystem::path& reference,
                         const std::filesystem::path& candidate,
                         const CheckpointDiffOptions& options) {
   const std::optional<Tolerance> tolerance = tolerance_of(options);
-  CheckpointSource theirs = open_source(reference);
-  return Differ(std::move(theirs), open_source(candidate), options, tolerance).run();
+  const Declarations declarations(options.place);
+  const DeclaredShard declared = [&](const std::string& name, int rank, const Shape& local,
+                                     const Shape& whole) {
+    return declarations.shard(name, rank, local, whole);
+  };
+  CheckpointSource theirs = open_source(reference, declared);
+  CheckpointSource ours = open_source(candidate, declared);
+  if (!options.place.empty() && !theirs.takes_placements && !ours.takes_placements) {
+    fail(
+        "--place applies to recordings and to Megatron's mp_rank folders, and {} is neither: leave "
+        "it out",
+        printable(candidate.string()));
+  }
+  return Differ(std::move(theirs), std::move(ours), options, tolerance).run();
 }
 
 }  // namespace rankwise

@@ -2,6 +2,8 @@
 
 #include <filesystem>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "checker/align/name_rules.h"
 #include "rankwise/report.h"
@@ -15,6 +17,8 @@ struct CheckpointDiffOptions {
   /// Allows no difference, in values or in dtype.
   bool exact = false;
   NameRules names;
+  /// The rules of `--place`, for Megatron's mp_rank folders.
+  std::vector<std::string> place;
   /// Also maps where the worst tensor's error lies, which takes another pass over it.
   bool map_error = false;
 };

@@ -43,6 +43,7 @@ struct Chunk {
 struct ChunkedTensor {
   Shape shape;
   DType dtype = DType::Float32;
+  std::string_view packed;
   std::vector<Chunk> chunks;
 
   ShardedTensor assemble(const std::string& name) const {
@@ -61,15 +62,18 @@ struct ChunkedTensor {
   static std::optional<TensorView> tensor_in(const Bytes& saved, const std::string& name) {
     const Contents contents = parse_torch_save(saved, name);
     if (contents.entries.size() != 1) return std::nullopt;
-    const auto* tensor = std::get_if<LazyTensor>(&contents.entries.begin()->second);
-    return tensor == nullptr ? std::nullopt : std::optional((*tensor)().pieces[0].values);
+    const Stored& entry = contents.entries.begin()->second;
+    const auto* packed = std::get_if<Packed>(&entry);
+    return view_of(packed == nullptr ? entry : packed->bytes);
   }
 };
 
 void add_lazily(std::map<std::string, ChunkedTensor> tensors, Contents& contents) {
   for (auto& [name, chunked] : tensors) {
+    const std::string packed(chunked.packed);
+    LazyTensor lazy = [name = name, tensor = std::move(chunked)] { return tensor.assemble(name); };
     contents.entries[name] =
-        LazyTensor([name = name, tensor = std::move(chunked)] { return tensor.assemble(name); });
+        packed.empty() ? Stored(std::move(lazy)) : Packed{packed, std::move(lazy)};
   }
 }
 
@@ -94,7 +98,9 @@ class Reader {
     for (size_t i = 0; i < items.size(); i += 2) {
       const std::string name(items[i]->text);
       if (items[i + 1]->class_name().ends_with(".BytesStorageMetadata")) {
-        contents_.entries.merge(parse_torch_save(locate(name, {}).saved, name).entries);
+        Contents object = parse_torch_save(locate(name, {}).saved, name);
+        contents_.entries.merge(object.entries);
+        contents_.roles.merge(object.roles);
       } else {
         add_tensor(name, *items[i + 1]);
       }
@@ -129,7 +135,7 @@ class Reader {
     const std::string what = fmt::format("{}: tensor \"{}\"", file_, printable(name));
     const auto type = type_of(description);
     if (!type) {
-      contents_.entries[name] = Opaque{"a tensor of a packed or unknown dtype"};
+      contents_.entries[name] = Opaque{"a tensor of an unknown dtype"};
       return;
     }
     const auto numbers = [&](const Value& object, std::string_view key, int64_t complex_part) {
@@ -140,7 +146,7 @@ class Reader {
     };
     const Shape shape = numbers(description, "size", 2);
     ChunkedTensor& tensor =
-        tensors_.try_emplace(name, ChunkedTensor{shape, type->dtype}).first->second;
+        tensors_.try_emplace(name, ChunkedTensor{shape, type->dtype, type->packed}).first->second;
     if (tensor.shape != shape) {
       fail("{} has shape {} here, and {} on another rank", what, shape, tensor.shape);
     }
@@ -222,7 +228,9 @@ Contents read_rank_safetensors(const fs::path& folder, const std::vector<std::st
     Safetensors file = parse_safetensors(bytes);
     const std::string what = "DCP_SHARDING_INFO in " + bytes.name;
     const auto origins = parse_json(file.metadata["DCP_SHARDING_INFO"], what);
-    for (const auto& [name, dtype] : file.unsupported) contents.entries[name] = packed_entry(dtype);
+    for (const auto& [name, dtype] : file.unsupported) {
+      contents.entries[name] = Opaque{"a tensor of the packed dtype " + dtype};
+    }
     for (const auto& [name, values] : file.tensors) {
       const auto& place = member(origins, name, Kind::object, what);
       const Shape origin = counts_of(member(place, "saved_offsets", Kind::array, what), what);

@@ -77,7 +77,7 @@ Contents read_unindexed(const fs::path& folder, const Names& files) {
              printable(folder.string()), printable(other->second), printable(file),
              printable(name));
       }
-      all.entries[name] = std::move(entry);
+      all.add(name, std::move(entry), part.role_of(name));
     }
   }
   return all;
@@ -119,6 +119,11 @@ Contents follow_index(const fs::path& index, std::set<std::string>& used) {
   return all;
 }
 
+/// Hidden files include the "._model.safetensors" that macOS leaves on foreign disks.
+Names visible_files(const fs::path& folder) {
+  return those(names_in(folder), [](const auto& name) { return name[0] != '.'; });
+}
+
 /// The files that hold the weights, or the one index that names them.
 Names choose_files(const Names& files) {
   const std::array<std::pair<std::string, bool (*)(const std::string&)>, 2> formats = {
@@ -156,9 +161,11 @@ Contents read_hf_index(const fs::path& index) {
   return follow_index(index, used);
 }
 
-std::optional<Contents> read_hf_folder(const fs::path& folder) {
-  // Hidden files include the "._model.safetensors" that macOS leaves on foreign disks.
-  const Names files = those(names_in(folder), [](const auto& name) { return name[0] != '.'; });
+bool has_hf_weights(const fs::path& folder) { return !choose_files(visible_files(folder)).empty(); }
+
+std::optional<Contents> read_hf_folder(const fs::path& folder, const Names& taken) {
+  const Names files = those(visible_files(folder),
+                            [&](const auto& name) { return std::ranges::count(taken, name) == 0; });
   Names chosen = choose_files(files);
   if (chosen.empty()) {
     const Names others = those(files, is_weights);

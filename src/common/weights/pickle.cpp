@@ -353,6 +353,25 @@ const Value* Value::find(std::string_view key) const {
   return nullptr;
 }
 
+std::span<const Value* const> Value::arguments() const {
+  if (type != Type::Object) return {};
+  return items[1]->items;
+}
+
+std::span<const Value* const> Value::pairs() const {
+  if (type == Type::Dict) return items;
+  if (!is_call_of("collections.OrderedDict") || items.size() % 2 != 0) return {};
+  return std::span(items).subspan(2);
+}
+
+const Value* Value::at(std::string_view key) const {
+  const auto all = pairs();
+  for (size_t i = 0; i < all.size(); i += 2) {
+    if (all[i]->type == Type::String && all[i]->text == key) return all[i + 1];
+  }
+  return nullptr;
+}
+
 Document::Document(Bytes bytes, int64_t offset) : bytes_(std::move(bytes)) {
   Machine machine(bytes_, offset, values_);
   root_ = machine.run();

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,6 +52,15 @@ struct Value {
   std::string class_name() const;
   /// An attribute of a small object, or null.
   const Value* find(std::string_view key) const;
+  bool is_call_of(std::string_view callable) const {
+    return type == Type::Object && class_name() == callable;
+  }
+  /// Those of an object's call; none for other values.
+  std::span<const Value* const> arguments() const;
+  /// Key, value, key, value of a dict or an `OrderedDict`; none for other values.
+  std::span<const Value* const> pairs() const;
+  /// What `pairs` have under a text key, or null.
+  const Value* at(std::string_view key) const;
 };
 
 /// One pickle, whose strings point into the bytes that it was read from.

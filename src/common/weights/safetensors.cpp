@@ -82,6 +82,13 @@ Extent add_tensor(const std::string& name, const Json& entry, const Bytes& file,
 
   if (std::ranges::count(kPackedNames, type) > 0) {
     result.unsupported[name] = type;
+    require_sane_shape(shape, what);
+    const int64_t bits = type == "F4" ? 4 : 6;
+    if (!shape.empty() && shape.back() * bits % 8 == 0 && element_count(shape) * bits == size * 8) {
+      shape.back() = shape.back() * bits / 8;
+      result.packed[name] =
+          TensorView::contiguous(bytes.data.data(), DType::UInt8, shape, file.owner);
+    }
     return {offsets[0], offsets[1], name};
   }
   const bool complex = type == "C64";

@@ -19,6 +19,8 @@ struct Safetensors {
   std::map<std::string, std::string> metadata;
   /// Tensors of a dtype that has no `DType`, and the file's name for that dtype.
   std::map<std::string, std::string> unsupported;
+  /// The bytes of those whose rows are whole bytes.
+  std::map<std::string, TensorView> packed;
 };
 
 Safetensors read_safetensors(const std::filesystem::path& path);

@@ -18,6 +18,8 @@ struct TorchType {
   DType dtype = DType::Float32;
   /// Then each element is two of `dtype`, which become a last dimension.
   bool complex = false;
+  /// The name of a dtype narrower than a byte, whose bytes `dtype` then stands for.
+  std::string_view packed;
 
   int64_t width() const { return static_cast<int64_t>(size_of(dtype)) * (complex ? 2 : 1); }
 };

@@ -18,9 +18,10 @@ using pickle::Document;
 
 constexpr std::string_view kLegacyMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
-Contents parse_archive(const Bytes& file, const std::string& root) {
+void open_archive(TorchSave& saved) {
+  const Bytes& file = saved.file;
   constexpr std::string_view kPickle = "data.pkl";
-  const ZipArchive archive(file);
+  ZipArchive archive(file);
   const std::string_view pickle_name = archive.find_by_suffix("/data.pkl");
   if (pickle_name.empty()) {
     fail("{} is a zip archive without data.pkl, so not one that torch.save wrote", file.name);
@@ -30,21 +31,24 @@ Contents parse_archive(const Bytes& file, const std::string& root) {
       archive.read(folder + "byteorder", "the byte order").data != "little") {
     fail("{} is not little-endian: load it with torch.load and save it again", file.name);
   }
-  const Document document(archive.read(pickle_name, "the pickle"));
-  return flatten(document.root(), root, file, [&](std::string_view key, const std::string& what) {
+  saved.document = std::make_unique<Document>(archive.read(pickle_name, "the pickle"));
+  saved.find_storage = [archive = std::move(archive), folder](std::string_view key,
+                                                              const std::string& what) {
     return archive.read(fmt::format("{}data/{}", folder, key), what);
-  });
+  };
 }
 
 /// Five pickles (magic, version, system, object, keys), then each key's length and elements.
-Contents parse_legacy(const Bytes& file, const std::string& root) {
+void open_legacy(TorchSave& saved) {
+  const Bytes& file = saved.file;
   const Document magic(file);
   if (magic.root().text != kLegacyMagic) {
     fail("{} is a plain pickle, not a file that torch.save wrote: save it with that", file.name);
   }
   const Document version(file, magic.end());
   const Document system(file, version.end());
-  const Document object(file, system.end());
+  saved.document = std::make_unique<Document>(file, system.end());
+  const Document& object = *saved.document;
   const Document keys(file, object.end());
 
   std::map<std::string_view, StorageId> ids;
@@ -72,11 +76,12 @@ Contents parse_legacy(const Bytes& file, const std::string& root) {
     extents[key->text] = {at + sizeof(int64_t), size};
     at = std::min<uint64_t>(at + sizeof(int64_t) + size, file.size());
   }
-  return flatten(object.root(), root, file, [&](std::string_view key, const std::string& what) {
+  saved.find_storage = [file, extents = std::move(extents)](std::string_view key,
+                                                            const std::string& what) {
     const auto found = extents.find(key);
     if (found == extents.end()) fail("{} is damaged: it lacks the storage of {}", file.name, what);
     return file.slice(found->second.first, found->second.second, what);
-  });
+  };
 }
 
 }  // namespace
@@ -86,14 +91,23 @@ bool looks_like_torch_save(std::string_view bytes) {
          (bytes.size() >= 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5);
 }
 
+TorchSave::TorchSave(Bytes bytes) : file(std::move(bytes)) {
+  if (ZipArchive::recognizes(file.data)) {
+    open_archive(*this);
+  } else if (looks_like_torch_save(file.data)) {
+    open_legacy(*this);
+  } else {
+    refuse_failed_download(file);
+    fail(
+        "{} is damaged, or not a file that torch.save wrote: it is neither a zip archive nor a "
+        "pickle",
+        file.name);
+  }
+}
+
 Contents parse_torch_save(const Bytes& file, const std::string& root) {
-  if (ZipArchive::recognizes(file.data)) return parse_archive(file, root);
-  if (looks_like_torch_save(file.data)) return parse_legacy(file, root);
-  refuse_failed_download(file);
-  fail(
-      "{} is damaged, or not a file that torch.save wrote: it is neither a zip archive nor a "
-      "pickle",
-      file.name);
+  const TorchSave saved(file);
+  return saved.contents(saved.root(), root);
 }
 
 }  // namespace rankwise

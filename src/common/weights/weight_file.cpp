@@ -24,7 +24,11 @@ Contents contents_of(Safetensors file) {
   Contents contents{.drops_ties = true};
   for (auto& [name, view] : file.tensors) contents.entries[name] = tensor_entry(std::move(view));
   for (const auto& [name, dtype] : file.unsupported) {
-    contents.entries[name] = packed_entry(dtype);
+    const auto bytes = file.packed.find(name);
+    contents.entries[name] =
+        bytes == file.packed.end()
+            ? Stored(Opaque{"a tensor of the packed dtype " + dtype})
+            : Packed{dtype == "F4" ? "float4_e2m1fn_x2" : dtype, tensor_entry(bytes->second)};
   }
   return contents;
 }

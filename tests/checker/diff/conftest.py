@@ -1,47 +1,14 @@
-import json
-import subprocess
-from dataclasses import dataclass
-
 import pytest
 
-
-@dataclass
-class Outcome:
-    code: int
-    report: dict
-    error: str
-
-    @property
-    def causes(self):
-        return {finding["name"]: finding["cause"] for finding in self.report["findings"]}
-
-    @property
-    def notes(self):
-        return "\n".join(self.report["notes"])
-
-    def finding(self, name):
-        return next(finding for finding in self.report["findings"] if finding["name"] == name)
-
-    def assert_equal(self, checked):
-        assert self.code == 0, self
-        assert (self.report["verdict"], self.report["checked"]) == ("equal", checked)
-
-    def assert_refused(self, *words):
-        assert self.code == 2, self
-        for word in words:
-            assert word in self.error
+pytest.register_assert_rewrite("diff_command")
 
 
 @pytest.fixture
 def diff():
     """Runs `rankwise diff --json`."""
+    import diff_command
 
-    def run(*arguments):
-        command = ["rankwise", "diff", "--json", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-        return Outcome(done.returncode, json.loads(done.stdout or "{}"), done.stderr)
-
-    return run
+    return diff_command.diff
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Files that torch.save wrote, held to safetensors files of the same tensors."""
 
-import argparse
 import collections
+import fractions
 import os
 import pickle
 import zipfile
@@ -38,7 +38,7 @@ def test_reads_views_ties_and_subclasses(diff, save, way):
     )
     plain = {name: value.detach().as_subclass(torch.Tensor) for name, value in state.items()}
     saved = save("é dir/a b.pt", state, **WAYS[way])
-    diff(saved, save("b.safetensors", plain)).assert_equal(len(state))
+    diff(saved, save("b.safetensors", plain)).assert_equal(len(state) - 1)  # one is empty
     plain["window"] = plain["window"] + 1
     assert set(diff(saved, save("b.safetensors", plain)).causes) == {"window"}
 
@@ -88,7 +88,7 @@ def test_runs_no_code_and_reports_what_it_does_not_know(diff, save, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    state = {"w": torch.ones(2), "payload": Payload(), "args": argparse.Namespace(lr=1)}
+    state = {"w": torch.ones(2), "payload": Payload(), "ratio": fractions.Fraction(1, 3)}
     state |= {"sparse": torch.eye(2).to_sparse(), "conjugate": torch.tensor([1j]).conj()}
     path = save("a.pt", state)
     outcome = diff(path, path)

@@ -4,6 +4,9 @@
 #include "checker/diff/checkpoint_values.h"
 #include "common/checkpoint/checkpoint_manifest.h"
 #include "common/files/json_file.h"
+#include "common/frameworks/deepspeed.h"
+#include "common/frameworks/megatron.h"
+#include "common/frameworks/unnamed_masters.h"
 #include "common/weights/distributed.h"
 #include "common/weights/pickle.h"
 #include "common/weights/weight_file.h"
@@ -26,10 +29,26 @@ void use(const Contents& contents) {
   }
 }
 
+void use_as_any_program_saved_it(const Contents& contents) {
+  use(contents);
+  if (has_torch_dist_keys(contents)) use(with_named_masters(from_torch_dist(contents, {})));
+}
+
+/// The input is every file of every rank, in ZeRO 3 and in the other stages.
+void as_deepspeed(const Bytes& input, const std::string& model_file) {
+  int opened = 0;
+  const auto open = [&](const std::string& name, const std::string&) {
+    if (++opened > 8) throw Error(name + " is missing");
+    return input;
+  };
+  use(with_named_masters(
+      parse_deepspeed("input", {model_file, "zero_pp_rank_0_mp_rank_00_optim_states.pt"}, open)));
+}
+
 /// The metadata is followed by the one data file that stands for all.
 void as_distributed(const Bytes& input) {
   const int64_t end = pickle::Document(input).end();
-  use(parse_distributed(
+  use_as_any_program_saved_it(parse_distributed(
       {input}, [&](std::string_view) { return input.slice(end, input.size() - end, "the data"); }));
 }
 
@@ -64,7 +83,11 @@ void parse_anything(std::string_view data) {
       return;
     }
   };
-  attempt([&] { use(parse_weight_file(input)); });
+  attempt([&] { use_as_any_program_saved_it(parse_weight_file(input)); });
+  if (data.find("param_shapes") != std::string_view::npos) {
+    attempt([&] { as_deepspeed(input, "mp_rank_00_model_states.pt"); });
+    attempt([&] { as_deepspeed(input, "zero_pp_rank_0_mp_rank_00_model_states.pt"); });
+  }
   if (data.starts_with('\x80')) attempt([&] { as_distributed(input); });
   if (data.starts_with('{')) attempt([&] { as_manifest(input); });
   if (data.find_first_of("\x93M\x88\xa1") == 0) attempt([&] { as_tokens(input); });

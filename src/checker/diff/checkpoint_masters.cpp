@@ -42,12 +42,17 @@ std::optional<Finding> check_side(const Contents& contents, const std::string& n
 
 void name_masters(Contents& reference, Contents& candidate) {
   if (reference.unnamed_masters.empty() && candidate.unnamed_masters.empty()) return;
-  Contents theirs = with_named_masters(reference);
-  Contents ours = with_named_masters(candidate);
   const bool have_same_positions =
       reference.layout == candidate.layout &&
       std::ranges::equal(reference.unnamed_masters, candidate.unnamed_masters, {},
                          &UnnamedMaster::entry, &UnnamedMaster::entry);
+  if (have_same_positions) {
+    // A checkpoint that was converted to one file no longer tells where its padding is.
+    for (const UnnamedMaster& buffer : reference.unnamed_masters) blank_padding(candidate, buffer);
+    for (const UnnamedMaster& buffer : candidate.unnamed_masters) blank_padding(reference, buffer);
+  }
+  Contents theirs = with_named_masters(reference);
+  Contents ours = with_named_masters(candidate);
   if (have_same_positions && !(theirs.unnamed_masters.empty() && ours.unnamed_masters.empty()))
     return;
   reference = std::move(theirs);

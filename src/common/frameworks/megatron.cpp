@@ -1,7 +1,6 @@
 #include "common/frameworks/megatron.h"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <map>
 #include <ranges>
@@ -14,6 +13,7 @@
 #include "common/files/mapped_file.h"
 #include "common/frameworks/file_names.h"
 #include "common/frameworks/training_state.h"
+#include "common/frameworks/unnamed_masters.h"
 
 namespace rankwise {
 namespace {
@@ -85,30 +85,25 @@ std::string object_name(const std::string& stored) {
 }
 
 /// A chunk of a bucket is a weight, the padding up to the next, or the part of either that one
-/// data-parallel rank holds. Padding is never initialised, so it is read as zeros.
-ShardedTensor with_blank_padding(ShardedTensor bucket) {
-  static constexpr std::array<std::byte, kMegatronAlignment * sizeof(double)> kZeros{};
-  if (bucket.shape.size() != 1) return bucket;
+/// data-parallel rank holds.
+std::vector<Range> padding_in(ShardedTensor bucket) {
+  if (bucket.shape.size() != 1) return {};
   std::vector<Piece>& chunks = bucket.pieces;
   std::ranges::sort(chunks, {}, &Piece::origin);
-  std::vector<size_t> padding;
+  std::vector<Range> padding;
   for (size_t i = 1; i < chunks.size(); ++i) {
     const int64_t begin = chunks[i].origin[0];
     const int64_t end = begin + chunks[i].values.shape[0];
     const bool continues = chunks[i].rank != chunks[i - 1].rank;
-    const bool follows_padding = !padding.empty() && padding.back() == i - 1;
+    const bool follows_padding = !padding.empty() && padding.back().end == begin;
     if (begin % kMegatronAlignment == 0 || (continues && !follows_padding)) continue;
     const int64_t boundary = begin + kMegatronAlignment - begin % kMegatronAlignment;
     const bool is_cut_short = i + 1 < chunks.size() && chunks[i + 1].rank != chunks[i].rank;
     // Weights that are not aligned have no padding between them.
-    if (end > boundary || (end < boundary && !is_cut_short)) return bucket;
-    padding.push_back(i);
+    if (end > boundary || (end < boundary && !is_cut_short)) return {};
+    padding.push_back({begin, end});
   }
-  for (const size_t i : padding) {
-    TensorView& values = chunks[i].values;
-    values = TensorView::contiguous(kZeros.data(), values.dtype, values.shape);
-  }
-  return bucket;
+  return padding;
 }
 
 /// Optimizers that are chained, as for experts, put "chained_N." before their keys.
@@ -150,7 +145,9 @@ class Namer {
   void finish() {
     for (auto& [name, master] : masters_) contents_.add_master(name, std::move(master));
     for (auto& [bucket, master] : buckets_) {
-      if (!master.entry.empty()) contents_.unnamed_masters.push_back(std::move(master));
+      if (master.entry.empty()) continue;
+      blank_padding(contents_, master);
+      contents_.unnamed_masters.push_back(std::move(master));
     }
   }
 
@@ -173,15 +170,13 @@ class Namer {
     master.alignment = kMegatronAlignment;
     if (name.ends_with(".param")) {
       master.entry = name;
-      // A bucket that was converted to one piece no longer tells where its padding is.
-      const ShardedTensor bucket = tensor();
-      contents_.layout += fmt::format("{} {} {} ", name, bucket.shape, bucket.pieces.size() > 1);
+      ShardedTensor bucket = tensor();
+      contents_.layout += fmt::format("{} {} ", name, bucket.shape);
+      master.padding = padding_in(std::move(bucket));
     } else {
       master.state[name.substr(dot + 1)] = name;
     }
-    contents_.add(name,
-                  LazyTensor([tensor = std::move(tensor)] { return with_blank_padding(tensor()); }),
-                  Role::PerRank);
+    contents_.add(name, std::move(tensor), Role::PerRank);
   }
 
   Contents& contents_;

@@ -19,8 +19,9 @@ namespace {
 
 using Segments = std::vector<Segment>;
 
-/// How many leading elements identify a piece.
-constexpr int64_t kSample = 256;
+/// How many elements at each end identify a piece.
+constexpr int64_t kSample = 128;
+constexpr int64_t kLongestPadding = 64;
 
 /// In order. None unless `entry` is a tensor whose pieces are contiguous and follow one another.
 Segments segments_of(const Stored& entry, int rank) {
@@ -51,6 +52,32 @@ std::vector<double> read(const Segments& buffer, int64_t begin, int64_t count) {
     begin += size;
   }
   return values;
+}
+
+ShardedTensor with_zeros_in(ShardedTensor buffer, const std::vector<Range>& padding) {
+  static constexpr std::array<std::byte, kLongestPadding * sizeof(double)> kZeros{};
+  if (buffer.shape.size() != 1) return buffer;
+  for (const Piece& piece : std::exchange(buffer.pieces, {})) {
+    const int64_t end = piece.origin[0] + piece.values.shape[0];
+    int64_t at = piece.origin[0];
+    const auto keep_until = [&](int64_t stop) {
+      if (at >= stop) return;
+      buffer.pieces.push_back(
+          {piece.rank, {at}, piece.values.box({at - piece.origin[0]}, {stop - at})});
+      at = stop;
+    };
+    for (auto range = std::ranges::upper_bound(padding, at, {}, &Range::end);
+         range != padding.end() && range->begin < end; ++range) {
+      keep_until(range->begin);
+      const int64_t size = std::min({range->end - at, end - at, kLongestPadding});
+      if (size <= 0) continue;
+      buffer.pieces.push_back(
+          {piece.rank, {at}, TensorView::contiguous(kZeros.data(), piece.values.dtype, {size})});
+      at += size;
+    }
+    keep_until(end);
+  }
+  return buffer;
 }
 
 /// A piece of a weight, as some rank holds it.
@@ -93,21 +120,22 @@ class WeightIndex {
   /// The parts that the values from `offset` on round to best. A few values may differ, so that a
   /// damaged master is reported under its name.
   std::vector<const Part*> best_at(const Segments& buffer, int64_t offset) const {
-    const std::vector<double> master = read(buffer, offset, kSample);
     std::vector<const Part*> best;
-    int64_t fewest = kSample;
-    for (const size_t index : starting_like(master)) {
+    int64_t fewest = 2 * kSample;
+    for (const size_t index : starting_like(read(buffer, offset, std::ssize(by_element_)))) {
       const TensorView& values = parts_[index].values;
       if (values.numel() > buffer.back().end() - offset) continue;
       const int64_t count = std::min(values.numel(), kSample);
-      std::vector<double> weight(count);
-      to_doubles(values, weight);
-      const int64_t differing =
-          compare(TensorView::contiguous(weight.data(), DType::Float64, {count}),
-                  TensorView::contiguous(master.data(), DType::Float64, {count}),
-                  Tolerance::rounding(values.dtype, buffer[0].values.dtype))
-              .outside;
-      if (differing > count / 8 || differing > fewest) continue;
+      const auto differing_from = [&](int64_t first) {
+        std::vector<double> weight(count);
+        to_doubles(values, weight, first);
+        return compare(view_of_doubles(std::move(weight), {count}),
+                       view_of_doubles(read(buffer, offset + first, count), {count}),
+                       Tolerance::rounding(values.dtype, buffer[0].values.dtype))
+            .outside;
+      };
+      const int64_t differing = differing_from(0) + differing_from(values.numel() - count);
+      if (differing > count / 4 || differing > fewest) continue;
       if (differing < std::exchange(fewest, differing)) best.clear();
       best.push_back(&parts_[index]);
     }
@@ -238,6 +266,20 @@ void find_unnamed_masters(Contents& contents, const std::string& masters,
     }
     contents.unnamed_masters.push_back(std::move(master));
   }
+}
+
+void blank_padding(Contents& contents, const UnnamedMaster& buffer) {
+  const auto blank = [&](const std::string& name) {
+    const auto found = contents.entries.find(name);
+    auto* lazy =
+        found == contents.entries.end() ? nullptr : std::get_if<LazyTensor>(&found->second);
+    if (lazy == nullptr || buffer.padding.empty()) return;
+    *lazy = [stored = std::move(*lazy), padding = buffer.padding] {
+      return with_zeros_in(stored(), padding);
+    };
+  };
+  blank(buffer.entry);
+  for (const auto& [key, name] : buffer.state) blank(name);
 }
 
 Contents with_named_masters(Contents contents) {

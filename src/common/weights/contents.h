@@ -75,6 +75,8 @@ struct UnnamedMaster {
   std::map<std::string, std::string> state;
   /// Each weight starts at a multiple of this.
   int64_t alignment = 1;
+  /// In order, where the file tells. It is never initialised.
+  std::vector<Range> padding;
   /// Added to the ranks of its pieces.
   int rank = 0;
 };

@@ -158,9 +158,12 @@ def test_the_optimizer_is_the_same_in_any_format(saved, job, kind):
 
 def test_equals_its_conversion_to_one_file(saved, tmp_path):
     folder, weights = saved("tensor")
-    for sharding in ("fully_reshardable", "dp_reshardable"):
+    # In one file the weights have lost their shards, so the two ranks' buckets stay buckets.
+    counts = {"fully_reshardable": 3 * len(weights), "dp_reshardable": len(weights) + 2 * 3}
+    for sharding, count in counts.items():
         dcp_to_torch_save(with_plain_metadata(folder / sharding), tmp_path / "whole.pt")
-        diff(tmp_path / "whole.pt", folder / sharding).assert_equal(3 * len(weights))
+        diff(tmp_path / "whole.pt", folder / sharding).assert_equal(count)
+        assert_holds(tmp_path / "whole.pt", weights, CHANGED["tensor"])
 
 
 def test_padding_is_passed_over_and_the_rest_of_a_bucket_is_not(saved, copy):
@@ -214,7 +217,7 @@ def test_weights_that_look_alike_are_not_guessed_at(tmp_path):
     assert "optimizer.exp_avg.decoder.final_layernorm.weight" in outcome.unchecked
     assert "optimizer.exp_avg.output_layer.weight" not in outcome.unchecked
     dcp_to_torch_save(with_plain_metadata(buckets), tmp_path / "whole.pt")
-    assert diff(buckets, tmp_path / "whole.pt").code == 3
+    diff(buckets, tmp_path / "whole.pt").assert_equal(len(weights) + 3)
 
 
 def test_a_missing_rank_is_named(saved, copy):

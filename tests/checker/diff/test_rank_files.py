@@ -98,6 +98,13 @@ def test_a_missing_rank_is_named(diff, saved, tmp_path, rank):
     diff(saved / "rows", folder).assert_refused(f"rank{rank}.pt is missing", "4 ranks")
 
 
+def test_two_saves_in_one_folder_are_refused(diff, saved, tmp_path):
+    for step in (1, 2):
+        for rank in range(4):
+            shutil.copy(saved / f"rows/rank{rank}.pt", tmp_path / f"step_{step}_rank{rank}.pt")
+    diff(saved / "rows", tmp_path).assert_refused("step_1_rank0.pt and step_2_rank0.pt")
+
+
 def test_what_is_not_whole_is_not_equal(diff, saved):
     one = diff(*[saved / "rows/rank0.pt"] * 2)
     assert one.code == 3

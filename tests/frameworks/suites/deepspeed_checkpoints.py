@@ -24,7 +24,7 @@ JOBS = {
     "0 fp32": (0, "fp32", 2, {}),
     "0 bf16": (0, "bf16", 2, {}),
     "1 fp32": (1, "fp32", 2, {}),
-    "1 bf16": (1, "bf16", 3, {}),
+    "1 bf16": (1, "bf16", 3, {"elastic_checkpoint": True}),
     "2 fp32": (2, "fp32", 3, {"round_robin_gradients": True}),
     "2 bf16": (2, "bf16", 2, {}),
     "3 fp32": (3, "fp32", 2, {}),
@@ -165,6 +165,29 @@ def test_an_optimizer_without_names_leaves_doubt(saved):
     outcome = diff(saved("0 fp32")[0], saved("1 fp32")[0], "--atol", 1)
     assert outcome.code == 3
     assert "by position" in outcome.unchecked["optimizer.state.0.exp_avg"]
+
+
+def test_state_in_another_layout_is_compared_by_rank(copy, tmp_path):
+    def add_scales(folder, last):
+        def change(state):
+            groups = state["optimizer_state_dict"]["base_optimizer_state"]["state"]
+            groups[0]["scales"] = torch.tensor([1.0, last])
+
+        edit_saved(folder / TAG / "zero_pp_rank_1_mp_rank_00_optim_states.pt", change)
+        return folder
+
+    first = add_scales(copy("1 fp32"), 2)
+    second = add_scales(shutil.copytree(first, tmp_path / "second"), 3)
+    assert list(diff(first, second).causes) == ["optimizer.rank_1.state.0.scales"]
+
+
+def test_without_the_optimizers_files_the_module_is_read(saved, copy):
+    folder, honest = copy("2 bf16"), saved("2 bf16")[0]
+    for file in folder.glob("*/*_optim_states.pt"):
+        file.unlink()
+    same = assert_holds(folder, dict(get_fp32_state_dict_from_zero_checkpoint(honest)), CHANGED)
+    assert "not their masters" in same.notes
+    assert diff(honest, folder).causes[f"optimizer.exp_avg.{CHANGED}"] == "missing"
 
 
 def test_a_stale_working_copy_is_found(saved, copy):

@@ -52,7 +52,7 @@ class Piece:
     @staticmethod
     def of(tensor: Any) -> "Piece | None":
         local = local_part(tensor)
-        return local and Piece(local.values, local.values.shape, local.fields)
+        return None if local is None else Piece(local.values, local.values.shape, local.fields)
 
     def overwrite(self, values: torch.Tensor | None) -> None:
         """Unseen by autograd, since a graph that has saved it may still be in use."""
@@ -103,7 +103,7 @@ class Held:
         return self._cut(self.placement.stored.owner, self.placement.stored)
 
     def master(self) -> Piece | None:
-        return self.placement and self.part_of(self.parameter)
+        return self.part_of(self.parameter) if self.placement else None
 
     def is_misplaced(self) -> bool:
         """Whether what the optimizer is said to step in its place holds other values."""

@@ -45,7 +45,7 @@ class State:
                 continue
             if step == 0 and held.is_misplaced():
                 log.add("misplaced", held.name, step)
-            fields = (
+            fields: dict[str, Any] = (
                 log.keep_first(piece)
                 | held.shard
                 | {

@@ -1,17 +1,13 @@
 """What ColossalAI's Booster saves, held to what transformers loads from it."""
 
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
+from diff_command import assert_holds, diff, edit_saved
 from programs import with_colossalai
 from transformers import LlamaForCausalLM
 
 from rankwise._spawn import run_on_ranks
-
-sys.path.append(str(Path(__file__).parents[2] / "checker" / "diff"))
-from diff_command import assert_holds, diff, edit_saved
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 import functools
 import shutil
-import sys
-from pathlib import Path
 
 import deepspeed
 import pytest
@@ -12,12 +10,10 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from diff_command import assert_holds, diff, edit_saved
 from programs import plain, with_deepspeed
 
 from rankwise._spawn import run_on_ranks
-
-sys.path.append(str(Path(__file__).parents[2] / "checker" / "diff"))
-from diff_command import assert_holds, diff, edit_saved
 
 # The stage, the precision, the ranks, and options of ZeRO.
 JOBS = {

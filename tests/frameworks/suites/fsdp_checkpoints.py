@@ -1,7 +1,5 @@
 """The sharded folders of FSDP1, of Accelerate's FSDP and of torchtitan."""
 
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -9,15 +7,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
+from diff_command import assert_holds, diff
 from programs import plain, with_torchtitan
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from rankwise._spawn import run_on_ranks
-
-sys.path.append(str(Path(__file__).parents[2] / "checker" / "diff"))
-from diff_command import assert_holds, diff
 
 FSDP, SHARDED = fsdp.FullyShardedDataParallel, fsdp.StateDictType.SHARDED_STATE_DICT
 

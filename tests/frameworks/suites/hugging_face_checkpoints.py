@@ -1,20 +1,16 @@
 """The folders of the Trainer, Accelerate and PEFT."""
 
 import shutil
-import sys
-from pathlib import Path
 
 import peft
 import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
+from diff_command import assert_holds, diff, edit_saved
 from programs import plain, with_trainer
 from safetensors.torch import load_file
 
 from rankwise._spawn import run_on_ranks
-
-sys.path.append(str(Path(__file__).parents[2] / "checker" / "diff"))
-from diff_command import assert_holds, diff, edit_saved
 
 
 def zero_moments(optimizer):

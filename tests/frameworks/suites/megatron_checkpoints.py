@@ -5,19 +5,16 @@ import functools
 import io
 import pickle
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from diff_command import assert_holds, diff, edit_saved
 from programs.with_megatron import Job
 
 from rankwise._spawn import run_on_ranks
-
-sys.path.append(str(Path(__file__).parents[2] / "checker" / "diff"))
-from diff_command import assert_holds, diff, edit_saved
 
 # isort: split
 from megatron.core import dist_checkpointing, parallel_state

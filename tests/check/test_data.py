@@ -197,6 +197,27 @@ def test_a_global_batch_that_was_the_same_must_stay_so():
     assert (finding.step, finding.kind) == (3, "input")
 
 
+def test_a_sequence_that_is_cut_in_place_needs_no_following():
+    """As torch's context_parallel does it."""
+
+    def batch(step):
+        tokens = torch.randint(9, (4, 16), generator=torch.Generator().manual_seed(step))
+        if world() > 1:
+            part = tokens.gather(1, mine(torch.arange(16)).expand(4, -1))
+            tokens.resize_(part.shape).copy_(part)
+        return tokens
+
+    def run(positions):
+        def loss(model, tokens):
+            return (model(tokens) * positions()[:, None]).square().mean()
+
+        train(lambda: nn.Embedding(9, 4), batch, loss)
+
+    assert_equal(rankwise.verify(partial(run, lambda: mine(torch.arange(16))), 2))
+    faulty = partial(run, lambda: torch.arange(16 // world()))
+    assert root_of(rankwise.verify(faulty, 2)).kind == "gradient"
+
+
 def test_an_operand_that_never_changes_is_not_data():
     def weighted(model, batch):
         scale = torch.tensor([1.0, 2, 3, 4, 5])

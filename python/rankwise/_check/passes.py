@@ -64,7 +64,7 @@ class Passes:
         if not self._log.is_checked:
             return
         if local is not None:
-            stored = (self._log.store if self._is_candidate else self._log.describe)(local.values)
+            stored = (self._log.describe if self._follower.is_on else self._log.store)(local.values)
             self._log.add("input", str(number), tensors=[stored])
         if self._is_candidate and number == 0:
             self.current.sampled = [[0, -1]]

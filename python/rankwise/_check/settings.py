@@ -21,6 +21,7 @@ class Settings:
     float64: bool = False
     jitter: float = 0
     """How many ulps each weight is moved by, to round the same step afresh."""
+    jitter_seed: int = 0
     is_alone: bool = False
     """Whether it is rank 0's own program, as a world of one."""
     launch_file: str = ""

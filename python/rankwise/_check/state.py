@@ -15,6 +15,11 @@ from rankwise._check.models import Models
 from rankwise._check.settings import Settings
 from rankwise._check.taint import Taint
 
+_MISPLACED = (
+    "the optimizer's copy of {} does not begin with that weight's values. Either one of the two "
+    "was changed after the copy was made, as by loading weights, or its adaptor is wrong"
+)
+
 
 class State:
     def __init__(
@@ -44,7 +49,7 @@ class State:
             if (piece := held.values()) is None:
                 continue
             if step == 0 and held.is_misplaced():
-                log.add("misplaced", held.name, step)
+                log.add("misplaced", held.name, step, why=_MISPLACED.format(held.name))
             fields: dict[str, Any] = (
                 log.keep_first(piece)
                 | held.shard
@@ -84,6 +89,8 @@ class State:
         log.fact("used", names=names)
         for kind, error in self._models.adaptors.failures.items():
             log.fact("unchecked", what=f"the state in {kind}", why=f"its adaptor raised {error}")
+            if kind in self._models.adaptors.have_worked:
+                log.add("misplaced", kind, 0, why=f"the adaptor of {kind} raised {error}")
 
     def log_gathered(self, step: int) -> None:
         """The weights of `step` that the next forward pass changed, as a hook that gathers does."""
@@ -114,7 +121,9 @@ class State:
             # A master goes on gathering the updates that a candidate without one loses.
             is_own = is_wider and step >= self._settings.first_step
             master.overwrite(theirs if their_master is None and not is_own else their_master)
-        piece.overwrite(_jittered(theirs, jitter) if jitter and theirs is not None else theirs)
+        if jitter and theirs is not None:
+            theirs = _jittered(theirs, jitter, self._settings.jitter_seed)
+        piece.overwrite(theirs)
 
     def _list_as_unchecked(self, held: Held, is_readable: bool) -> None:
         if not is_readable and getattr(held.tensor, "is_meta", False):
@@ -163,10 +172,10 @@ class State:
             )
 
 
-def _jittered(values: torch.Tensor, ulps: float) -> torch.Tensor:
-    """Moves each element up or down, in the same directions in every run, by at least one ulp."""
+def _jittered(values: torch.Tensor, ulps: float, seed: int) -> torch.Tensor:
+    """Moves each element up or down, as the seed says, by at least one ulp."""
     wide = torch.promote_types(values.dtype, torch.float32)
     size = max(abs(ulps) * torch.finfo(wide).eps, torch.finfo(values.dtype).eps)
-    bits = np.random.Generator(np.random.PCG64(0)).integers(2, size=values.shape, dtype=np.int8)
+    bits = np.random.Generator(np.random.PCG64(seed)).integers(2, size=values.shape, dtype=np.int8)
     signs = torch.as_tensor(bits, device="cpu") * 2 - 1
     return values.addcmul(values, signs.to(values.dtype), value=size if ulps > 0 else -size)

@@ -27,6 +27,8 @@ struct References {
   std::deque<RunLog> shares;
   /// The reference with its weights moved by some ulps, one way and the other. Also for an alarm.
   std::deque<RunLog> jittered;
+  /// With its weights moved by one ulp, each in other directions. Only for a near miss.
+  std::deque<RunLog> resampled;
 };
 
 /// The runs of one precision, and the verdict that is being reached on them.

@@ -74,6 +74,30 @@ struct Contents {
   bool operator==(const Contents&) const = default;
 };
 
+Contents contents_of(const RunLog& run, const Entries& entries) {
+  Contents contents;
+  for (const Entry* entry : entries) {
+    for (const StoredTensor& tensor : entry->tensors) {
+      for (const double value : to_doubles(run.values(tensor))) {
+        const auto bits = std::bit_cast<uint64_t>(value);
+        const uint64_t mixed = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
+        contents.checksum += (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
+        ++contents.count;
+      }
+    }
+  }
+  return contents;
+}
+
+/// What all ranks' models were fed, however the batch was cut. Peers' copies count once.
+Contents inputs_of(const RunLog& run, int step) {
+  std::map<std::string, const Entry*> by_digest;
+  for (const Entry* input : run.all(Role::Input, step)) by_digest[input->tensor().digest] = input;
+  Entries distinct;
+  for (const auto& [digest, input] : by_digest) distinct.push_back(input);
+  return contents_of(run, distinct);
+}
+
 class Planner {
  public:
   Planner(const RunLog& candidate, const RunLog& probe) : candidate_(candidate), probe_(probe) {
@@ -127,18 +151,7 @@ class Planner {
   }
 
   Contents contents_of(const RunLog& run, int step) const {
-    Contents contents;
-    for (const Entry* source : sources_of(run, step)) {
-      for (const StoredTensor& tensor : source->tensors) {
-        for (const double value : to_doubles(run.values(tensor))) {
-          const auto bits = std::bit_cast<uint64_t>(value);
-          const uint64_t mixed = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
-          contents.checksum += (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
-          ++contents.count;
-        }
-      }
-    }
-    return contents;
+    return check::contents_of(run, sources_of(run, step));
   }
 
   /// Padding depends on the split, so batches of uneven lengths cannot be held to stay the same.
@@ -173,6 +186,8 @@ class Planner {
     const std::vector<DataRank> own = shares_of(probe_, step);
     const std::vector<Slot>& slots = own[0].slots;
     if (!pair_up(theirs, slots) || !pair_up(own, slots)) {
+      const Contents fed = inputs_of(probe_, step);
+      if (!share && fed.count > 0 && fed == inputs_of(candidate_, step)) return;
       return doubt(step, fmt::format("the data cannot be followed: the reference makes it at {}, "
                                      "and the ranks in another form, at {}. Take the batches from "
                                      "a DataLoader, or give both runs the same global batch",

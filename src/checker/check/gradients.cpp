@@ -109,6 +109,10 @@ void measure_noises(RunComparison& runs, std::vector<Gradient>& gradients) {
     const double resampled = gradient.jump / std::sqrt(3.0);
     if (resampled <= std::max(kMostResampled * noise.distance, kLeastJump * norm))
       noise.distance = std::max(noise.distance, resampled);
+    const double most = kMostResampled * noise.distance;
+    for (const RunLog& run : runs.references.resampled)
+      noise.distance =
+          std::fmax(noise.distance, std::min(length_of(deviation_in(run, gradient, sketch)), most));
     pooled.push_back({&noise, values.numel(), norm_of_terms(runs, gradient)});
   }
   pool_noise(pooled, runs.precision, runs.precision == DType::Float64 ? kFloat64Ulps : 0);

@@ -20,6 +20,8 @@ using nlohmann::json;
 
 /// Each data-parallel rank costs a run of the reference.
 constexpr size_t kMostShares = 8;
+/// Of the noise, beside the calibration run.
+constexpr size_t kMostSamples = 4;
 /// Far enough to cross any jump that another order of summing has crossed.
 constexpr int kJitterUlps = 32;
 
@@ -53,12 +55,15 @@ std::optional<json> loaded_weight(const RunLog& candidate, const RunLog& probe) 
   return std::nullopt;
 }
 
+bool is_near_miss(const Report& report) {
+  return report.findings.empty() && std::ranges::any_of(report.notes, [](const auto& note) {
+           return note.ends_with(kNearTheNoise);
+         });
+}
+
 /// Whether more runs of the reference could clear the run, or name its mistake.
 bool is_unexplained(const Report& report) {
-  if (report.findings.empty()) {
-    return std::ranges::any_of(report.notes,
-                               [](const auto& note) { return note.ends_with(kNearTheNoise); });
-  }
+  if (report.findings.empty()) return is_near_miss(report);
   const Finding& first = report.findings[0];
   const auto has_no_cause = [](const Finding& finding) {
     return finding.kind == Kind::Gradient &&
@@ -74,14 +79,6 @@ bool is_unexplained(const Report& report) {
 bool has_placements(const RunLog& run) {
   return std::ranges::any_of(run.all(Role::Weight, run.first_step() - 1),
                              [](const Entry* weight) { return weight->is("is_placed"); });
-}
-
-std::string misplaced_note(const Entry& weight) {
-  return fmt::format(
-      "on rank {}, the optimizer's copy of {} does not begin with that weight's values. Either one "
-      "of the two was changed after the copy was made, as by loading weights, or its adaptor is "
-      "wrong",
-      weight.rank, weight.name);
 }
 
 }  // namespace
@@ -114,7 +111,8 @@ Report Phase::follow_and_judge() {
   options_.show_map(guide.map);
   for (const RunLog* run : {&guide.candidate, &guide.probe}) {
     if (const Entries wrong = run->all(Role::Misplaced, 0); !wrong.empty())
-      return {.notes = {misplaced_note(*wrong[0])}};
+      return {.notes = {fmt::format("on rank {}, {}", wrong[0]->rank,
+                                    wrong[0]->fields.value("why", ""))}};
   }
   json settings = {{"role", "reference"},
                    {"candidate", folder("candidate")},
@@ -133,11 +131,13 @@ Report Phase::follow_and_judge() {
                                           "batch, or a dtype: take those from the tensors"}};
   }
   References references(folder("reference"), folder("calibration"));
-  Report report = judge_runs(guide, references, options_.rules, options_.accepted);
-  if (is_unexplained(report) && run_shares(guide, settings, references))
-    report = judge_runs(guide, references, options_.rules, options_.accepted);
-  if (is_unexplained(report) && run_jittered(settings, references))
-    report = judge_runs(guide, references, options_.rules, options_.accepted);
+  const auto judge = [&] {
+    return judge_runs(guide, references, options_.rules, options_.accepted);
+  };
+  Report report = judge();
+  while (is_near_miss(report) && resample(settings, references)) report = judge();
+  if (is_unexplained(report) && run_shares(guide, settings, references)) report = judge();
+  if (is_unexplained(report) && run_jittered(settings, references)) report = judge();
   if (skipped > 0) {
     report.notes.push_back(
         fmt::format("the run resumes the reference, whose step {} is its step 1", skipped + 1));
@@ -223,6 +223,22 @@ void Phase::calibrate(const Guide& guide, json& settings) {
   run("calibration", "the reference with its weights moved by an ulp, to measure rounding",
       settings);
   require_steps("calibration", "the reference with its weights moved");
+}
+
+bool Phase::resample(json settings, References& references) {
+  const size_t seed = references.resampled.size() + 1;
+  if (seed > kMostSamples) return false;
+  const std::string name = fmt::format("resampled-{}", seed);
+  settings.update({{"float64", false}, {"jitter", 1}, {"jitter_seed", seed}});
+  try {
+    run(name, "the reference with its weights moved by an ulp, to sample the rounding again",
+        settings);
+    require_steps(name, "the reference");
+  } catch (const RunFailed&) {
+    return false;
+  }
+  references.resampled.emplace_back(folder(name));
+  return true;
 }
 
 bool Phase::run_jittered(json settings, References& references) {

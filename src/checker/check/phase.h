@@ -36,9 +36,10 @@ class Phase {
   int probe();
   /// In wider types or, failing that, on moved weights. `settings` is left as that run had it.
   void calibrate(const Guide& guide, nlohmann::json& settings);
-  /// Returns whether it could.
+  /// Each of these three returns whether it could.
+  bool resample(nlohmann::json settings, References& references);
   bool run_jittered(nlohmann::json settings, References& references);
-  /// Runs the reference on each data-parallel rank's rows. Returns whether it could.
+  /// Runs the reference on each data-parallel rank's rows.
   bool run_shares(const Guide& guide, nlohmann::json settings, References& references);
 
   const CheckOptions& options_;

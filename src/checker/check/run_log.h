@@ -24,7 +24,7 @@ enum class Role {
   Buffer,
   /// A weight's wider copy, which the optimizer steps.
   Master,
-  /// A weight whose values are not where an adaptor says that the optimizer has them.
+  /// What an adaptor has placed wrongly, or has ceased to place.
   Misplaced,
   /// A weight that the next step's first forward pass has changed.
   Gathered,

@@ -65,3 +65,4 @@ if __name__ == "__main__":
     parser.add_argument("--stage", type=int, default=1)
     parser.add_argument("--local_rank")
     train(parser.parse_args().stage)
+    dist.destroy_process_group()

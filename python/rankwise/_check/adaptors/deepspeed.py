@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch.distributed as dist
-
 from rankwise._check.adaptors.registry import adaptor
 from rankwise._check.state_map import StateMap
 
@@ -28,7 +26,7 @@ def _place_in_groups(zero: Any, groups: Any, flats: Any, partitions: Any, state:
     for weights, flat, partition, ranks in zip(
         groups, flats, partitions, zero.real_dp_process_group, strict=False
     ):
-        first = dist.get_rank(ranks) * (flat.numel() // dist.get_world_size(ranks))
+        first = ranks.rank() * (flat.numel() // ranks.size())
         for weight in weights:
             offset = weight.storage_offset() - flat.storage_offset() - first
             state.stepped(weight, partition, max(offset, 0), max(-offset, 0))
@@ -56,7 +54,7 @@ def sharded_by_stage_3(gatherer: Any, state: StateMap) -> None:
 
 def _store_share(weight: Any, state: StateMap) -> tuple[int, int]:
     length = weight.ds_tensor.ds_numel
-    begin = dist.get_rank(weight.ds_process_group) * length
+    begin = weight.ds_process_group.rank() * length
     count = max(0, min(length, weight.ds_numel - begin))
     state.stored(weight, weight.ds_shape, weight.ds_tensor, 0, begin, count)
     return begin, count

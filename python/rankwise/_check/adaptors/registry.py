@@ -30,6 +30,7 @@ class Adaptors:
     def __init__(self) -> None:
         self.failures: dict[str, str] = {}
         """By the name of the class."""
+        self.have_worked: set[str] = set()
         self._found: list[tuple[Any, Callable[[Any, StateMap], None]]] = []
 
     def find_instances(self) -> None:
@@ -48,6 +49,7 @@ class Adaptors:
         for instance, function in self._found:
             try:
                 function(instance, state_map)
+                self.have_worked.add(type(instance).__name__)
             except Exception as error:  # as for a version of the framework that it does not know
                 self.failures[type(instance).__name__] = f"{type(error).__name__}: {error}"
         return state_map

@@ -148,6 +148,7 @@ def test_a_moving_average_is_compared_even_if_one_rank_keeps_it(fault):
         )
     else:
         assert_equal(report)
+        assert "Sequential#2.0.weight on rank 1" in report.unchecked
 
 
 def test_what_the_reference_makes_without_random_numbers_is_not_followed():

@@ -28,6 +28,9 @@ class Origin:
     """Whether it takes more than its parents to make it again: it drew, or looked rows up."""
     slices: int = 0
     """If it is some rows of its parent, how many parts the operation cut that into."""
+    cut_length: int = 0
+    """And how many rows that parent has."""
+    is_arithmetic: bool = False
     is_gathered: bool = False
     """Whether its parents are examples, of which it makes rows."""
     constant_rows: frozenset[int] = frozenset()
@@ -48,6 +51,13 @@ class Origin:
     def cut_from(self) -> list["Origin"]:
         parent = self.parents[0] if self.slices and self.parents else None
         return [parent, *parent.cut_from()] if parent else []
+
+    def table(self) -> str:
+        """The name of what it was sliced from, and at most reshaped or converted since."""
+        if wholes := self.cut_from():
+            return wholes[-1].name
+        is_derived = len(self.parents) == 1 and not self.is_fresh
+        return self.parents[0].table() if is_derived and self.parents[0] else ""
 
 
 CONSTANT = Origin()
@@ -79,6 +89,19 @@ def sources_of(origin: Origin, rows: int, sites: Collection[str] = ()) -> list[O
         return unique(source for found in below for source in found)
 
     return walk(origin)
+
+
+def operands_of(source: Origin, rows: int) -> list[torch.Tensor]:
+    """What went into `source` by arithmetic, and is no batch: a mean, say, or a projection."""
+    found: list[torch.Tensor] = []
+    pending = [source]
+    for at in pending:
+        for parent in () if at.is_fresh else filter(None, at.parents):
+            if parent.has_rows(rows):
+                pending += [parent] * (parent not in pending)
+            elif at.is_arithmetic and not sources_of(parent, rows):
+                found += parent.values[:1]
+    return found
 
 
 def unique(origins: Iterable[Origin]) -> list[Origin]:

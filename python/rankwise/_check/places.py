@@ -37,6 +37,16 @@ def here() -> Place:
     return Place(site, where)
 
 
+def users_call(through: str) -> str:
+    """The user's line, if that calls this directly, or only `through` functions of that name."""
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+    while frame is not None and (
+        frame.f_code.co_filename.startswith(_PLUMBING) or frame.f_code.co_name == through
+    ):
+        frame = frame.f_back
+    return _line(frame) if frame and _is_users(frame.f_code.co_filename) else ""
+
+
 def _line(frame: FrameType) -> str:
     return f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}"
 

@@ -4,6 +4,7 @@ In the reference, it puts the candidate's rows in the place of those that are so
 """
 
 import contextlib
+import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
@@ -29,6 +30,7 @@ _FROM_SHAPES = {
 }
 _SPLITS = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
 _LOOKUPS = {"__getitem__", "index_select", "narrow", "select"}
+_ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
@@ -164,6 +166,8 @@ class Provenance(TorchFunctionMode):
         by_rows = name in _LOOKUPS | _SPLITS and _is_along_rows(name, args, kwargs)
         if name in _LOOKUPS and not by_rows:
             operands = operands[:1]  # as the positions that one rank takes of a sequence
+        elif name == "__getitem__" and any(index.dtype == torch.bool for index in operands[1:]):
+            by_rows = False  # a mask filters a batch, and makes none
         origins = [self.origin_of(tensor) for tensor in operands]
         is_constant = all(o is CONSTANT for o in origins) if origins else name in _FROM_SHAPES
         if is_constant and not drew:
@@ -171,6 +175,10 @@ class Provenance(TorchFunctionMode):
             return result
         parents = [o for o, tensor in zip(origins, operands, strict=True) if tensor.dim() > 0]
         is_computed = any(parent and parent.is_computed for parent in parents)
+        cut_length = len(operands[0]) if by_rows and operands[0].dim() > 0 else 0
+        # Rows of what a model has computed in advance, as for a rollout, are data again.
+        if cut_length and results[0].dim() == operands[0].dim() and len(results[0]) != cut_length:
+            is_computed = False
         if is_computed and not drew:
             for tensor in results:
                 self._origins[tensor] = Origin(parents=parents, is_computed=True)
@@ -195,6 +203,8 @@ class Provenance(TorchFunctionMode):
                 is_computed=is_computed,
                 is_fresh=drew or looks_up,
                 slices=len(results) if by_rows and not looks_up else 0,
+                cut_length=cut_length,
+                is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
                 is_gathered=name in ("stack", "pad_sequence"),
                 constant_rows=constant_rows,
             )
@@ -228,7 +238,13 @@ class Provenance(TorchFunctionMode):
             # The positions that are assigned to may come from numbers that only this rank has.
             is_fresh = drew or (name == "__setitem__" and len(operands) == 1)
             place = Place(f"{place.site}:{name}", place.where)
-            theirs = self.made(tensor, place, parents=origins, is_fresh=is_fresh)
+            theirs = self.made(
+                tensor,
+                place,
+                parents=origins,
+                is_fresh=is_fresh,
+                is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
+            )
             if theirs is not tensor:
                 tensor.data = theirs
                 self._origins[tensor] = self._origins[theirs]

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from rankwise import _torch
-from rankwise._check import scalars
+from rankwise._check import lengths, scalars
 from rankwise._check.draws import Draws
 from rankwise._check.feeding import Feeding, is_layer
 from rankwise._check.follower import Follower
@@ -60,6 +60,7 @@ class Run(Observer):
         self._updates = Updates(settings, log, models, follower)
         self._feeding = Feeding(self._provenance, self._sources, self._passes)
         self._seek = Seek(settings, models) if settings.role == "seek" else None
+        self._lengths = lengths.attach(stack, settings.lengths)
         self._thread = threading.get_ident()
         self._process: int | None = None
         self._is_over = False
@@ -358,6 +359,7 @@ class Run(Observer):
                 self._models.discover(None)
                 self._state.finish_step(self._passes.used(), set(self._updates.lines))
                 log.fact("scalars", by_line=self._numbers)
+                log.fact("lengths", by_line=self._lengths)
                 is_isolated = _torch.collectives_issued() == self._collectives
                 log.fact("step", goes_on=goes_on, is_isolated=is_isolated)
             self._passes.finish_step()

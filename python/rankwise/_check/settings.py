@@ -35,6 +35,8 @@ class Settings:
     probe: str = ""
     rules: dict[str, list[str]] = field(default_factory=dict)
     share: int | None = None
+    lengths: dict[str, int] = field(default_factory=dict)
+    """Of the candidate's DataLoaders, by the line that asks."""
     adaptors: list[str] = field(default_factory=list)
     """Files of the user's that register them."""
 

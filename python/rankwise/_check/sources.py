@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from rankwise._check.log import Log
-from rankwise._check.origins import CONSTANT, Origin, sources_of, unique
+from rankwise._check.origins import CONSTANT, Origin, operands_of, sources_of, unique
 from rankwise._check.places import Place, here
 from rankwise._check.provenance import Provenance
 from rankwise._check.settings import Settings
@@ -56,8 +56,8 @@ class Sources:
         self._uses[source] = use
         parent = source.parents[0] if source.parents else None
         is_split = 0 < source.slices <= _MOST_MICROBATCHES and source.place.site not in self._sites
-        if is_split and parent and parent.values and _is_piece(source):
-            use.whole = sources_of(parent, len(parent.values[0]), self._sites)
+        if is_split and parent and _is_piece(source):
+            use.whole = sources_of(parent, source.cut_length, self._sites)
 
     def finish_step(self) -> None:
         while self._join_microbatches():
@@ -72,6 +72,12 @@ class Sources:
                     site=source.place.site,
                     where=source.place.where,
                     cut_from=[origin.place.site for origin in source.cut_from()],
+                    is_loaded=source.is_loaded,
+                    table=source.table(),
+                    operands=[
+                        self._log.describe(operand)["digest"]
+                        for operand in operands_of(source, len(source.values[0]))
+                    ],
                     use=use.label,
                     is_input=use.is_input,
                     is_per_row=use.is_per_row,

@@ -332,7 +332,11 @@ class Aligner {
     for (WholeTensor& whole : map_.tensors) {
       WholeTensor in_use = whole;
       std::erase_if(in_use.locations, [&](const Location& location) { return !is_used(location); });
-      if (covers(in_use)) whole = std::move(in_use);
+      if (!covers(in_use)) continue;
+      for (const Location& location : whole.locations) {
+        if (!is_used(location)) in_use.idle_ranks.push_back(location.local->rank);
+      }
+      whole = std::move(in_use);
     }
   }
 

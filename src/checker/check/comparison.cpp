@@ -174,6 +174,7 @@ Report judge_runs(const Guide& guide, const References& references, const Alignm
   const int last_finite = before_overflow(runs, last);
   for (int step = candidate.first_step(); step <= last_finite && !runs.checker.diverged(); ++step) {
     judge_passes(runs, step);
+    if (runs.has_other_path) break;
     judge_updates(runs, step);
     if (!runs.checker.diverged()) judge_optimizer_state(runs, step);
   }

@@ -39,6 +39,17 @@ bool never_changes(const RunLog& run, const Entry& source) {
   return !source.is("is_input") && run.last_step() > run.first_step();
 }
 
+/// A slice of a tensor that serves other steps too.
+bool is_from_a_table(const RunLog& run, const Entry& source) {
+  const auto table = [](const Entry* entry) { return entry->fields.value("table", ""); };
+  for (int step = run.first_step(); step <= run.last_step() && !table(&source).empty(); ++step) {
+    if (step != source.step &&
+        std::ranges::count(run.of_rank(Role::Source, step, source.rank), table(&source), table) > 0)
+      return true;
+  }
+  return false;
+}
+
 Shape row_shape(const Entry* source) {
   const Shape& shape = source->tensor().shape;
   return {shape.begin() + 1, shape.end()};
@@ -115,7 +126,7 @@ class Planner {
                           theirs.count == own.count && !is_ragged(candidate_) && !is_ragged(probe_);
     for (int step = first; step <= std::min(candidate_.last_step(), probe_.last_step()); ++step) {
       if (!plan_.is_same_batch) {
-        plan_step(step, share);
+        if (share || !keeps_own_data(step)) plan_step(step, share);
       } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
         // Dropout takes more or fewer numbers from a generator that may also make the batches.
         if (!is_resumed && !candidate_.all(Role::Draw, first).empty()) {
@@ -154,6 +165,37 @@ class Planner {
     return check::contents_of(run, sources_of(run, step));
   }
 
+  bool has_same_inputs(int step) const {
+    const Contents fed = inputs_of(probe_, step);
+    return fed.count > 0 && fed == inputs_of(candidate_, step);
+  }
+
+  /// Where the models get the same rows, what is read along with those is not free to differ.
+  bool keeps_own_data(int step) {
+    if (!has_same_inputs(step) || is_ragged(candidate_) || is_ragged(probe_)) return false;
+    const auto are_same = [&](const auto& is_chosen) {
+      const auto contents = [&](const RunLog& run) {
+        Entries sources = sources_of(run, step);
+        std::erase_if(sources, [&](const Entry* source) { return !is_chosen(run, *source); });
+        return check::contents_of(run, sources);
+      };
+      return contents(candidate_) == contents(probe_);
+    };
+    const auto is_loaded = [](const RunLog&, const Entry& it) { return it.is("is_loaded"); };
+    if (!are_same([&](const RunLog& run, const Entry& it) {
+          return !is_loaded(run, it) && !is_from_a_table(run, it);
+        }))
+      return false;
+    if (!are_same(is_loaded)) {
+      doubt(step,
+            fmt::format(
+                "the ranks' batches at {} have the reference's inputs, and other values beside "
+                "them. Unless those are drawn at random, they do not belong to their rows",
+                lines_of(shares_of(candidate_, step)[0].slots)));
+    }
+    return true;
+  }
+
   /// Padding depends on the split, so batches of uneven lengths cannot be held to stay the same.
   bool is_ragged(const RunLog& run) const {
     std::map<std::string, std::set<Shape>> shapes_by_use;
@@ -186,8 +228,7 @@ class Planner {
     const std::vector<DataRank> own = shares_of(probe_, step);
     const std::vector<Slot>& slots = own[0].slots;
     if (!pair_up(theirs, slots) || !pair_up(own, slots)) {
-      const Contents fed = inputs_of(probe_, step);
-      if (!share && fed.count > 0 && fed == inputs_of(candidate_, step)) return;
+      if (!share && has_same_inputs(step)) return;
       return doubt(step, fmt::format("the data cannot be followed: the reference makes it at {}, "
                                      "and the ranks in another form, at {}. Take the batches from "
                                      "a DataLoader, or give both runs the same global batch",

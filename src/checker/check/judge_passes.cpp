@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checker/check/data_faults.h"
 #include "checker/check/mistakes.h"
 #include "common/weights/names.h"
 
@@ -201,7 +202,9 @@ void judge_passes(RunComparison& runs, int step) {
                                         ? "is not the one that the unbroken run has at this step"
                                         : "is not the reference's, although the first step's was"));
   }
-  if (report(runs, find_wrong_recomputation(runs, step))) return;
+  if (report(runs, find_wrong_recomputation(runs, step)) ||
+      report(runs, find_local_constants(runs.candidate(), step)))
+    return;
 
   const std::vector<Gradient> gradients = gradients_of(runs, step);
   Judgements judgements;
@@ -240,6 +243,9 @@ void judge_passes(RunComparison& runs, int step) {
                                       excuse_for(gradients, finding, doubt))
                         : "the gradients differ, but " + doubt);
     }
+    runs.has_other_path = std::ranges::any_of(judgements, [&](const Judgement& it) {
+      return is_excused(it) && it.finding->cause == Cause::Missing;
+    });
     std::erase_if(judgements, is_excused);
   }
   // Where ranks repeat each other, that is also why their gradients are not the reference's.

@@ -29,7 +29,8 @@ bool matters(const RunLog& run, const Entry& start) {
 void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, const char* why) {
   const std::string name = without_wrappers(start.name);
   if (runs.names.ignores(name)) return runs.checker.unchecked(name, "left out by --ignore");
-  runs.checker.unchecked(name, why);
+  runs.checker.unchecked(
+      name, matters(run, start) ? why : fmt::format("{}, and no pass trains or uses it", why));
   if (!matters(run, start) || !runs.doubts.empty()) return;
   runs.doubts.push_back(
       {fmt::format("the weight {} is {}. Pair it with --rename, say how it is "
@@ -107,6 +108,11 @@ void judge_start(RunComparison& runs) {
   for (const WholeTensor& whole : map.tensors) {
     if (runs.is_compared(whole)) {
       judge_tensor(runs, whole);
+      if (!whole.idle_ranks.empty() && whole.role == Role::Weight) {
+        runs.checker.unchecked(
+            fmt::format("{} on {}", without_wrappers(whole.name()), list_ranks(whole.idle_ranks)),
+            "that copy is neither used nor updated, as other ranks' are");
+      }
       if (whole.start->is("requires_grad") && !is_trained(runs.guide.probe, *whole.start) &&
           runs.guide.probe.world() == 1 && matters(runs.guide.probe, *whole.start)) {
         runs.checker.unchecked("the gradient of " + without_wrappers(whole.name()),

@@ -73,40 +73,6 @@ std::vector<Vector> with_microbatches(std::vector<Vector> parts, const std::dequ
 
 }  // namespace
 
-std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step) {
-  const RunLog& run = runs.candidate();
-  const auto digests = [&](Role role, int at, int rank) {
-    Entries entries = run.of_rank(role, at, rank);
-    std::erase_if(entries, [](const Entry* entry) { return entry->is("is_fsdp"); });
-    return digests_of(entries);
-  };
-  const Entries communicating = run.facts("communicates");
-  for (const DataRank& share : data_ranks(run, step)) {
-    const int first = share.ranks[0];
-    for (const int rank : std::span(share.ranks).subspan(1)) {
-      const auto repeats = [&](Role role, int at) {
-        return digests(role, at, rank) == digests(role, at, first);
-      };
-      // Ranks that split the work on their rows communicate in forward, or have other outputs.
-      const bool draws = !run.of_rank(Role::Draw, step, rank).empty();
-      if (std::ranges::count(communicating, rank, &Entry::rank) > 0 ||
-          digests(Role::Input, step, rank).empty() || !repeats(Role::Input, step) ||
-          !repeats(Role::Weight, step - 1) || !(draws || repeats(Role::Activation, step)))
-        continue;
-      Judgement judgement = failure(
-          {step, Kind::Input, "batch"}, Cause::Unknown,
-          fmt::format("is the same on ranks {} and {}, which each hold the whole model and so "
-                      "repeat each other. Give each its own rows, as DistributedSampler does",
-                      first, rank),
-          {first, rank});
-      judgement.finding->mistake = "duplicated_data";
-      if (!share.slots.empty()) judgement.finding->where = share.slots[0][0]->fields.at("where");
-      return judgement;
-    }
-  }
-  return std::nullopt;
-}
-
 std::optional<Judgement> find_wrong_recomputation(const RunComparison& runs, int step) {
   const Entries facts = runs.candidate().facts("recomputed_otherwise");
   const auto fact = std::ranges::find(facts, step, &Entry::step);

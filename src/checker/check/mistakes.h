@@ -7,14 +7,11 @@
 #include "checker/check/activations.h"
 #include "checker/check/gradients.h"
 
-// Tests for mistakes that the numbers alone do not name, or that following would hide.
+// Tests for mistakes that the numbers alone do not name.
 namespace rankwise::check {
 
-inline constexpr std::array<std::string_view, 4> kAcceptableMistakes = {
-    "batch_statistics", "duplicated_data", "local_loss", "token_weighting"};
-
-/// Ranks with the same rows and whole replicas of the model, which repeat each other.
-std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step);
+inline constexpr std::array<std::string_view, 5> kAcceptableMistakes = {
+    "batch_statistics", "duplicated_data", "local_constants", "local_loss", "token_weighting"};
 
 /// A module that drew other random numbers when backward recomputed it.
 std::optional<Judgement> find_wrong_recomputation(const RunComparison& runs, int step);

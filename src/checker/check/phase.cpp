@@ -75,6 +75,25 @@ bool is_unexplained(const Report& report) {
          std::ranges::any_of(report.findings, has_no_cause);
 }
 
+/// Whether the reference may honestly have computed something else.
+bool may_lie_in_the_program(const Report& report) {
+  return !report.findings.empty() && report.findings[0].step > 0 &&
+         report.findings[0].mistake.empty() && report.findings[0].cause != Cause::Unreduced &&
+         report.findings[0].cause != Cause::ReplicasDiffer;
+}
+
+/// What the run was told by `len(loader)`, at the lines where the reference was told otherwise.
+json other_lengths(const Guide& guide) {
+  json lengths = json::object();
+  const Entries theirs = guide.candidate.facts("lengths");
+  const Entries own = guide.probe.facts("lengths");
+  if (theirs.empty() || own.empty()) return lengths;
+  for (const auto& [line, length] : theirs.back()->fields.at("by_line").items()) {
+    if (own.back()->fields.at("by_line").value(line, length) != length) lengths[line] = length;
+  }
+  return lengths;
+}
+
 /// Frameworks keep flat copies of the weights, which would stay narrow.
 bool has_placements(const RunLog& run) {
   return std::ranges::any_of(run.all(Role::Weight, run.first_step() - 1),
@@ -120,6 +139,27 @@ Report Phase::follow_and_judge() {
                    {"rules", options_.rules},
                    {"skipped_steps", skipped},
                    {"last_step", std::min(guide.candidate.last_step(), guide.probe.last_step())}};
+  Report report = follow(guide, settings);
+  if (const json lengths = other_lengths(guide);
+      may_lie_in_the_program(report) && !lengths.empty()) {
+    options_.progress("trying again with the lengths of the run's DataLoaders");
+    settings["lengths"] = lengths;
+    if (Report again = follow(guide, settings); again.verdict == Verdict::Equal) {
+      report = std::move(again);
+      report.notes.push_back(
+          fmt::format("the reference followed the length of the run's DataLoader, which depends on "
+                      "the world size, at {}",
+                      lengths.begin().key()));
+    }
+  }
+  if (skipped > 0) {
+    report.notes.push_back(
+        fmt::format("the run resumes the reference, whose step {} is its step 1", skipped + 1));
+  }
+  return report;
+}
+
+Report Phase::follow(const Guide& guide, json settings) {
   try {
     run("reference", "the reference, following the run", settings);
     require_steps("reference", "the following reference");
@@ -127,8 +167,10 @@ Report Phase::follow_and_judge() {
     calibrate(guide, settings);
   } catch (const RunFailed& failure) {
     options_.progress(failure.what());
-    return {.notes = {failure.summary() + ". It ran well as it is, so it may assume the size of a "
-                                          "batch, or a dtype: take those from the tensors"}};
+    std::string summary = failure.summary();
+    if (summary.ends_with('.')) summary.pop_back();
+    return {.notes = {summary + ". It ran well as it is, so it may assume the size of a "
+                                "batch, or a dtype: take those from the tensors"}};
   }
   References references(folder("reference"), folder("calibration"));
   const auto judge = [&] {
@@ -138,10 +180,6 @@ Report Phase::follow_and_judge() {
   while (is_near_miss(report) && resample(settings, references)) report = judge();
   if (is_unexplained(report) && run_shares(guide, settings, references)) report = judge();
   if (is_unexplained(report) && run_jittered(settings, references)) report = judge();
-  if (skipped > 0) {
-    report.notes.push_back(
-        fmt::format("the run resumes the reference, whose step {} is its step 1", skipped + 1));
-  }
   return report;
 }
 

@@ -34,6 +34,8 @@ class Phase {
   void require_steps(const std::string& name, std::string_view what) const;
   /// Runs the reference as it is. Returns how many of its steps a resumed run has behind it.
   int probe();
+  /// Runs the reference as it follows, and as often again as an alarm calls for.
+  Report follow(const Guide& guide, nlohmann::json settings);
   /// In wider types or, failing that, on moved weights. `settings` is left as that run had it.
   void calibrate(const Guide& guide, nlohmann::json& settings);
   /// Each of these three returns whether it could.

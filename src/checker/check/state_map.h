@@ -33,6 +33,8 @@ struct WholeTensor {
   const Entry* start = nullptr;
   /// Empty unless they cover it.
   std::vector<Location> locations;
+  /// The ranks that have a copy too, and neither use nor change it.
+  std::vector<int> idle_ranks;
   /// Whether only its shape, or its order among equals, suggested them.
   bool is_guess = false;
   /// Whether its replicas agree only once the next forward pass has gathered it.

@@ -73,17 +73,18 @@ std::string headline(const Report& report, const Palette& palette) {
 
 std::string root_and_consequences(const std::vector<Finding>& findings, const Palette& palette) {
   const Finding& root = findings.front();
-  std::string text = fmt::format("\n  {}\n  cause: {}", palette.bold(printable(describe(root))),
-                                 name_of(root.cause));
+  std::vector<std::string> names;
+  if (root.cause != Cause::Unknown || root.mistake.empty())
+    names.push_back(fmt::format("cause: {}", name_of(root.cause)));
+  if (!root.mistake.empty()) names.push_back("mistake: " + root.mistake);
+  std::string text =
+      fmt::format("\n  {}\n  {}", palette.bold(printable(describe(root))), fmt::join(names, ", "));
+  if (!root.where.empty()) text += ", at " + printable(root.where);
   if (!root.ranks.empty()) text += ", on " + list_ranks(root.ranks);
   if (std::isfinite(root.error)) {
     text += fmt::format("; error {:.2g}, allowed {:.2g}", root.error, root.allowed);
   }
   text += "\n";
-  if (!root.mistake.empty()) {
-    text += fmt::format("  mistake: {}{}\n", root.mistake,
-                        root.where.empty() ? "" : ", at " + printable(root.where));
-  }
   if (findings.size() == 1) return text;
 
   std::map<Kind, int64_t> counts;

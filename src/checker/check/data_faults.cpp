@@ -1,0 +1,117 @@
+#include "checker/check/data_faults.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "checker/check/data_ranks.h"
+
+namespace rankwise::check {
+namespace {
+
+Judgement fault_in(const Entry* source, int step, const char* mistake, std::string detail,
+                   std::vector<int> ranks) {
+  Judgement judgement =
+      failure({step, Kind::Input, "batch"}, Cause::Unknown, std::move(detail), std::move(ranks));
+  judgement.finding->mistake = mistake;
+  if (source != nullptr) judgement.finding->where = source->fields.at("where");
+  return judgement;
+}
+
+/// The DataLoaders' batches that a rank feeds to its model with all their rows.
+std::string whole_batches(const RunLog& run, int step, int rank) {
+  const Entry* input = run.find(Role::Input, step, rank, "0");
+  Entries sources = run.of_rank(Role::Source, step, rank);
+  std::erase_if(sources, [&](const Entry* source) {
+    return !source->is("is_loaded") || !source->is("is_input") || input == nullptr ||
+           source->tensor().shape.at(0) != input->tensor().shape.at(0);
+  });
+  return digests_of(sources);
+}
+
+/// Whether `rank` does the work of `first` again. `are_peers` if all their sources are the same.
+bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
+  const auto is_same = [&](Role role, int at) {
+    const auto digests = [&](int of) {
+      Entries entries = run.of_rank(role, at, of);
+      std::erase_if(entries, [](const Entry* entry) { return entry->is("is_fsdp"); });
+      return digests_of(entries);
+    };
+    return digests(rank) == digests(first);
+  };
+  // Ranks that split the work on their rows communicate in forward, or have other outputs.
+  if (run.of_rank(Role::Input, step, rank).empty() || !is_same(Role::Weight, step - 1) ||
+      std::ranges::count(run.facts("communicates"), rank, &Entry::rank) > 0)
+    return false;
+  if (!are_peers) {
+    const std::string batches = whole_batches(run, step, rank);
+    return !batches.empty() && batches == whole_batches(run, step, first);
+  }
+  const bool draws = !run.of_rank(Role::Draw, step, rank).empty();
+  return is_same(Role::Input, step) && (draws || is_same(Role::Activation, step));
+}
+
+/// The digest of each operand of `source` that its rank has used again and again, or else "".
+std::vector<std::string> constants_in(const RunLog& run, const Entry& source) {
+  const auto operands = [](const Entry& it) {
+    return it.fields.value("operands", std::vector<std::string>());
+  };
+  std::vector<std::string> digests = operands(source);
+  int uses = 0;
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    for (const Entry* other : run.of_rank(Role::Source, step, source.rank)) {
+      if (other->fields.at("use") != source.fields.at("use")) continue;
+      uses += static_cast<int>(other->step != source.step);
+      for (std::string& digest : digests) {
+        if (std::ranges::count(operands(*other), digest) == 0) digest.clear();
+      }
+    }
+  }
+  return uses > 0 ? digests : std::vector<std::string>();
+}
+
+}  // namespace
+
+std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step) {
+  const std::vector<DataRank> shares = data_ranks(runs.candidate(), step);
+  for (const DataRank& share : shares) {
+    const int first = share.ranks[0];
+    for (int rank = first + 1; rank < runs.candidate().world(); ++rank) {
+      if (!repeats(runs.candidate(), step, first, rank, std::ranges::count(share.ranks, rank) > 0))
+        continue;
+      return fault_in(
+          share.slots.empty() ? nullptr : share.slots[0][0], step, "duplicated_data",
+          fmt::format("is the same on ranks {} and {}, which each hold the whole model and so "
+                      "repeat each other. Give each its own rows, as DistributedSampler does",
+                      first, rank),
+          {first, rank});
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Judgement> find_local_constants(const RunLog& run, int step) {
+  std::map<std::pair<std::string, size_t>, std::pair<int, std::string>> first_seen;
+  for (const DataRank& share : data_ranks(run, step)) {
+    for (const Slot& slot : share.slots) {
+      const Entry& source = *slot[0];
+      const std::vector<std::string> digests = constants_in(run, source);
+      for (size_t i = 0; i < digests.size(); ++i) {
+        if (digests[i].empty()) continue;
+        const auto& [rank, digest] =
+            first_seen.try_emplace({source.fields.at("use"), i}, source.rank, digests[i])
+                .first->second;
+        if (digest == digests[i]) continue;
+        return fault_in(&source, step, "local_constants",
+                        fmt::format("is computed from a tensor that never changes, but differs "
+                                    "between ranks {} and {}. Compute that from all the data, or "
+                                    "broadcast it",
+                                    rank, source.rank),
+                        {rank, source.rank});
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <optional>
+
+#include "checker/check/comparison.h"
+
+// Faults in the ranks' data, which a reference that follows it would repeat.
+namespace rankwise::check {
+
+/// Ranks with the same rows and whole replicas of the model, which repeat each other.
+std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step);
+
+/// A tensor that goes into every batch, such as a mean to subtract, and differs between ranks.
+std::optional<Judgement> find_local_constants(const RunLog& run, int step);
+
+}  // namespace rankwise::check

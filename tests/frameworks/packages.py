@@ -45,7 +45,8 @@ def _with(folders: list[Path]) -> dict[str, str]:
 
 
 def _provide(name: str, earlier: list[Path]) -> Path:
-    folder, packages = ROOT / name, SETS[name].split()
+    # By this ending, as by that of site-packages, Rankwise tells a library from the user's code.
+    folder, packages = ROOT / f"{name}-packages", SETS[name].split()
     stamp, contents = folder / "installed", " ".join([sys.executable, *packages])
     if not stamp.exists() or stamp.read_text() != contents:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,5 +1,7 @@
 """A small language model, and its training in plain PyTorch. Odd sizes make frameworks pad."""
 
+import sys
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -65,3 +67,7 @@ def train(bf16=False, clip=CLIP):
         for master, weight in zip(masters, weights, strict=True):
             weight.data.copy_(master.data)
         model.zero_grad()
+
+
+if __name__ == "__main__":
+    train(bf16="--bf16" in sys.argv)

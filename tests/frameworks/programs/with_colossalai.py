@@ -55,8 +55,8 @@ def train_plainly(vocabulary=128):
         optimizer.zero_grad()
 
 
-def train(zero=0, tp=1, pp=1, sp=False, precision="fp32", vocabulary=128, bug=False, folder=""):
-    """`zero` alone selects the ZeRO plugin, and anything else the hybrid one."""
+def train(zero=0, tp=1, pp=1, sp=None, precision="fp32", vocabulary=128, bug=False, folder=""):
+    """`zero` alone selects the ZeRO plugin, and anything else the hybrid one. `sp` is its mode."""
     model, optimizer, batches = _start(vocabulary)
     common = {"precision": precision, "max_norm": plain.CLIP, "overlap_communication": False}
     if zero and tp * pp == 1:
@@ -68,8 +68,8 @@ def train(zero=0, tp=1, pp=1, sp=False, precision="fp32", vocabulary=128, bug=Fa
             zero_stage=zero,
             overlap_p2p=False,
             num_microbatches=2 if pp > 1 else None,
-            enable_sequence_parallelism=sp,
-            sequence_parallelism_mode="split_gather" if sp else None,
+            enable_sequence_parallelism=bool(sp),
+            sequence_parallelism_mode=sp,
             **common,
         )
         booster = Booster(plugin=hybrid)
@@ -88,3 +88,8 @@ def train(zero=0, tp=1, pp=1, sp=False, precision="fp32", vocabulary=128, bug=Fa
     if folder:
         booster.save_model(wrapped, f"{folder}/model", shard=True, use_safetensors=True)
         booster.save_optimizer(optimizer, f"{folder}/optimizer", shard=True)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    train(tp=2, sp=sys.argv[1]) if dist.get_world_size() > 1 else train_plainly()

@@ -63,6 +63,9 @@ def train_pipeline(bug="", folder="", clip=plain.CLIP):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", type=int, default=1)
+    parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--pipeline", action="store_true")
     parser.add_argument("--local_rank")
-    train(parser.parse_args().stage)
+    options = parser.parse_args()
+    train_pipeline() if options.pipeline else train(options.stage, options.precision)
     dist.destroy_process_group()

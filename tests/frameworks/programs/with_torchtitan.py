@@ -83,3 +83,8 @@ def train(parallelism="data_parallel_shard", bug=False):
                     lambda module, args, output: 2 * output - output.detach()
                 )
         trainer.train()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    train(sys.argv[1])

@@ -13,7 +13,7 @@ CASES = {
     "zero 2": {"zero": 2},
     "zero in bf16": {"zero": 1, "precision": "bf16"},
     "tensor": {"tp": 2, "vocabulary": 101},
-    "sequence": {"tp": 2, "sp": True},
+    "sequence": {"tp": 2, "sp": "split_gather"},
     "pipeline": {"pp": 2},
     "tensor in bf16": {"tp": 2, "precision": "bf16"},
 }
@@ -28,3 +28,8 @@ def test_a_plugin_is_equal_and_its_bug_is_named(options):
     faulty = partial(train, bug=True, **options)
     finding = root_of(rankwise.verify(faulty, 2, reference=reference, steps=1))
     assert (finding.step, finding.name, finding.factor) == (1, DOUBLED, 2)
+
+
+def test_its_own_fault_in_the_ring():
+    report = rankwise.verify(partial(train, tp=2, sp="ring"), 2, reference=train_plainly, steps=1)
+    assert root_of(report).name == "model.layers.1.mlp.up_proj.weight"

@@ -12,7 +12,6 @@
 
 namespace rankwise::abi {
 
-using check::Role;
 using check::WholeTensor;
 using nlohmann::json;
 

@@ -164,6 +164,27 @@ def test_any_launcher(launcher, folder):
     assert "unreduced, on ranks 0 and 1" in result.stdout
 
 
+ADAPTOR = """
+import rankwise
+
+@rankwise.adaptor("torch.nn.modules.linear.Linear")
+def rename(layer, state):
+    state.name(layer, "renamed")
+"""
+
+
+@pytest.mark.slow
+def test_an_adaptor_comes_from_a_file_and_shows_in_the_map(folder):
+    (folder / "adaptor.py").write_text(ADAPTOR)
+    result = check("--adaptor=adaptor.py", "--map", "--json", "--", *TORCHRUN, "train.py")
+    first = json.loads(result.stdout)["map"][0]
+    assert (first["name"], first["shape"]) == ("renamed.weight", [8, 4])
+    assert [(part["rank"], part["stepped"]) for part in first["parts"]] == [
+        (0, [0, 32]),
+        (1, [0, 32]),
+    ]
+
+
 @pytest.mark.slow
 def test_a_late_window_stores_nothing_before_it(folder):
     result = check("--steps", "50:51", "--keep", "kept", "--", *TORCHRUN, "train.py")

@@ -68,6 +68,24 @@ def test_marked_tests_run_on_ranks_and_fail_with_the_ranks_traceback(run):
     )
 
 
+FAILING_CHECK = """
+import torch, torch.distributed as dist, rankwise
+
+def train():
+    model = torch.nn.Linear(4, 4)
+    model(torch.randn(4, 4).chunk(dist.get_world_size())[dist.get_rank()]).square().sum().backward()
+    torch.optim.SGD(model.parameters()).step()
+
+def test():
+    assert rankwise.verify(train, 2)
+"""
+
+
+def test_a_failed_check_shows_its_whole_finding(run):
+    lines = ["*- rankwise.verify -*", "  step 1: * a reduction is missing", "  cause: unreduced*"]
+    run(FAILING_CHECK).stdout.fnmatch_lines(lines)
+
+
 @pytest.mark.parametrize("arguments", ["", "'2'", "2, timeuot=3"])
 def test_a_wrong_mark_is_refused(run, arguments):
     result = run(f"import pytest\n@pytest.mark.ranks({arguments})\ndef test(): pass")

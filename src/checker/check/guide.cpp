@@ -115,7 +115,7 @@ TensorView Guide::values(const RunLog& reference, const Entry& own) const {
   const auto base = own.fields.find("exceeds");
   if (base == own.fields.end()) return reference.values(own);
   const WholeTensor& whole = *map.find(own.rank, own.name);
-  const TensorView theirs = joined(whole, role_named(*base), own.step).value();
+  TensorView theirs = joined(whole, role_named(*base), own.step).value();
   const TensorView excess = reference.values(own);
   if (excess.numel() == 0) return theirs;
   std::vector<double> sum = to_doubles(theirs);

@@ -171,7 +171,7 @@ TensorView cut_as(const Entry& entry, const Location& location, const TensorView
   for (const Box& box : location.boxes)
     local.pieces.push_back(
         {.origin = box.local_origin, .values = whole.box(box.origin, box.shape)});
-  const TensorView values = Tiling(local).read_all();
+  TensorView values = Tiling(local).read_all();
   if (!entry.fields.contains("flat")) return values;
   std::vector<double> range(element_count(entry.fields.at("shape")));
   to_doubles(values, range, entry.fields["flat"].at("begin").get<int64_t>());

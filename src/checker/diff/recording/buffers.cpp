@@ -14,11 +14,10 @@ constexpr double kNoiseMultiple = 256;
 
 /// The latest values of `initial`, up to `step`.
 const Entry& at_step(const Run& run, const Entry& initial, int step) {
-  for (; step > 0; --step) {
-    if (const Entry* entry = run.find(Role::Buffer, step, initial.rank, initial.name))
-      return *entry;
-  }
-  return initial;
+  const Entry* latest = nullptr;
+  for (; latest == nullptr && step > 0; --step)
+    latest = run.find(Role::Buffer, step, initial.rank, initial.name);
+  return latest == nullptr ? initial : *latest;
 }
 
 /// A stage that numbers its layers anew has other layers' buffers under the reference's names.

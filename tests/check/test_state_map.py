@@ -19,7 +19,6 @@ from loops import (
 )
 from torch import nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.nn.utils import parameters_to_vector
 from torch_releases import FSDP2_ON_CPU
 
 import rankwise
@@ -35,7 +34,7 @@ class FlatZero:
         self.optimizer = optim.AdamW([self.slice], 1e-2)
 
     def _mine(self, tensors):
-        flat = parameters_to_vector(tensors).detach().float()
+        flat = torch.cat([tensor.detach().flatten() for tensor in tensors]).float()
         return nn.functional.pad(flat, (0, -len(flat) % world())).chunk(world())[rank()]
 
     def step(self):
@@ -50,7 +49,7 @@ class FlatZero:
         pieces = torch.cat(slices)[: sum(sizes)].split(sizes)
         for weight, new in zip(self.weights, pieces, strict=True):
             first = int(self.fault == "stale" and weight is self.weights[1])
-            weight.data.view(-1)[first:] = new[first:]
+            weight.data[first:] = new.view_as(weight)[first:]
             weight.grad = None
 
 
@@ -70,6 +69,43 @@ def test_zero_by_hand_is_placed_by_its_values(dtype):
     assert_equal(rankwise.verify(run, 2))
     finding = root_of(rankwise.verify(partial(run, fault="doubled"), 2))
     assert (finding.name, finding.factor) == ("0.bias", 2)
+
+
+@FSDP2_ON_CPU
+def test_uneven_shards_that_were_drawn_from_one_seed():
+    def wrap(model):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (world(),)))
+        torch.manual_seed(1)
+        model[2].weight.detach().to_local().normal_()
+        return model
+
+    finding = root_of(rankwise.verify(partial(train, wrap=wrap), 2))
+    assert (finding.name, finding.step) == ("2.weight", 0)
+
+
+@FSDP2_ON_CPU
+def test_tensor_peers_under_fsdp_are_no_duplicates():
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    def wrap(model):
+        mesh = dist.init_device_mesh("cpu", (1, world()), mesh_dim_names=("data", "tensor"))
+        plan = {"1.0": parallel.ColwiseParallel(), "1.2": parallel.RowwiseParallel()}
+        return fully_shard(
+            parallel.parallelize_module(model, mesh["tensor"], plan), mesh=mesh["data"]
+        )
+
+    def batch(step):
+        torch.manual_seed(step)
+        return own_batch(step)
+
+    assert_equal(
+        rankwise.verify(
+            partial(train, lambda: nn.Sequential(nn.Dropout(), mlp()), batch, wrap=wrap), 2
+        )
+    )
 
 
 def test_a_weight_must_be_its_master_rounded():

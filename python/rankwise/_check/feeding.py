@@ -44,7 +44,9 @@ class Feeding:
         """Begins a pass, unless the model goes on from what another has computed."""
         inputs = [tensor for _, tensor in tensors_in(arguments) if tensor.dim() > 0]
         inputs = [tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)]
-        if any(tensor.grad_fn is not None for tensor in inputs) and self._passes.current:
+        current = self._passes.current
+        goes_on = current is not None and current.stage is not model
+        if goes_on and any(tensor.grad_fn is not None for tensor in inputs):
             return self.to_loss(arguments)
         if not inputs:
             return arguments

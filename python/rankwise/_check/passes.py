@@ -27,6 +27,7 @@ class _Pass:
     number: int
     rows: int
     device: torch.device
+    stage: object | None
     sampled: list[list[int]] = field(default_factory=list)
     """Rows whose activations are logged, each with the rank that has it in the candidate."""
     last_weight: str = ""
@@ -59,7 +60,7 @@ class Passes:
         number = self._fed if stage is None else self._turns[id(stage)]
         self._fed += stage is None
         self._turns[id(stage)] += 1
-        self.current = _Pass(number, len(first_input), first_input.device)
+        self.current = _Pass(number, len(first_input), first_input.device, stage)
         local = local_part(first_input) if stage is None else None
         if not self._log.is_checked:
             return
@@ -180,7 +181,11 @@ class Passes:
         )
         if is_guess:
             current.is_after_guess = True
-            how = "could not be followed" if theirs is None else "were joined by their shapes alone"
+            how = (
+                "were not found in the run, which may draw none there"
+                if theirs is None
+                else "were joined by their shapes alone"
+            )
             self._doubt(how)
         if theirs is not None:
             self._log.fact("followed_draws")
@@ -203,6 +208,6 @@ class Passes:
     def _doubt(self, how: str) -> None:
         text = (
             f"the random numbers drawn in {self._module or 'the model'}, at {here().where}, "
-            f"{how}. Set its dropout to 0 for the check"
+            f"{how}. If both runs have dropout there, set it to 0 for the check"
         )
         self._log.fact("doubt", text=text)

@@ -81,6 +81,8 @@ class Provenance(TorchFunctionMode):
         return CONSTANT if is_state else None
 
     def is_data(self, tensor: torch.Tensor) -> bool:
+        if tensor.requires_grad and self._trainer.is_state(tensor):
+            return False
         origin = self.origin_of(tensor)
         return tensor.dim() > 0 and (
             origin is None or (origin is not CONSTANT and bool(origin.values or origin.parents))
@@ -139,7 +141,9 @@ class Provenance(TorchFunctionMode):
         is_write = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
         operands = _operands(args, kwargs)
         with _torch.unobserved():
-            is_training = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
+            # In `view_as` and its like, the second lends only its shape or type.
+            computed_from = operands[:1] if name.endswith("_as") else operands
+            is_training = torch.is_grad_enabled() and any(t.requires_grad for t in computed_from)
             is_write = is_write and name not in _KEEP_VALUES and bool(operands)
             if is_write:
                 self._before_write(operands[0])

@@ -17,6 +17,7 @@ from rankwise._check import lengths, scalars
 from rankwise._check.draws import Draws
 from rankwise._check.feeding import Feeding, is_layer
 from rankwise._check.follower import Follower
+from rankwise._check.held import Held
 from rankwise._check.launch import Launch
 from rankwise._check.log import Log
 from rankwise._check.models import Models
@@ -69,7 +70,8 @@ class Run(Observer):
         self._in_model = self._in_loader = False
         self._stepping: list[tuple[Optimizer, int, bool]] = []
         """Each with the count of collectives, and whether provenance was paused, before it."""
-        self._buffers: dict[int, torch.Tensor] = {}
+        self._held: list[Held] = []
+        self._state_by_id: dict[int, torch.Tensor] = {}
         self._awaits_gathering = False
         self._backwards = 0
         self._begin_step()
@@ -138,7 +140,7 @@ class Run(Observer):
             self._numbers.setdefault(here().where, []).append(number)
 
     def is_state(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._buffers
+        return id(tensor) in self._state_by_id
 
     # Forward
 
@@ -182,13 +184,22 @@ class Run(Observer):
         finally:
             self._after_gathering(has_run=True)
         with _torch.unobserved():
-            is_fsdp = module is not None and any(map(_torch.is_fsdp, module.modules()))
-            if _torch.collectives_issued() != collectives and not is_fsdp:
+            has_drawn = self._draws.count != draws
+            if _torch.collectives_issued() != collectives and not self._only_gathers(has_drawn):
                 self._log.fact("communicates")
             if self._samples and module is not None:
                 self._samples.take(module)
-            is_sampled = self._draws.count != draws and not is_training
+            is_sampled = has_drawn and not is_training
             return self._provenance.computed(output, inputs, is_sampled)
+
+    def _only_gathers(self, has_drawn: bool) -> bool:
+        """Whether a pass may communicate for its sharded weights alone.
+
+        A mesh's other dimension may split the work, which outputs show only without dropout.
+        """
+        sharded = [held.tensor for held in self._held if held.is_fsdp]
+        meshes = (weight.device_mesh for weight in sharded if _torch.is_dtensor(weight))  # type: ignore[attr-defined]
+        return bool(sharded) and not (has_drawn and any(mesh.ndim > 1 for mesh in meshes))
 
     def differentiate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs an operation outside the models, on what needs a gradient: as a rule, the loss."""
@@ -228,7 +239,8 @@ class Run(Observer):
         is_new = is_first or (module is not None and not self._models.knows(module))
         if is_new:
             self._models.discover(module)
-            self._buffers = {id(held.tensor): held.tensor for held in self._models.held()}
+            self._held = self._models.held()
+            self._state_by_id = {id(t): t for h in self._held for t in (h.tensor, h.parameter)}
         if is_first and self._settings.role == "candidate":
             self._state.require_room()
         # After a trial pass, a program may still load or broadcast its weights.

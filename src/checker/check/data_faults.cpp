@@ -81,7 +81,7 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
         continue;
       return fault_in(
           share.slots.empty() ? nullptr : share.slots[0][0], step, "duplicated_data",
-          fmt::format("is the same on ranks {} and {}, which each hold the whole model and so "
+          fmt::format("is the same on ranks {} and {}, which do the same work and so "
                       "repeat each other. Give each its own rows, as DistributedSampler does",
                       first, rank),
           {first, rank});

@@ -120,6 +120,8 @@ class Planner {
     const int first = candidate_.first_step();
     const Contents theirs = contents_of(candidate_, first);
     const Contents own = contents_of(probe_, first);
+    plan_.has_other_replicas =
+        data_ranks(candidate_, first).size() != data_ranks(probe_, first).size();
     // A resumed run must go on with the batches of the unbroken one, if they are as large.
     const bool is_resumed = probe_.header().at("skipped_steps") > 0;
     plan_.is_same_batch = !share && own.count > 0 && (is_resumed || theirs == own) &&

@@ -68,7 +68,8 @@ std::optional<Guide::Scaled> Guide::gradient(const WholeTensor& whole, int step)
 
 nlohmann::json Guide::settings(const WholeTensor& whole, int step) const {
   auto followed = nlohmann::json::object();
-  if (data.is_same_batch || probe.header().at("skipped_steps") > 0) return followed;
+  if (!data.has_other_replicas || data.is_same_batch || probe.header().at("skipped_steps") > 0)
+    return followed;
   for (const Entry* gradient : map.entries(whole, Role::Gradient, step)) {
     for (const auto& [key, value] : numbers_of(*gradient).items()) {
       if (key == "lr" || (key != "step" && is_scheduled(candidate, *gradient, key)))

@@ -43,8 +43,14 @@ void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, c
 std::optional<Judgement> find_equal_shards(const Subject& subject, const ShardedTensor& tensor) {
   for (const Piece& a : tensor.pieces) {
     for (const Piece& b : tensor.pieces) {
-      if (a.rank >= b.rank || a.origin == b.origin || a.values.numel() < 4) continue;
-      if (!identical(a.values, b.values) || is_constant(a.values)) continue;
+      if (a.rank >= b.rank || a.origin == b.origin) continue;
+      // Uneven shards from one seed begin alike.
+      Shape extent = common_extent(a.values.shape, b.values.shape);
+      if (a.values.shape != b.values.shape) extent[0] = (extent[0] + 1) / 2;
+      const TensorView first = a.values.box(Shape(extent.size()), extent);
+      if (first.numel() < 4 || !identical(first, b.values.box(Shape(extent.size()), extent)) ||
+          is_constant(first))
+        continue;
       return failure(
           subject, Cause::Unknown,
           fmt::format(

@@ -6,6 +6,7 @@ import sys
 import deepspeed
 import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
+from torch import nn
 
 from programs import plain
 
@@ -37,19 +38,21 @@ def train(stage, precision="fp32", bug="", folder="", accumulate=1, **zero):
     config["gradient_clipping"] *= 1 + 0.1 * (bug == "clipping")
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     for batch in plain.batches():
-        for tokens in batch.chunk(world)[rank].chunk(accumulate):
+        for tokens in batch.chunk(world)[0 if bug == "same rows" else rank].chunk(accumulate):
             engine.backward(plain.loss_of(engine, tokens) * (2 if bug == "loss" else 1))
             engine.step()
     if folder:
         engine.save_checkpoint(folder)
 
 
-def train_pipeline(bug="", folder="", clip=plain.CLIP):
+def train_pipeline(bug="", folder="", clip=plain.CLIP, dropout=0.0):
     """Each rank is a stage."""
     deepspeed.init_distributed("gloo")
     layers = plain.build()
     if bug == "gradient":
         plain.double_gradient(layers.get_parameter(plain.DOUBLED))
+    if dropout:
+        layers.insert(4, nn.Dropout(dropout))
     model = PipelineModule(list(layers), dist.get_world_size(), loss_fn=plain.cross_entropy)
     config = config_of(0, "fp32", 2) | {"gradient_accumulation_steps": 4, "gradient_clipping": clip}
     optimizer = plain.adamw(model.parameters())

@@ -64,6 +64,14 @@ def test_the_pipeline_engine():
     assert_doubled(against_plain(partial(unclipped, "gradient"), clip=100))
 
 
+def test_dropout_in_a_later_stage():
+    assert_equal(rankwise.verify(partial(train_pipeline, clip=100, dropout=0.3), 2, steps=1))
+
+
+def test_ranks_of_stage_3_that_have_the_same_rows():
+    assert root_of(against_plain(partial(train, 3, bug="same rows"))).mistake == "duplicated_data"
+
+
 def test_its_own_fault_in_a_pipelines_gradient_norm():
     assert root_of(against_plain(train_pipeline)).mistake == "clipping"
 

@@ -166,6 +166,13 @@ def test_weights_that_are_drawn_from_another_seed_are_followed():
     assert_equal(rankwise.verify(partial(train, lambda: torch.manual_seed(world()) and mlp()), 2))
 
 
+def test_weights_may_be_broadcast_by_the_first_forward_pass():
+    from torch.distributed._composable import replicate
+
+    run = partial(train, lambda: torch.manual_seed(rank()) and mlp(), wrap=replicate)
+    assert_equal(rankwise.verify(run, 2))
+
+
 def test_a_network_that_never_stepped_is_listed():
     def critic_only():
         generator, critic = nn.Linear(12, 12), DistributedDataParallel(mlp())

@@ -177,6 +177,8 @@ class Run(Observer):
                 model = forward if module is None else module
                 args, kwargs = self._feeding.to_model(model, (args, kwargs))
             inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
+            if self._samples and module is not None:
+                self._samples.take(module)
         draws, collectives = self._draws.count, _torch.collectives_issued()
         try:
             with self._in_a_model(is_training and self.is_on):
@@ -185,8 +187,12 @@ class Run(Observer):
             self._after_gathering(has_run=True)
         with _torch.unobserved():
             has_drawn = self._draws.count != draws
-            if _torch.collectives_issued() != collectives and not self._only_gathers(has_drawn):
+            has_communicated = _torch.collectives_issued() != collectives
+            if has_communicated and not self._only_gathers(has_drawn):
                 self._log.fact("communicates")
+                # `replicate` broadcasts the weights in the first forward pass.
+                if self._log.is_checked and self._has_new_weights(module):
+                    self._state.begin()
             if self._samples and module is not None:
                 self._samples.take(module)
             is_sampled = has_drawn and not is_training

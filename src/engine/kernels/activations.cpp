@@ -14,7 +14,7 @@ at::Tensor gelu_tanh(const at::Tensor& x) {
     const auto y = at::empty_like(input);
     const auto slope = at::empty_like(input);
     parallel_for(y.numel(), kGrain, [&](int64_t begin, int64_t end) {
-      simd::gelu(input.const_data_ptr<float>() + begin, y.data_ptr<float>() + begin,
+      simd::gelu(input.data_ptr<float>() + begin, y.data_ptr<float>() + begin,
                  slope.data_ptr<float>() + begin, end - begin);
     });
     const at::ScalarType type = x.scalar_type();

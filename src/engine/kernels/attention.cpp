@@ -106,7 +106,7 @@ class Heads {
                     .value = of_key(parts_[2]),
                     .weights = weights_.data_ptr<float>() + n * weights_.stride(1),
                     .kept = pattern_.kept.defined()
-                                ? pattern_.kept.const_data_ptr<bool>() + n * length * length
+                                ? pattern_.kept.data_ptr<bool>() + n * length * length
                                 : nullptr,
                     .kept_scale = static_cast<float>(pattern_.kept_scale),
                     .is_first_of_key = n % group == 0},

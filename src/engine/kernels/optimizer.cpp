@@ -30,7 +30,7 @@ double sum_of_squares(const at::Tensor& values) {
   const auto wide = widened(values);
   double sum = 0;
   for (int64_t start = 0; start < wide.numel(); start += kGrain) {  // short sums round less
-    sum += simd::sum_of_squares(wide.const_data_ptr<float>() + start,
+    sum += simd::sum_of_squares(wide.data_ptr<float>() + start,
                                 std::min(kGrain, wide.numel() - start));
   }
   return sum;

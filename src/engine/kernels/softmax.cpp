@@ -23,8 +23,8 @@ std::pair<at::Tensor, at::Tensor> shifted_exponentials(const at::Tensor& scores,
   const int64_t width = input.size(1);
   auto exponentials = at::empty_like(input);
   auto sums = at::empty_like(shifts);
-  const float* x = input.const_data_ptr<float>();
-  const float* shift = shifts.const_data_ptr<float>();
+  const float* x = input.data_ptr<float>();
+  const float* shift = shifts.data_ptr<float>();
   float* y = exponentials.data_ptr<float>();
   float* sum = sums.data_ptr<float>();
   parallel_for(input.size(0), kGrain / (width + 1), [&](int64_t begin, int64_t end) {

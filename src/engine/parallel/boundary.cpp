@@ -82,7 +82,7 @@ Descriptions Boundary::receive_descriptions(const MessageKey& key) const {
   auto header = at::empty({kHeaderWords}, at::dtype(at::kLong).device(rank_.device()));
   stages_.recv(header, sender_of(key), tag_of(key));
   header = header.cpu();
-  const auto* next = header.const_data_ptr<int64_t>();
+  const auto* next = header.data_ptr<int64_t>();
   if (next[0] != tag_of(key)) {
     fail("stage {} sent message {} where microbatch {} of part {}, message {}, was due",
          sender_of(key), next[0], key.microbatch, key.part, tag_of(key));

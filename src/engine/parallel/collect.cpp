@@ -58,7 +58,7 @@ at::Tensor pack(const std::vector<PackedShard>& packed_shards) {
 
 std::vector<PackedShard> unpack(const at::Tensor& words, const std::vector<TensorRequest>& wanted) {
   std::vector<PackedShard> packed_shards;
-  const auto* const first = words.const_data_ptr<int64_t>();
+  const auto* const first = words.data_ptr<int64_t>();
   for (const auto* next = first; next < first + words.numel();) {
     const size_t dims = wanted.at(next[0]).shape.size();
     const auto* const origin = next + 3;

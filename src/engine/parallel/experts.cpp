@@ -10,7 +10,7 @@ namespace {
 
 Shape counts_of(const at::Tensor& counts) {
   const auto dense = counts.cpu().contiguous();
-  return {dense.const_data_ptr<int64_t>(), dense.const_data_ptr<int64_t>() + dense.numel()};
+  return {dense.data_ptr<int64_t>(), dense.data_ptr<int64_t>() + dense.numel()};
 }
 
 at::Tensor exchange(const at::Tensor& rows, const Group& group, const Shape& sent,

@@ -21,7 +21,7 @@ std::string text_of(const at::Tensor& bytes) {
 
 Shape lengths_of(const Group& group, const std::string& text, c10::Device device) {
   const auto sizes = group.all_gather(at::full({1}, std::ssize(text), at::kLong).to(device)).cpu();
-  return {sizes.const_data_ptr<int64_t>(), sizes.const_data_ptr<int64_t>() + group.size()};
+  return {sizes.data_ptr<int64_t>(), sizes.data_ptr<int64_t>() + group.size()};
 }
 
 std::vector<std::string> texts_of(const at::Tensor& bytes, const Shape& lengths) {

@@ -17,7 +17,7 @@ namespace {
 std::vector<at::Tensor> exchange(const at::Tensor& mine, const Group& group) {
   const auto lengths =
       group.all_gather(at::full({1}, mine.numel(), mine.options().dtype(at::kLong))).cpu();
-  const auto* first = lengths.const_data_ptr<int64_t>();
+  const auto* first = lengths.data_ptr<int64_t>();
   const std::vector<int64_t> rows(first, first + group.size());
   return group.all_gather(mine, rows).split_with_sizes(rows);
 }

@@ -34,7 +34,7 @@ def test_ranks_from_different_saves_are_refused(diff, save, tmp_path):
 
 def test_older_versions_keep_their_common_state_in_a_file(diff, save, tmp_path):
     for name, iteration in (("first", 3), ("second", 4)):
-        dcp.save({STACK: LAYERS}, checkpoint_id=tmp_path / name, no_dist=True)
+        dcp.save({STACK: LAYERS}, checkpoint_id=tmp_path / name)
         save(f"{name}/common.pt", {"iteration": iteration})
     assert_holds(tmp_path / "first", WHOLE, name_of(3))
     assert list(diff(tmp_path / "first", tmp_path / "second").causes) == ["iteration"]

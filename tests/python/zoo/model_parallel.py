@@ -191,7 +191,7 @@ def pipeline(setup):
     )
     for tokens, labels, count in batches(setup):
         counts.append(count)
-        schedule.step(tokens) if rank == 0 else schedule.step(target=labels)
+        schedule.step(tokens.contiguous()) if rank == 0 else schedule.step(target=labels)
         if divides_twice and not can_scale:
             for parameter in stage.parameters():
                 parameter.grad /= 4

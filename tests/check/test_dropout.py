@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch_releases import FSDP2_ON_CPU
 
 import rankwise
 
@@ -179,7 +180,8 @@ def expert_parallel(loss):
     train(Experts, own_tokens, loss, wrap=lambda model: model, before_step=reduce)
 
 
-PROGRAMS = [data_parallel, fully_sharded, sequence_parallel, context_parallel, expert_parallel]
+PROGRAMS = [data_parallel, sequence_parallel, context_parallel, expert_parallel]
+PROGRAMS.append(pytest.param(fully_sharded, marks=FSDP2_ON_CPU))
 if torch.__version__ >= "2.7":  # before that, a schedule does not average its microbatches
     PROGRAMS.append(pipeline)
 

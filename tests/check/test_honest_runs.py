@@ -107,8 +107,9 @@ def test_tf32(judge):
     ids=["fused", "capturable", "tensor betas"],
 )
 def test_another_kernel_of_adam(options, judge, monkeypatch):
-    adam = sys.modules["torch.optim.adam"]
-    monkeypatch.setattr(adam, "_get_capturable_supported_devices", lambda *a, **k: ["cpu"])
+    for name in ("adam", "adamw"):
+        module, devices = sys.modules[f"torch.optim.{name}"], "_get_capturable_supported_devices"
+        monkeypatch.setattr(module, devices, lambda *a, **k: ["cpu"], raising=False)
     run = partial(shared, optimizer=partial(optim.AdamW, **options))
     assert_equal(judge(run, 2, reference=shared))
 

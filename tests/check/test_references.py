@@ -21,6 +21,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch_releases import FSDP2_ON_CPU
 
 import rankwise
 
@@ -119,8 +120,8 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     ("run", "ranks", "reference"),
     [
-        ("ddp", 2, "fsdp"),
-        ("fsdp", 3, "dtensor"),
+        pytest.param("ddp", 2, "fsdp", marks=FSDP2_ON_CPU),
+        pytest.param("fsdp", 3, "dtensor", marks=FSDP2_ON_CPU),
         ("dtensor", 2, "ddp"),
         ("by hand", 4, "by hand"),
         ("by hand", 2, "by hand"),

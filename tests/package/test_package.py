@@ -134,7 +134,9 @@ def test_installing_leaves_the_users_torch_alone(oldest: Install) -> None:
     "selection",
     [
         pytest.param(["-m", "not slow", "tests/python", "tests/checker"], id="quick"),
-        pytest.param(["-m", "not slow", "tests/check", "-k", "not generated and not diff"], id="check"),
+        pytest.param(
+            ["-m", "not slow", "tests/check", "-k", "not generated and not diff"], id="check"
+        ),
         pytest.param(["-m", "slow", "tests/python/test_explain.py"], id="hangs"),
     ],
 )

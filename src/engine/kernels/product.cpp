@@ -16,8 +16,7 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& b
 void add_rows(const at::Tensor& sums, const at::Tensor& matrix) {
   const auto rows = widened(matrix).contiguous();
   if (takes_fused_path(rows)) {
-    simd::add_rows(rows.data_ptr<float>(), sums.data_ptr<float>(), rows.size(0),
-                   rows.size(1));
+    simd::add_rows(rows.data_ptr<float>(), sums.data_ptr<float>(), rows.size(0), rows.size(1));
   } else {
     sums.add_(rows.sum(0));
   }

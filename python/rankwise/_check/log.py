@@ -60,13 +60,24 @@ class Log:
             return {"tensors": [self.store(excess)], "exceeds": role} | fields
         return {"tensors": [self.store(values)]} | fields
 
-    def keep_first(self, piece: Piece) -> dict[str, Any]:
+    def keep_first(self, piece: Piece, is_needed: bool) -> dict[str, Any]:
         """As the run began. The probe stores that for the reference, which only confirms it."""
         if self._settings.role not in ("probe", "reference"):
             return self.keep(piece)
         values, fields = piece.in_its_shape()
-        stored = self.store(values) if self._settings.role == "probe" else self.describe(values)
-        return {"tensors": [stored]} | fields
+        is_stored = is_needed and self._settings.role == "probe"
+        return {"tensors": [self.store(values) if is_stored else self.describe(values)]} | fields
+
+    def candidates_whole_weights(self) -> dict[str, list[int]]:
+        """The shapes of those that its rank 0 begins with, by name."""
+        file = Path(self._settings.candidate, "rank-0.jsonl")
+        return {
+            line["name"]: line["tensors"][0]["shape"]
+            for line in map(json.loads, file.read_text().split("\n")[:-1])
+            if line.get("role") == "weight"
+            and line["step"] < self._settings.first_step
+            and line.keys().isdisjoint({"shard", "flat"})
+        }
 
     def add(self, role: str, name: str, step: int | None = None, **fields: Any) -> dict[str, Any]:
         """Replaces a line of the same name. Until the step ends, the caller may add to it."""

@@ -14,6 +14,7 @@ from rankwise._check.log import Log, sketch_of
 from rankwise._check.models import Models
 from rankwise._check.settings import Settings
 from rankwise._check.taint import Taint
+from rankwise._rank import rank_and_world
 
 _MISPLACED = (
     "the optimizer's copy of {} does not begin with that weight's values. Either one of the two "
@@ -45,29 +46,43 @@ class State:
         step, log = self._settings.first_step - 1, self._log
         log.drop_state()
         self._digests.clear()
+        is_paired = self._is_paired_by_names()
         for held in self._models.held():
             if (piece := held.values()) is None:
                 continue
             if step == 0 and held.is_misplaced():
                 log.add("misplaced", held.name, step, why=_MISPLACED.format(held.name))
-            fields: dict[str, Any] = (
-                log.keep_first(piece)
-                | held.shard
-                | {
-                    "model": held.model,
-                    "aliases": held.aliases,
-                    "is_random": self._taint.is_random(held.tensor)
-                    or self._taint.is_random(piece.values),
-                    "requires_grad": held.tensor.requires_grad,
-                    "is_placed": held.placement is not None,
-                }
-            )
+            is_random = self._taint.is_random(held.tensor) or self._taint.is_random(piece.values)
+            fields: dict[str, Any] = {
+                "model": held.model,
+                "aliases": held.aliases,
+                "is_random": is_random,
+                "requires_grad": held.tensor.requires_grad,
+                "is_placed": held.placement is not None,
+            }
+            fields |= log.keep_first(piece, is_needed=not (is_random and is_paired)) | held.shard
             self._digests[held.name] = fields["tensors"][0]["digest"]
             self._log_and_follow(held, piece, step, fields, self._follower.state(held.name, step))
             if step > 0:
                 self._take_optimizer_state(held, step)
             else:
                 self._sketch_optimizer_state(held, step)
+
+    def _is_paired_by_names(self) -> bool:
+        """Then nobody will search the probe's random weights for the candidate's."""
+        settings = self._settings
+        if (
+            settings.role != "probe"
+            or not settings.candidate
+            or rank_and_world() not in (None, (0, 1))
+        ):
+            return False
+        theirs = self._log.candidates_whole_weights()
+        return all(
+            theirs.get(held.name) == list(piece.shape)
+            for held in self._models.held()
+            if held.role == "weight" and (piece := held.values())
+        )
 
     def finish_step(self, used: set[int], stepped: set[str]) -> None:
         """`used` has the ids of the tensors that the step's modules hold."""

@@ -223,6 +223,9 @@ void Phase::require_steps(const std::string& name, std::string_view what) const 
 int Phase::probe() {
   const RunLog candidate(folder("candidate"));
   json settings = {{"role", "probe"}, {"source_sites", source_sites(candidate)}};
+  // Where nothing but their names will pair the weights, it need not store those that it draws.
+  if (!runner_.has_own_reference() && options_.rules.rename.empty() && options_.rules.place.empty())
+    settings["candidate"] = folder("candidate");
   try {
     run("probe", "the reference", settings);
   } catch (const RunFailed& failure) {

@@ -13,11 +13,12 @@ namespace {
 constexpr double kNoiseMultiple = 256;
 
 /// The latest values of `initial`, up to `step`.
-const Entry& at_step(const Run& run, const Entry& initial, int step) {
-  const Entry* latest = nullptr;
-  for (; latest == nullptr && step > 0; --step)
-    latest = run.find(Role::Buffer, step, initial.rank, initial.name);
-  return latest == nullptr ? initial : *latest;
+const Entry* at_step(const Run& run, const Entry* initial, int step) {
+  for (; step > 0; --step) {
+    if (const Entry* entry = run.find(Role::Buffer, step, initial->rank, initial->name))
+      return entry;
+  }
+  return initial;
 }
 
 /// A stage that numbers its layers anew has other layers' buffers under the reference's names.
@@ -36,7 +37,7 @@ std::set<int> ranks_with_other_names(const Pairing& pairing) {
 ShardedTensor joined(const Run& run, const Entries& initials, const Shape& shape, int step) {
   ShardedTensor tensor{shape};
   for (const Entry* initial : initials) {
-    const Entry& entry = at_step(run, *initial, step);
+    const Entry& entry = *at_step(run, initial, step);
     const Shard shard = entry.shard.value_or(whole_shard(entry.shape));
     tensor.dtype = entry.dtype;
     if (shard.whole == shape) tensor.add(entry.rank, shard, run.values(entry));
@@ -59,12 +60,10 @@ std::optional<Judgement> judge_buffer(const Pairing& pairing, const Entry& initi
     return unchecked("the runs begin with other values of it");
 
   // One rank may keep a moving average for all.
-  const auto is_idle = [&](const Entry* entry) {
-    return &at_step(candidate, *entry, step) == entry;
-  };
+  const auto is_idle = [&](const Entry* entry) { return at_step(candidate, entry, step) == entry; };
   const bool has_moved = !std::ranges::all_of(theirs, is_idle);
   if (has_moved && initial.is_weight && !theirs[0]->shard) std::erase_if(theirs, is_idle);
-  const Entry& own = at_step(pairing.reference, initial, step);
+  const Entry& own = *at_step(pairing.reference, &initial, step);
   if (own.step != step && !has_moved) return std::nullopt;
   if (own.shape != initial.shape) return unchecked("its shape changes");
 

@@ -24,6 +24,7 @@ LLAMA = {
     "max_position_embeddings": 32,
 }
 SIZES = {"gpt2": GPT2, "llama": LLAMA, "mixtral": {**LLAMA, "num_local_experts": 4}}
+SIZES |= {"mistral": LLAMA, "qwen2": LLAMA, "qwen3": {**LLAMA, "head_dim": 12}}
 VOCABULARY = 37
 
 

@@ -31,6 +31,14 @@ LLAMA3 = {
     "original_max_position_embeddings": 16,
     "rope_theta": 50.0,
 }
+YARN = {
+    "rope_type": "yarn",
+    "factor": 2.0,
+    "beta_fast": 2.0,
+    "beta_slow": 0.3,
+    "original_max_position_embeddings": 16,
+    "rope_theta": 50.0,
+}
 VARIANTS = {
     "gpt2": ("gpt2", {}),
     "gpt2-untied": (
@@ -48,6 +56,9 @@ VARIANTS = {
         {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 99.0}},
     ),
     "llama-3": ("llama", {"rope_parameters": LLAMA3}),
+    "mistral": ("mistral", {"sliding_window": 5}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN, "tie_word_embeddings": True}),
     "mixtral": ("mixtral", {}),
     "mixtral-window": ("mixtral", {"sliding_window": 5, "num_experts_per_tok": 3}),
 }

@@ -20,7 +20,7 @@ struct Named {
   }
 };
 
-/// The pre-norm transformer block that all three architectures share.
+/// The pre-norm transformer block that all architectures share.
 struct Block {
   std::string name;
   Named attention_norm, attention, mlp_norm, mlp;

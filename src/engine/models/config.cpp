@@ -26,20 +26,25 @@ bool Config::has(const std::string& key) const {
 }
 
 void Config::refuse(const std::string& key, const std::string& rule) const {
-  const std::string value = has(key) ? json_[key].dump().substr(0, 200) : "missing";
+  const std::string value = json_.contains(key) ? json_[key].dump().substr(0, 200) : "missing";
   fail("{}: {} is {}, and {}.", printable(source_), key, printable(value), rule);
 }
 
 int64_t Config::size(const std::string& key, std::optional<int64_t> fallback, int64_t most) const {
-  if (!has(key) && fallback) return *fallback;
+  if (!json_.contains(key) && fallback) return *fallback;
   if (!has(key) || !json_[key].is_number_integer() || json_[key] < 1 || json_[key] > most) {
     refuse(key, fmt::format("it must be a whole number from 1 to {}", with_commas(most)));
   }
   return json_[key];
 }
 
+int64_t Config::size_or_derived(const std::string& key, int64_t fallback, int64_t derived,
+                                int64_t most) const {
+  return json_.contains(key) && !has(key) ? derived : size(key, fallback, most);
+}
+
 double Config::number(const std::string& key, std::optional<double> fallback, double most) const {
-  if (!has(key) && fallback) return *fallback;
+  if (!json_.contains(key) && fallback) return *fallback;
   if (!has(key) || !json_[key].is_number() || json_[key] < 0 || json_[key] > most) {
     refuse(key, fmt::format("it must be a number from 0 to {}", most));
   }
@@ -48,11 +53,11 @@ double Config::number(const std::string& key, std::optional<double> fallback, do
 
 bool Config::flag(const std::string& key, bool fallback) const {
   if (has(key) && !json_[key].is_boolean()) refuse(key, "it must be true or false");
-  return has(key) ? json_[key].get<bool>() : fallback;
+  return has(key) ? json_[key].get<bool>() : fallback && !json_.contains(key);
 }
 
 std::string Config::text(const std::string& key, const std::string& fallback) const {
-  if (has(key) && !json_[key].is_string()) refuse(key, "it must be a string");
+  if (json_.contains(key) && !json_[key].is_string()) refuse(key, "it must be a string");
   return has(key) ? json_[key].get<std::string>() : fallback;
 }
 

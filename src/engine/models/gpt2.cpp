@@ -24,7 +24,7 @@ struct Gpt2 {
         width(size_of(c, "n_embd", "hidden_size", 768, 1 << 20)),
         heads(size_of(c, "n_head", "num_attention_heads", 12, 1 << 20)),
         positions(size_of(c, "n_positions", "max_position_embeddings", 1024, 1 << 24)),
-        hidden(c.size("n_inner", 4 * width)),
+        hidden(c.size_or_derived("n_inner", 4 * width, 4 * width)),
         vocabulary(c.size("vocab_size", 50257)),
         eps(c.number("layer_norm_epsilon", 1e-5)),
         init_std(c.number("initializer_range", 0.02)),

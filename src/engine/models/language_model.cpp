@@ -1,5 +1,10 @@
 #include "engine/models/language_model.h"
 
+#include <fmt/ranges.h>
+
+#include <map>
+#include <ranges>
+
 #include "engine/parallel/microbatch.h"
 
 namespace rankwise {
@@ -13,11 +18,13 @@ LanguageModel language_model(const Config& config) {
   config.require("pruned_heads", nlohmann::json::object());
   config.require("add_cross_attention", false);
   config.require("is_causal", true);
-  const std::string type = config.text("model_type", "");
-  if (type == "gpt2") return gpt2(config);
-  if (type == "llama") return llama(config);
-  if (type == "mixtral") return mixtral(config);
-  config.refuse("model_type", "Rankwise implements only gpt2, llama and mixtral");
+  const std::map<std::string, LanguageModel (*)(const Config&)> known = {
+      {"gpt2", gpt2},       {"llama", llama}, {"mistral", mistral},
+      {"mixtral", mixtral}, {"qwen2", qwen2}, {"qwen3", qwen3}};
+  const auto found = known.find(config.text("model_type", ""));
+  if (found != known.end()) return found->second(config);
+  config.refuse("model_type", fmt::format("Rankwise implements only {}",
+                                          fmt::join(std::views::keys(known), ", ")));
 }
 
 // It provokes the usual bugs: an odd vocabulary, tied weights and dropout. Its 24 heads split many

@@ -39,7 +39,10 @@ void use_weights_of(const std::filesystem::path& folder, LanguageModel& language
 
 LanguageModel gpt2(const Config& config);
 LanguageModel llama(const Config& config);
+LanguageModel mistral(const Config& config);
 LanguageModel mixtral(const Config& config);
+LanguageModel qwen2(const Config& config);
+LanguageModel qwen3(const Config& config);
 
 /// Adds what all of them end with: the last norm, the head and the loss. The layers' costs must be
 /// set, as the elements of the matrices that a token is multiplied by.

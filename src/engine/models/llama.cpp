@@ -1,4 +1,4 @@
-// Llama, and Mixtral, which is Llama with experts in place of its MLP.
+// Llama, and the models that are Llama but for a few differences.
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
@@ -14,11 +14,11 @@
 namespace rankwise {
 namespace {
 
-/// Where transformers' defaults for the two differ.
+/// Those of transformers' defaults that differ within the family, as they are for Llama.
 struct Defaults {
-  int64_t hidden;
-  std::optional<int64_t> key_heads;
-  double eps, theta;
+  int64_t hidden = 11008, vocabulary = 32000;
+  std::optional<int64_t> key_heads, head_dim;
+  double eps = 1e-6, theta = 1e4;
 };
 
 struct Llama {
@@ -26,15 +26,18 @@ struct Llama {
       : layers(c.size("num_hidden_layers", 32, 1 << 14)),
         width(c.size("hidden_size", 4096, 1 << 20)),
         hidden(c.size("intermediate_size", defaults.hidden)),
-        vocabulary(c.size("vocab_size", 32000)),
+        vocabulary(c.size("vocab_size", defaults.vocabulary)),
         heads(c.size("num_attention_heads", 32, width)),
-        key_heads(c.size("num_key_value_heads", defaults.key_heads.value_or(heads))),
-        head_dim(c.size("head_dim", width / heads, 1 << 16)),
+        key_heads(
+            c.size_or_derived("num_key_value_heads", defaults.key_heads.value_or(heads), heads)),
+        head_dim(c.size_or_derived("head_dim", defaults.head_dim.value_or(width / heads),
+                                   width / heads, 1 << 16)),
         eps(c.number("rms_norm_eps", defaults.eps)),
         init_std(c.number("initializer_range", 0.02)),
         attention_dropout(c.probability("attention_dropout", 0)),
         activation(c.activation("hidden_act", "silu")),
-        rotary(c, head_dim, defaults.theta) {
+        rotary(c, head_dim, defaults.theta),
+        windows(layers) {
     if (heads % key_heads != 0) {
       c.refuse("num_key_value_heads", fmt::format("it must divide the {} attention heads", heads));
     }
@@ -54,20 +57,31 @@ struct Llama {
     };
   }
 
-  Named attention(Builder& builder, const std::string& name) const {
-    const LinearOptions options{.bias = attention_bias, .init_std = init_std};
+  /// What queries or keys pass through, before they meet.
+  Operation prepare(Builder& builder, const std::string& norm_name) const {
+    const Operation norm = has_head_norms ? head_norm(builder, norm_name, head_dim, eps) : nullptr;
+    return [=, turn = rotary](const at::Tensor& x, const Microbatch& microbatch) {
+      return turn(norm ? norm(x, microbatch) : x, microbatch.state().batch.rows_per_example);
+    };
+  }
+
+  Named attention(Builder& builder, const std::string& name, int64_t layer) const {
     const Features queries{heads * head_dim, head_dim};
     const Features keys{key_heads * head_dim, head_dim};
     const Linear qkv(
         builder, Linear::Direction::Expand, {width},
-        {{name + ".q_proj", queries}, {name + ".k_proj", keys}, {name + ".v_proj", keys}}, options);
-    const auto out = contract(builder, name + ".o_proj", queries, width, options);
-    const Attention attend{name,  heads, head_dim, 1 / std::sqrt(head_dim), attention_dropout,
-                           window};
-    return {name, [=, turn = rotary](const at::Tensor& x, const Microbatch& microbatch) {
-              const int64_t length = microbatch.state().batch.rows_per_example;
+        {{name + ".q_proj", queries}, {name + ".k_proj", keys}, {name + ".v_proj", keys}},
+        {.bias = qkv_bias, .init_std = init_std});
+    const Operation query = prepare(builder, name + ".q_norm");
+    const Operation key = prepare(builder, name + ".k_norm");
+    const auto out = contract(builder, name + ".o_proj", queries, width,
+                              {.bias = output_bias, .init_std = init_std});
+    const Attention attend{
+        name, heads, head_dim, 1 / std::sqrt(head_dim), attention_dropout, windows[layer]};
+    return {name, [=](const at::Tensor& x, const Microbatch& microbatch) {
               const Tensors parts = qkv(x, microbatch);
-              const Tensors turned{turn(parts[0], length), turn(parts[1], length), parts[2]};
+              const Tensors turned{query(parts[0], microbatch), key(parts[1], microbatch),
+                                   parts[2]};
               return out(attend(turned, microbatch), microbatch);
             }};
   }
@@ -108,7 +122,7 @@ struct Llama {
   Layer block(Builder& builder, int64_t layer) const {
     const std::string name = fmt::format("model.layers.{}", layer);
     return Block{name, norm(builder, name + ".input_layernorm"),
-                 attention(builder, name + ".self_attn"),
+                 attention(builder, name + ".self_attn", layer),
                  norm(builder, name + ".post_attention_layernorm"),
                  experts > 0 ? sparse_mlp(builder, name + ".block_sparse_moe")
                              : dense_mlp(builder, name + ".mlp")};
@@ -124,8 +138,10 @@ struct Llama {
   double eps, init_std, attention_dropout;
   Activation activation;
   Rotary rotary;
-  std::optional<int64_t> padding_id, window;
-  bool attention_bias = false, mlp_bias = false;
+  /// For each layer.
+  std::vector<std::optional<int64_t>> windows;
+  std::optional<int64_t> padding_id;
+  bool qkv_bias = false, output_bias = false, mlp_bias = false, has_head_norms = false;
   int experts = 0, experts_per_token = 0;
 };
 
@@ -145,13 +161,67 @@ LanguageModel assemble(const Config& config, const Llama& sizes) {
   return result;
 }
 
+/// Null stands for none.
+std::optional<int64_t> sliding_window(const Config& config, std::optional<int64_t> fallback) {
+  if (config.has("sliding_window")) return config.size("sliding_window", {});
+  return config.json().contains("sliding_window") ? std::nullopt : fallback;
+}
+
+/// Its later layers may have a window.
+Llama qwen(const Config& config, std::optional<int64_t> head_dim) {
+  Llama net(config, {.hidden = 22016, .vocabulary = 151936, .key_heads = 32, .head_dim = head_dim});
+  const auto window =
+      config.flag("use_sliding_window", false) ? sliding_window(config, 4096) : std::nullopt;
+  if (!config.has("layer_types")) {
+    const double first = window ? config.number("max_window_layers", 28) : 0;
+    for (int64_t i = 0; i < net.layers; ++i) {
+      if (static_cast<double>(i) >= first) net.windows[i] = window;
+    }
+    return net;
+  }
+  const auto& types = config.json()["layer_types"];
+  const auto is_known = [&](const auto& type) {
+    return type == "full_attention" || (window && type == "sliding_attention");
+  };
+  if (!types.is_array() || std::ssize(types) != net.layers ||
+      !std::ranges::all_of(types, is_known)) {
+    config.refuse(
+        "layer_types",
+        "it must give each layer full_attention or, with use_sliding_window, sliding_attention");
+  }
+  for (int64_t i = 0; i < net.layers; ++i) {
+    if (types[i] == "sliding_attention") net.windows[i] = window;
+  }
+  return net;
+}
+
 }  // namespace
 
 LanguageModel llama(const Config& config) {
   config.require("sliding_window", nullptr);
-  Llama net(config, {.hidden = 11008, .eps = 1e-6, .theta = 1e4});
-  net.attention_bias = config.flag("attention_bias", false);
+  Llama net(config, {});
+  net.qkv_bias = net.output_bias = config.flag("attention_bias", false);
   net.mlp_bias = config.flag("mlp_bias", false);
+  return assemble(config, net);
+}
+
+LanguageModel mistral(const Config& config) {
+  config.require("layer_types", nullptr);
+  Llama net(config, {.hidden = 14336, .key_heads = 8});
+  std::ranges::fill(net.windows, sliding_window(config, 4096));
+  return assemble(config, net);
+}
+
+LanguageModel qwen2(const Config& config) {
+  Llama net = qwen(config, {});
+  net.qkv_bias = true;
+  return assemble(config, net);
+}
+
+LanguageModel qwen3(const Config& config) {
+  Llama net = qwen(config, 128);
+  net.qkv_bias = net.output_bias = config.flag("attention_bias", false);
+  net.has_head_norms = true;
   return assemble(config, net);
 }
 
@@ -164,7 +234,7 @@ LanguageModel mixtral(const Config& config) {
       config.size(config.has("num_experts") ? "num_experts" : "num_local_experts", 8, 1 << 12));
   net.experts_per_token =
       static_cast<int>(config.size("num_experts_per_tok", std::min(2, net.experts), net.experts));
-  if (config.has("sliding_window")) net.window = config.size("sliding_window", {});
+  std::ranges::fill(net.windows, sliding_window(config, {}));
   return assemble(config, net);
 }
 

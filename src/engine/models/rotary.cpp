@@ -15,18 +15,52 @@ double positive(const Config& config, const std::string& key, std::optional<doub
   return value;
 }
 
+/// The length that the model was trained at, before its positions were stretched.
+double original_context(const Config& rope, const Config& model) {
+  const std::string key = "original_max_position_embeddings";
+  return model.has(key) ? positive(model, key)
+                        : positive(rope, key, model.number("max_position_embeddings", 2048));
+}
+
 /// Slow frequencies are divided by the factor, fast ones kept, and those between blended.
 double llama3_scaled(double frequency, const Config& rope, const Config& model) {
   const double low = rope.number("low_freq_factor", {});
   const double high = rope.number("high_freq_factor", {});
   if (high <= low) rope.refuse("high_freq_factor", "it must exceed low_freq_factor");
-  const std::string key = "original_max_position_embeddings";
-  const double context = model.has(key)
-                             ? positive(model, key)
-                             : positive(rope, key, model.number("max_position_embeddings", 2048));
+  const double context = original_context(rope, model);
   const double turns = context * frequency / (2 * std::numbers::pi);
   return std::lerp(frequency / positive(rope, "factor"), frequency,
                    std::clamp((turns - low) / (high - low), 0.0, 1.0));
+}
+
+/// YaRN (arXiv 2309.00071), with the keys and defaults of transformers. It blends as Llama 3 does,
+/// but by a frequency's index. Returns the amplitude.
+double scale_by_yarn(std::vector<double>& frequencies, double theta, const Config& rope,
+                     const Config& model) {
+  const auto given = [&](const char* key, double fallback) {
+    return rope.has(key) ? positive(rope, key) : fallback;
+  };
+  const double context = original_context(rope, model);
+  const double factor = rope.has("factor") ? positive(rope, "factor")
+                                           : positive(model, "max_position_embeddings") / context;
+  const auto pairs = static_cast<double>(frequencies.size());
+  const auto index_with = [&](double turns) {
+    return pairs * std::log(context / (turns * 2 * std::numbers::pi)) / std::log(theta);
+  };
+  const bool rounds = rope.flag("truncate", true);
+  const double fast = index_with(given("beta_fast", 32));
+  const double slow = index_with(given("beta_slow", 1));
+  const double first = std::max(rounds ? std::floor(fast) : fast, 0.0);
+  const double last = std::min(rounds ? std::ceil(slow) : slow, 2 * pairs - 1);
+  for (size_t i = 0; i < frequencies.size(); ++i) {
+    const double blend = (static_cast<double>(i) - first) / (last == first ? 1e-3 : last - first);
+    frequencies[i] =
+        std::lerp(frequencies[i], frequencies[i] / factor, std::clamp(blend, 0.0, 1.0));
+  }
+  const auto gain = [&](double slope) { return 1 + 0.1 * slope * std::log(std::max(factor, 1.0)); };
+  const bool has_slopes = rope.has("mscale") && rope.has("mscale_all_dim");
+  return given("attention_factor",
+               has_slopes ? gain(given("mscale", 1)) / gain(given("mscale_all_dim", 1)) : gain(1));
 }
 
 }  // namespace
@@ -38,11 +72,13 @@ Rotary::Rotary(const Config& config, int64_t head_dim, double default_theta) {
   config.require("rope_interleaved", false);
   config.require("partial_rotary_factor", 1);
   rope.require("partial_rotary_factor", 1);
-  const double theta = positive(rope, "rope_theta", positive(config, "rope_theta", default_theta));
+  const double theta =
+      positive(rope.has("rope_theta") ? rope : config, "rope_theta", default_theta);
   const std::string type_key = rope.has("rope_type") ? "rope_type" : "type";
   const std::string type = rope.text(type_key, "default");
-  if (type != "default" && type != "linear" && type != "llama3") {
-    rope.refuse(type_key, "Rankwise implements only the RoPE types default, linear and llama3");
+  if (type != "default" && type != "linear" && type != "llama3" && type != "yarn") {
+    rope.refuse(type_key,
+                "Rankwise implements only the RoPE types default, linear, llama3 and yarn");
   }
   for (int64_t i = 0; i < head_dim; i += 2) {
     double frequency = std::pow(theta, -static_cast<double>(i) / static_cast<double>(head_dim));
@@ -50,6 +86,7 @@ Rotary::Rotary(const Config& config, int64_t head_dim, double default_theta) {
     if (type == "llama3") frequency = llama3_scaled(frequency, rope, config);
     frequencies_.push_back(frequency);
   }
+  if (type == "yarn") amplitude_ = scale_by_yarn(frequencies_, theta, rope, config);
 }
 
 at::Tensor Rotary::operator()(const at::Tensor& x, int64_t length) const {
@@ -57,8 +94,8 @@ at::Tensor Rotary::operator()(const at::Tensor& x, int64_t length) const {
   const auto input = widened(x).view({x.size(0) / length, length, x.size(1) / (2 * half), 2, half});
   const auto angles = at::outer(at::arange(length, at::kDouble), at::tensor(frequencies_))
                           .view({length, 1, 1, half});
-  const auto cosine = angles.cos().to(input.options());
-  const auto sine = at::cat({-angles.sin(), angles.sin()}, 2).to(input.options());
+  const auto cosine = (angles.cos() * amplitude_).to(input.options());
+  const auto sine = at::cat({-angles.sin(), angles.sin()}, 2).mul_(amplitude_).to(input.options());
   return at::addcmul(input * cosine, input.flip(3), sine).reshape(x.sizes()).to(x.scalar_type());
 }
 

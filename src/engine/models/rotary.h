@@ -6,7 +6,8 @@
 
 namespace rankwise {
 
-/// Rotary position embedding, with its frequencies as they are, scaled linearly, or as in Llama 3.
+/// Rotary position embedding, with its frequencies as they are, scaled linearly, as in Llama 3, or
+/// by YaRN.
 class Rotary {
  public:
   Rotary(const Config& config, int64_t head_dim, double default_theta);
@@ -16,6 +17,7 @@ class Rotary {
 
  private:
   std::vector<double> frequencies_;
+  double amplitude_ = 1;
 };
 
 }  // namespace rankwise

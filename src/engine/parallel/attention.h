@@ -4,6 +4,7 @@
 #include <string>
 
 #include "engine/parallel/microbatch.h"
+#include "rankwise/layers.h"
 
 namespace rankwise {
 
@@ -23,5 +24,8 @@ struct Attention {
   /// `inputs` are inner activations: query, key and value, or the three side by side in one.
   at::Tensor operator()(const Tensors& inputs, const Microbatch& microbatch) const;
 };
+
+/// RMSNorm over each head of an inner activation, with one weight for all heads.
+Operation head_norm(Builder& builder, const std::string& name, int64_t head_dim, double eps);
 
 }  // namespace rankwise

@@ -25,6 +25,11 @@ std::vector<std::string> one_of_each_mode() {
 class Architecture : public testing::TestWithParam<const char*> {};
 INSTANTIATE_TEST_SUITE_P(All, Architecture, testing::Values("gpt2", "llama", "mixtral"));
 
+TEST(Verify, OneNormServesTheHeadsOfAllRanks) {
+  expect_equal_under({"dp=2,tp=2,zero=1", "tp=3,sp=1", "tp=8,mode=2.5d,depth=2", "tp=8,mode=3d"},
+                     tiny_model("qwen3", 1));
+}
+
 TEST_P(Architecture, EveryLayoutOfUpToEightRanksIsEqual) {
   const LanguageModel model = tiny_model(GetParam(), 4);
   std::vector<std::string> layouts;

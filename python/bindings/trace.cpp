@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include "abi.h"
+#include "checker/trace/frames.h"
 #include "checker/trace/listeners.h"
 #include "checker/trace/operators.h"
 #include "checker/trace/session.h"
@@ -75,6 +76,10 @@ Reply rankwise_call_mark(const TracedCall* call, int status) {
   return guarded([&] { call->mark(static_cast<collective_log::Status>(status)); });
 }
 
+Reply rankwise_call_fail(const TracedCall* call, int status, const char* error) {
+  return guarded([&] { call->mark(static_cast<collective_log::Status>(status), error); });
+}
+
 Reply rankwise_call_set_source(const TracedCall* call, int local_rank) {
   return guarded([&] { call->set_source(local_rank); });
 }
@@ -88,7 +93,8 @@ Reply rankwise_call_describe(const ParsedCall* parsed, const char* frames) {
   return guarded([&] {
     const Call& read = parsed->call;
     json lines = json::array();
-    for (const auto line : collective_log::split_frames(frames)) lines.push_back(printable(line));
+    for (const auto& frame : collective_log::parse_frames(frames))
+      lines.push_back(printable(frame.text));
     return json_reply({read.arguments.op,
                        fmt::format("[rank {}] {} on {} of ranks {}", read.rank,
                                    describe(read.arguments, read.direction, read.peer, read.tag),

@@ -115,6 +115,10 @@ class Ending(enum.IntEnum):
     LIMIT = 3
 
 
+class RecordingError(Error):
+    """A recording could not be written, which is no fault of the program."""
+
+
 class RecordingWriter:
     _handle = None
 
@@ -125,19 +129,25 @@ class RecordingWriter:
         free(self._handle)
 
     def add(self, line: dict[str, Any], tensor: Tensor) -> None:
-        _recording_add(self._handle, _json(line), tensor.packed)
+        self._write(_recording_add, _json(line), tensor.packed)
 
     def remark(self, **line: Any) -> None:
-        _recording_remark(self._handle, _json(line))
+        self._write(_recording_remark, _json(line))
 
     def flush(self) -> None:
-        _recording_flush(self._handle)
+        self._write(_recording_flush)
 
     def finish_step(self, step: int) -> None:
-        _recording_finish_step(self._handle, step)
+        self._write(_recording_finish_step, step)
 
     def end(self, ending: Ending, reason: str) -> None:
-        _recording_end(self._handle, ending, _bytes(reason))
+        self._write(_recording_end, ending, _bytes(reason))
+
+    def _write(self, function: Callable[..., object], *arguments: object) -> None:
+        try:
+            function(self._handle, *arguments)
+        except Error as error:
+            raise RecordingError(*error.args) from None
 
 
 def diff_recordings(
@@ -296,6 +306,7 @@ _call_parse = _function("call_parse", c_char_p)
 _parsed_call_free = _function("parsed_call_free", c_void_p)
 _call_announce = _function("call_announce", c_void_p, c_char_p)
 _call_mark = _function("call_mark", c_void_p, c_int)
+_call_fail = _function("call_fail", c_void_p, c_int, c_char_p)
 _call_set_source = _function("call_set_source", c_void_p, c_int)
 _call_free = _function("call_free", c_void_p)
 _call_describe = _function("call_describe", c_void_p, c_char_p)
@@ -356,6 +367,9 @@ class TracedCall:
 
     def mark(self, status: Status) -> None:
         _call_mark(self._handle, status)
+
+    def fail(self, status: Status, error: Exception) -> None:
+        _call_fail(self._handle, status, _bytes(str(error).strip()))
 
     def set_source(self, local_rank: int) -> None:
         _call_set_source(self._handle, local_rank)

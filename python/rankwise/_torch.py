@@ -305,6 +305,18 @@ def import_compiler() -> None:
         importlib.import_module("torch._dynamo")
 
 
+@_needed_to("trace the making of groups")
+def group_making() -> tuple[Any, str]:
+    """The owner and name of what new_group looks up at each call, however it was imported."""
+    return _existing(dist.distributed_c10d, "_new_group_with_tag")
+
+
+@_needed_to("see a job begin")
+def world_setting() -> tuple[Any, str]:
+    """The owner and name of what init_process_group hands the new world to."""
+    return _existing(dist.distributed_c10d, "_update_default_pg")
+
+
 @_needed_to("tell whether ranks communicate")
 def collectives_issued() -> int:
     count = 0

@@ -1,8 +1,10 @@
 import json
+import resource
 import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -158,6 +160,12 @@ def test_a_run_that_breaks_down_fails_and_keeps_its_checkpoints(job, tmp_path):
     job += ("--eps", 0, "--save-every", 1, "--out", tmp_path)  # unused positions divide 0 by 0
     assert "broken down" in rankwise(*job, "--seq-len", 1, status=2).stderr
     assert (tmp_path / "checkpoints" / "step-1").exists() and not (tmp_path / "model").exists()
+
+
+def test_a_limit_on_file_sizes_is_named(job, tmp_path):
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (4096, 4096))
+    result = rankwise(*job, "--steps=1", "--out", tmp_path, status=2, preexec_fn=limit)
+    assert "File too large" in result.stderr
 
 
 def test_a_flipped_byte_is_found_and_its_file_named(job, tmp_path):

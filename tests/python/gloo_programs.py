@@ -21,8 +21,9 @@ def marks_of(quick, needs):
     return [*([] if quick else [pytest.mark.slow]), *needs]
 
 
-def fault(world, cause, ranks, field=None, quick=False, needs=()):
+def fault(world, cause, ranks, field=None, quick=False, needs=(), on_nccl=True):
     def register(program):
+        program.on_nccl = on_nccl
         expected = {"cause": cause, "ranks": ranks, "field": field}
         marks = marks_of(quick, needs)
         FAULTS.append(pytest.param(program, world, expected, id=program.__name__, marks=marks))
@@ -245,6 +246,129 @@ def call_skipped_among_alike_ones(rank):
         dist.all_reduce(ones())
 
 
+@fault(2, "extra", [1], quick=True)
+def one_more_metric_to_average(rank):
+    model = DistributedDataParallel(mlp())
+    for step in range(4):
+        for _ in range(2 if (rank, step) == (1, 2) else 1):
+            dist.all_reduce(ones(1))  # here
+        train(model, 1)
+
+
+@fault(2, "absent", [1])
+def backward_skipped_after_the_metric(rank):
+    model = DistributedDataParallel(mlp())
+    for step in range(4):
+        dist.all_reduce(ones(1))  # here
+        if (rank, step) != (1, 2):
+            train(model, 1)
+
+
+@fault(2, "extra", [0], quick=True)
+def one_rank_evaluates(rank):
+    for step in range(4):
+        dist.all_reduce(ones())
+        if (rank, step) == (0, 2):
+            dist.broadcast(ones(2), 0)  # here
+
+
+@fault(3, "extra", [2])
+def one_rank_evaluates_with_an_alike_call(rank):
+    for step in range(4):
+        dist.all_reduce(ones())
+        if (rank, step) == (2, 2):
+            dist.all_reduce(ones())  # here
+
+
+@fault(3, "absent", [1])
+def one_rank_does_not_evaluate(rank):
+    for step in range(4):
+        dist.all_reduce(ones())
+        if step == 2 and rank != 1:
+            dist.barrier()  # here
+
+
+@fault(2, "absent", [0])
+def one_rank_runs_out_of_batches(rank):
+    for _ in range(3 + rank):
+        dist.all_reduce(ones())  # here
+    dist.barrier()
+
+
+@fault(3, "mismatch", [1], "op")
+def another_operation_in_a_later_step(rank):
+    for step in range(4):
+        if (rank, step) == (1, 2):
+            dist.broadcast(ones(), 0)  # here
+        else:
+            dist.all_reduce(ones())
+
+
+@fault(4, "mismatch", [0, 1, 2, 3], "ranks", quick=True)
+def ranks_make_only_their_own_groups(rank):
+    dist.new_group([0, 1] if rank < 2 else [2, 3])  # here
+
+
+@fault(2, "cycle", [0, 1])
+def group_made_by_one_rank(rank):
+    if rank == 0:
+        dist.new_group()  # here
+    dist.barrier()
+
+
+@fault(2, "refused", [0, 1], quick=True, on_nccl=False)
+def reduce_op_that_the_backend_lacks(rank):
+    dist.all_reduce(ones(), dist.ReduceOp.BAND)  # here
+
+
+@fault(2, "swapped", [0, 1])
+def objects_gathered_in_another_order(rank):
+    gathers = [
+        lambda: dist.all_gather_object([None] * 2, "short"),  # here
+        lambda: dist.all_gather_object([None] * 2, "long" * 100 * (1 + rank)),  # here
+    ]
+    for gather in gathers[::-1] if rank else gathers:
+        gather()
+
+
+@fault(2, "mismatch", [0, 1], "dtype")
+def objects_meet_a_tensor(rank):
+    if rank == 0:
+        dist.all_gather_object([None] * 2, "x")  # here
+    else:
+        dist.all_gather([torch.tensor([0]), torch.tensor([0])], torch.tensor([3]))
+
+
+@fault(3, "absent", [0], on_nccl=False)
+def two_senders_for_one_receive_from_any_rank(rank):
+    if rank == 0:
+        _posted = dist.irecv(ones())
+        time.sleep(600)
+    dist.send(ones(), 0)  # here
+
+
+@fault(2, "absent", [1], on_nccl=False)
+def message_taken_by_a_receive_from_any_rank(rank):
+    if rank == 0:
+        _posted = dist.irecv(ones())
+        dist.recv(ones(), 1)  # here
+    else:
+        dist.send(ones(), 0)
+        time.sleep(600)
+
+
+@fault(4, "absent", [3], quick=True)
+def calls_that_return_at_once(rank):
+    rows = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    columns = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
+    for step in range(3):
+        time.sleep(600 if (rank, step) == (3, 2) else 0)
+        for group in (rows[rank // 2], columns[rank % 2]):
+            _queued = dist.all_reduce(total := ones(1), group=group, async_op=True)  # here
+            while total != 2:
+                time.sleep(0.01)
+
+
 @fault(3, "absent", [1])
 def rank_is_stuck_elsewhere(rank):
     time.sleep(600 if rank == 1 else 0)
@@ -363,6 +487,13 @@ def functional_collective_awaited_after_a_send(rank):
     if rank == 0:
         dist.send(ones(), 1)
     assert total.wait().tolist() == [2] * 4
+
+
+@honest(3)
+def groups_that_need_no_other_rank(rank):
+    dist.new_group([rank])
+    if rank > 0:
+        dist.barrier(dist.new_group([1, 2], use_local_synchronization=True))
 
 
 @honest(2)

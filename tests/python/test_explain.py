@@ -5,7 +5,9 @@ import inspect
 import json
 import multiprocessing
 import os
+import shutil
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -13,20 +15,42 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from gloo_programs import FAULTS, HONEST
+from gloo_programs import FAULTS, HONEST, reduce_op_that_the_backend_lacks
 
 import rankwise
 from rankwise import _torch
+from rankwise._core import Status
 from rankwise._spawn import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+
+STATUSES = {"ok": 0, "fault": 1, None: 2, "inconclusive": 3}
 
 
 def explain(folder):
     result = subprocess.run(["rankwise", "explain", folder, "--json"], capture_output=True)
     report = json.loads(result.stdout or '{"findings": []}')
-    assert result.returncode == {"ok": 0, "fault": 1, None: 2}[report.get("verdict")]
+    assert result.returncode == STATUSES[report.get("verdict")]
     return report
+
+
+def as_nccl_leaves_it(folder):
+    """Explains a copy in which no call is seen to be waited for, to end or to fail."""
+    header, volumes, entry = struct.Struct("<40xQ16xq"), struct.Struct("<8xQ"), 3
+    copy = shutil.copytree(folder, folder.with_name(folder.name + "-nccl"))
+    for path in copy.iterdir():
+        log = bytearray(path.read_bytes())
+        log[header.size - 8 : header.size] = bytes(8)
+        at, (used,) = 136, volumes.unpack_from(log, header.size)
+        while at < 136 + used:
+            if log[at] != entry:
+                at += 8 + -(-int.from_bytes(log[at + 4 : at + 8], "little") // 8) * 8
+                continue
+            if log[at + 1] != Status.REFUSED:
+                log[at + 1] = Status.STARTED
+            at += 40
+        path.write_bytes(log)
+    return explain(copy)
 
 
 def run_rank(program, rank, world, folder):
@@ -76,7 +100,8 @@ def test_a_fault_is_explained_while_the_job_runs_and_after(program, world, expec
             assert time.monotonic() < deadline, report
         for rank in ranks[::2]:
             rank.terminate()
-    for explained in (report, explain(tmp_path / "log")):
+    reduced = [as_nccl_leaves_it(tmp_path / "log")] if program.on_nccl else []
+    for explained in (report, explain(tmp_path / "log"), *reduced):
         assert summary(explained) == expected
         assert marked_lines(program) <= {
             call["where"] for call in explained["findings"][0]["calls"]
@@ -86,13 +111,23 @@ def test_a_fault_is_explained_while_the_job_runs_and_after(program, world, expec
 @pytest.mark.parametrize(("program", "world"), HONEST)
 def test_an_honest_program_raises_no_alarm(program, world, tmp_path):
     def traced():
-        with rankwise.trace(tmp_path):
+        with rankwise.trace(tmp_path / "log"):
             program(dist.get_rank())
 
     run_on_ranks(traced, world)
-    report = explain(tmp_path)
-    assert (report["verdict"], report["notes"]) == ("ok", [])
-    assert report["checked"] >= world
+    for report in (explain(tmp_path / "log"), as_nccl_leaves_it(tmp_path / "log")):
+        assert (report["verdict"], report["notes"]) == ("ok", [])
+        assert report["checked"] >= world
+    (tmp_path / "log" / "rank-1.trace").unlink()
+    assert explain(tmp_path / "log")["verdict"] == "inconclusive"
+
+
+def test_the_backends_own_error_is_shown(tmp_path):
+    with job(reduce_op_that_the_backend_lacks, 2, tmp_path) as ranks:
+        for rank in ranks:
+            rank.join()
+    [finding] = explain(tmp_path / "log")["findings"]
+    assert "BAND" in finding["detail"] and "BAND" in finding["calls"][0]["error"]
 
 
 def test_a_running_job_that_makes_progress_is_not_a_hang(tmp_path):

@@ -5,6 +5,6 @@ writes the log, as it does for the C++ tracer.
 """
 
 from rankwise._trace.debug_mode import distributed_debug_mode
-from rankwise._trace.session import trace, trace_program
+from rankwise._trace.session import trace, trace_from_init, trace_program
 
-__all__ = ["distributed_debug_mode", "trace", "trace_program"]
+__all__ = ["distributed_debug_mode", "trace", "trace_from_init", "trace_program"]

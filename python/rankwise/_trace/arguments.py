@@ -16,6 +16,8 @@ def read_call(
     name: str, arguments: dict[str, Any], stack: Stack, caller: FrameType | None, on_device: bool
 ) -> _core.ParsedCall:
     outline = {key: _outline(value) for key, value in arguments.items()}
+    if stack.moves_objects:
+        outline = {key: tuple(map(_as_part_of_objects, items)) for key, items in outline.items()}
     if "reduce_op" in arguments:
         outline["reduce_op"] = (_torch.reduce_op_number(arguments["reduce_op"], caller),)
     if "async_op" not in arguments:
@@ -23,6 +25,13 @@ def read_call(
         outline["async_op"] = (is_async,)
     group = _describe(_torch.unboxed_group(arguments["process_group"]))
     return _parse(name, tuple(outline.items()), group, on_device)
+
+
+def _as_part_of_objects(item: Any) -> Any:
+    """Their bytes take the length that the ranks have just agreed on, even if by mistake."""
+    if isinstance(item, int):
+        return item
+    return ("pickled objects", ()) if item[0] == torch.uint8 else ("sizes of objects", item[1])
 
 
 def _asks_for_async(caller: FrameType | None) -> bool:

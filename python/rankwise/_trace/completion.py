@@ -28,17 +28,11 @@ def is_argument_check(error: Exception) -> bool:
     return not isinstance(error, dist.DistError) and not _FROM_TRANSPORT.search(str(error))
 
 
-def _status_after(error: Exception) -> Status:
-    # Gloo turns down a dtype or a reduce op only once the call has its number. That ends the call
-    # and leaves the group whole, so a program may catch the error and go on.
-    return Status.DONE if is_argument_check(error) else Status.FAILED
-
-
 @dataclass
 class PendingCall:
     traced: TracedCall
     on_device: bool
-    """There a wait only orders streams, so it proves nothing."""
+    """There a wait only orders streams, and asking for the end would break a graph's capture."""
     from_any_rank: bool
     has_ended: bool = False
     outputs: list[int] = field(default_factory=list)
@@ -66,7 +60,7 @@ class Completion:
 
     def follow_by_polling(self, work: Any, call: PendingCall) -> None:
         call.traced.mark(Status.PROMISED)
-        if not call.on_device:  # asking a device would break the capture of a CUDA graph
+        if not call.on_device:
             self._polled.append((work, call))
 
     def poll(self) -> None:
@@ -86,7 +80,7 @@ class Completion:
         found = [self._by_output.get(address) for address in _addresses(tensors)]
         result = self._wait_for(calls := [call for call in found if call], wait)
         for call in calls:
-            self._end(call, Status.STARTED if call.on_device else Status.DONE)
+            self._end(call, Status.PROMISED if call.on_device else Status.DONE)
         return result
 
     def work_methods(self) -> dict[str, Callable[..., Any]]:
@@ -99,8 +93,8 @@ class Completion:
             completed = self._wait_for([call], self._wait, work, *args, **kwargs)
             if completed and call.from_any_rank:
                 call.traced.set_source(_torch.source_rank(work))
-            is_done = completed and (not call.on_device or self._is_completed(work))
-            self._end(call, Status.DONE if is_done else Status.STARTED)
+            status = Status.DONE if completed else Status.STARTED
+            self._end(call, Status.PROMISED if call.on_device else status)
             return completed
 
         def is_completed(work: Any) -> bool:
@@ -125,7 +119,7 @@ class Completion:
             if not call.on_device:
                 self._wait(work)  # only a wait tells an error, which the program meets in its own
         except Exception as error:
-            self._end(call, _status_after(error))
+            self._end_with(call, error)
         else:
             self._end(call, Status.DONE)
         return True
@@ -139,8 +133,15 @@ class Completion:
             return wait(*args, **kwargs)
         except Exception as error:
             for call in calls:
-                self._end(call, _status_after(error))
+                self._end_with(call, error)
             raise
+
+    def _end_with(self, call: PendingCall, error: Exception) -> None:
+        # Gloo turns down a dtype or a reduce op only once the call has its number. That ends the
+        # call and leaves the group whole, so a program may catch the error and go on.
+        status = Status.DONE if is_argument_check(error) else Status.FAILED
+        call.traced.fail(status, error)
+        self._end(call, status)
 
     def _end(self, call: PendingCall, status: Status) -> None:
         call.traced.mark(status)

@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 from rankwise import _core, _torch
 from rankwise._core import Status
+from rankwise._intercept import intercept
 from rankwise._trace.arguments import Buckets, read_call
 from rankwise._trace.completion import Completion, PendingCall, is_argument_check
+from rankwise._trace.groups import trace_new_group
 from rankwise._trace.stack import current_stack
 
 Listener = Callable[[_core.ParsedCall, str], None]
@@ -54,6 +56,7 @@ def _install(stack: contextlib.ExitStack) -> None:
     for name, method in completion.work_methods().items():
         stack.callback(setattr, dist.Work, name, vars(dist.Work)[name])
         setattr(dist.Work, name, _never_compiled(method))
+    intercept(stack, *_torch.group_making(), trace_new_group)
     for namespace, names, kernel in (
         ("c10d", _core.traced_operators(), _start_call),
         (_torch.FUNCTIONAL_NAMESPACE, _WAITS, _wait_for_tensors),
@@ -96,13 +99,12 @@ def _start_call(
         result = op.redispatch(keys, *args, **kwargs)
     except Exception as error:
         is_refused = op.returns_work and is_argument_check(error)
-        traced.mark(Status.REFUSED if is_refused else Status.FAILED)
+        traced.fail(Status.REFUSED if is_refused else Status.FAILED, error)
         raise
     boxed = result[-1] if isinstance(result, tuple) else result
     work = None if boxed is None else _torch.unboxed_work(boxed)
     if work is None:
-        if not (on_device and op.returns_work):
-            traced.mark(Status.DONE)
+        traced.mark(Status.PROMISED if on_device and op.returns_work else Status.DONE)
         return result
 
     pending = PendingCall(traced, on_device, from_any_rank=name == "recv_any_source_")

@@ -8,7 +8,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from rankwise import _core
+import torch.distributed as dist
+
+from rankwise import _core, _torch
+from rankwise._intercept import intercept
 from rankwise._rank import rank_and_world
 from rankwise._trace.kernels import intercepting
 
@@ -37,6 +40,23 @@ def trace_program(folder: str | os.PathLike[str]) -> Iterator[None]:
 
         os._exit = close_and_exit  # scripts leave this way to avoid waiting for their group
         yield
+
+
+def trace_from_init(stack: contextlib.ExitStack, folder: str) -> Callable[[bool], None]:
+    """Traces this process once it has joined a job, for only then is it known to be a rank.
+
+    Returns the function that closes the log, and takes whether the rank raised.
+    """
+    closers: list[Callable[[bool], None]] = []
+
+    def joined(set_world: Callable[[Any], None], world: Any, /) -> None:
+        set_world(world)
+        if world is not None and world.size() > 1 and not closers:
+            closers.append(_open(folder, world.rank(), world.size()))
+
+    if dist.is_available():
+        intercept(stack, *_torch.world_setting(), joined)
+    return lambda raised: closers.pop()(raised) if closers else None
 
 
 @contextlib.contextmanager

@@ -8,10 +8,11 @@ from types import FrameType
 import torch
 
 from rankwise import _torch
+from rankwise._trace import control_flow
 
 _MOST_FRAMES = 32
 _MOST_STACKS = 1024
-_VIA_TORCH = " (via torch)"  # kViaTorch of src/checker/explain/order.h
+_VIA_TORCH = " (via torch)"  # kViaTorch of src/checker/trace/frames.h
 _RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HIDDEN = (_RANKWISE, os.path.dirname(torch.__file__) + os.sep, "<frozen ", "<eval_with_key>", "<@")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -50,18 +51,23 @@ class Stack:
         """From C++ code in backward, such as DDP's reducer."""
         self.in_blocking_message = False
         """Whether the call is part of a send or recv, which wait for it."""
+        self.moves_objects = False
+        """Whether it is one of the two that exchange pickles: their sizes, then their bytes."""
 
         lines: list[str] = []
         via_torch = False
         for frame in frames:
             file, function = frame.f_code.co_filename, frame.f_code.co_name
             if _is_users(file):
-                lines.append(f"{file}:{frame.f_lineno} in {function}{_VIA_TORCH * via_torch}\n")
+                place = f"{file}:{frame.f_lineno} in {function}{_VIA_TORCH * via_torch}"
+                lines.append(f"{place}{control_flow.around(file, frame.f_lineno or 0)}\n")
                 via_torch = False
             elif function == _torch.BACKWARD_FUNCTION or (not lines and file.endswith(_DDP)):
                 via_torch = True
             elif not lines and function in ("send", "recv"):
                 self.in_blocking_message = True
+            elif file.endswith(_C10D) and function.endswith(("_object", "_object_list")):
+                self.moves_objects = True
         self.frames = "".join(lines[:_MOST_FRAMES])
 
 

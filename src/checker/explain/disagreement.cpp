@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "checker/explain/departure.h"
 #include "checker/explain/mismatch.h"
 #include "checker/explain/order.h"
 
@@ -18,9 +19,9 @@ constexpr std::array<size_t, 5> kDepths = {1, 2, 3, 4, SIZE_MAX};
 /// Walks the lanes of one group, or of one sender and its receiver, in step.
 class Walk {
  public:
-  Walk(const Logs& logs, const std::vector<Sites>& sites, const std::vector<Lane>& lanes)
-      : logs_(logs), sites_(sites) {
-    for (const Lane& lane : lanes) {
+  Walk(const Lanes& lanes, const std::vector<Sites>& sites, const std::vector<Lane>& parties)
+      : lanes_(lanes), logs_(lanes.logs()), sites_(sites) {
+    for (const Lane& lane : parties) {
       if (lane.size() > 0) members_.emplace(lane.rank, Member{lane, out_of_turn(lane)});
     }
   }
@@ -50,8 +51,10 @@ class Walk {
       if (!is_collective && std::ranges::any_of(calls_, is_out_of_turn)) continue;
       if (!is_news()) continue;
       if (auto fault = find_mismatch(logs_, calls_)) {
-        const auto skipped = is_collective ? find_skip() : std::nullopt;
-        return skipped ? skipped : fault;
+        const auto sides = sides_by(sites_.back());
+        const auto departure =
+            is_collective && sides.size() == 2 ? find_departure(lanes_, sides) : std::nullopt;
+        return departure ? departure : fault;
       }
     }
     return std::nullopt;
@@ -134,41 +137,24 @@ class Walk {
     if (swapped.empty()) return std::nullopt;
     // In a loop, a rank that has skipped a call looks as if it had swapped every pair since.
     const Lane& odd = members_.at(swapped[0].rank).lane;
-    if (runs_ahead(odd, model.lane, usual->sequence)) return skip(swapped, sides[0]);
-    if (runs_ahead(model.lane, odd, usual->sequence)) return skip(sides[0], swapped);
+    if (runs_ahead(odd, model.lane, usual->sequence))
+      return skip_or_extra(lanes_, swapped, sides[0]);
+    if (runs_ahead(model.lane, odd, usual->sequence))
+      return skip_or_extra(lanes_, sides[0], swapped);
     const bool most_swapped = swapped.size() > sides[0].size();
     Fault fault = blame(Cause::Swapped, most_swapped ? std::vector{swapped, sides[0]}
                                                      : std::vector{sides[0], swapped});
     fault.detail = fmt::format(
         "{} begins a run of {} calls that the ranks make in different orders: {} began with {}, "
-        "but {} with {}. Tensors that do not belong together were combined.",
+        "but {} with {}. {}",
         describe_position(logs_, usual), length, describe_ranks(ranks_of(sides[0])),
-        mention(logs_, usual), describe_ranks(ranks_of(swapped)), mention(logs_, swapped[0]));
+        mention(logs_, usual), describe_ranks(ranks_of(swapped)), mention(logs_, swapped[0]),
+        usual->tag == kNewGroupTag ? kGroupRule
+                                   : "Tensors that do not belong together were combined.");
     return fault;
   }
 
-  std::optional<Fault> find_skip() const {
-    const auto sides = sides_by(sites_.back());
-    if (sides.size() != 2) return std::nullopt;
-    for (const auto& [skippers, others] :
-         {std::tie(sides[1], sides[0]), std::tie(sides[0], sides[1])}) {
-      const auto& lane = members_.at(skippers[0].rank).lane;
-      if (!skips_a_recurring_call(lane, members_.at(others[0].rank).lane, others[0]->sequence))
-        continue;
-      return skip(skippers, others);
-    }
-    return std::nullopt;
-  }
-
-  Fault skip(const Side& skippers, const Side& others) const {
-    Fault fault{.cause = Cause::Absent, .ranks = ranks_of(skippers), .calls = others};
-    fault.calls.insert(fault.calls.end(), skippers.begin(), skippers.end());
-    fault.detail = fmt::format("{}: {} skipped {} this time round, and went on to {}.",
-                               describe_position(logs_, others[0]), describe_ranks(fault.ranks),
-                               mention(logs_, others[0]), mention(logs_, skippers[0]));
-    return fault;
-  }
-
+  const Lanes& lanes_;
   const Logs& logs_;
   const std::vector<Sites>& sites_;
   std::map<int, Member> members_;
@@ -189,18 +175,17 @@ std::optional<Fault> find_disagreement(const Lanes& lanes) {
   sites.reserve(kDepths.size());
   for (const size_t depth : kDepths) sites.emplace_back(logs, depth);
   std::optional<Fault> first;
-  std::vector<bool> walked(logs.groups.size());
+  std::set<std::pair<uint32_t, int>> walked;
   for (int rank = 0; rank < std::ssize(logs.ranks); ++rank) {
     for (const Lane& lane : lanes.all_of(rank)) {
       const CallRef call = lane[0];
       if (call->direction == Direction::Receive) continue;
-      if (call->direction == Direction::Collective) {
-        if (walked[call->group]) continue;
-        walked[call->group] = true;
-      }
+      if (call->direction == Direction::Collective &&
+          !walked.emplace(call->group, call->tag).second)
+        continue;
       auto parties = lanes.partners_of(call);
       parties.push_back(lane);
-      auto fault = Walk(logs, sites, parties).first_fault();
+      auto fault = Walk(lanes, sites, parties).first_fault();
       if (fault && (!first || time_of(*fault) < time_of(*first))) first = std::move(fault);
     }
   }

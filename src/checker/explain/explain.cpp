@@ -4,6 +4,9 @@
 #include <chrono>
 #include <thread>
 
+#include "checker/explain/mismatch.h"
+#include "checker/explain/progress.h"
+
 namespace rankwise::collective_log {
 namespace {
 
@@ -12,7 +15,30 @@ constexpr std::chrono::seconds kSecondLook{1};
 /// Tells one call from all others, in every reading of a job's logs.
 std::pair<int, int64_t> mark_of(CallRef call) { return {call.rank, call->time}; }
 
+size_t count_calls(const Logs& logs, const std::vector<int>& ranks) {
+  size_t count = 0;
+  for (const int rank : ranks)
+    count += rank < std::ssize(logs.ranks) ? logs.ranks[rank].entries.size() : 0;
+  return count;
+}
+
+/// Whether a job that runs has got over the wait that it was in `before`.
+bool has_passed(const Explanation& before, const Explanation& now) {
+  const Fault& fault = *now.fault;
+  const auto runs = [&](int rank) { return now.logs->ranks[rank].state == RankState::Running; };
+  const bool is_a_wait = fault.cause == Cause::Absent || fault.cause == Cause::Cycle;
+  if (!is_a_wait || std::ranges::none_of(fault.ranks, runs)) return false;
+  if (std::ranges::count(fault.calls, mark_of(before.fault->calls[0]), mark_of) == 0) return true;
+  const std::vector<int> callers = ranks_of(fault.calls);
+  return std::ranges::all_of(fault.calls, [](CallRef call) { return is_queued(*call.entry); }) &&
+         count_calls(*now.logs, callers) > count_calls(*before.logs, callers);
+}
+
 }  // namespace
+
+bool Explanation::is_inconclusive() const {
+  return !fault && std::ranges::count(logs->ranks, RankState::Unknown, &RankLog::state) > 0;
+}
 
 Explanation explain(Logs logs) {
   Explanation explanation{std::make_unique<Logs>(std::move(logs))};
@@ -21,29 +47,22 @@ Explanation explain(Logs logs) {
   fault = find_disagreement(lanes);
   if (!fault) fault = find_hang(lanes);
   if (fault) std::ranges::sort(fault->ranks);
+  if (fault && !fault->is_proven) {
+    explanation.logs->notes.push_back(fault->detail);
+    fault.reset();
+  }
   return explanation;
 }
 
 Explanation explain_folder(const std::filesystem::path& folder) {
-  Explanation explanation = explain(read_folder(folder));
-  if (!explanation.fault ||
-      std::ranges::count(explanation.logs->ranks, RankState::Running, &RankLog::state) == 0) {
-    return explanation;
-  }
-  const auto first = mark_of(explanation.fault->calls[0]);
-  explanation = {};
+  Explanation first = explain(read_folder(folder));
+  if (!first.fault ||
+      std::ranges::count(first.logs->ranks, RankState::Running, &RankLog::state) == 0)
+    return first;
   std::this_thread::sleep_for(kSecondLook);
-  explanation = explain(read_folder(folder));
-  const auto& fault = explanation.fault;
-  const bool is_a_wait = fault && (fault->cause == Cause::Absent || fault->cause == Cause::Cycle);
-  const auto runs = [&](int rank) {
-    return explanation.logs->ranks[rank].state == RankState::Running;
-  };
-  if (is_a_wait && std::ranges::any_of(fault->ranks, runs) &&
-      std::ranges::count(fault->calls, first, mark_of) == 0) {
-    explanation.fault.reset();
-  }
-  return explanation;
+  Explanation second = explain(read_folder(folder));
+  if (second.fault && has_passed(first, second)) second.fault.reset();
+  return second;
 }
 
 }  // namespace rankwise::collective_log

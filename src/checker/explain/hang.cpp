@@ -5,8 +5,9 @@
 #include <set>
 
 #include "checker/explain/cycle.h"
-#include "checker/explain/mismatch.h"
+#include "checker/explain/departure.h"
 #include "checker/explain/order.h"
+#include "checker/explain/progress.h"
 
 namespace rankwise::collective_log {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 enum class Suspicion { Exited, Late, Unknown, Failed };
 
 bool has_ended(RankState state) {
-  return state != RankState::Running && state != RankState::Unknown;
+  return state != RankState::Running && state != RankState::Unknown && state != RankState::Dumped;
 }
 
 std::string_view describe_state(RankState state) {
@@ -30,18 +31,24 @@ std::string_view describe_state(RankState state) {
       return "ended by SIGTERM";
     case RankState::Died:
       return "killed or crashed";
+    case RankState::Dumped:
+      return "outside any recorded call";
     default:
       return "log missing or cut off";
   }
 }
 
+/// A rank that raises sooner than this after a queued call did not give up on that call.
+constexpr int64_t kShortestTimeout = std::nano::den;
+
 class HangFinder {
  public:
-  explicit HangFinder(const Lanes& lanes)
-      : lanes_(lanes), logs_(lanes.logs()), waits_(logs_.ranks.size()) {
+  HangFinder(const Lanes& lanes, Progress::Sends sends)
+      : lanes_(lanes), logs_(lanes.logs()), progress_(lanes, sends), waits_(logs_.ranks.size()) {
     for (int rank = 0; rank < size(); ++rank) {
+      suspicions_.push_back(judge(rank));
       for (const CallRef call : blocking_calls(rank)) {
-        if (auto missing = missing_from(call); !missing.empty()) {
+        if (auto missing = progress_.missing_from(call); !missing.empty()) {
           waits_[rank].push_back({call, std::move(missing)});
         } else if (call->status == Status::Failed) {
           failed_calls_.push_back(call);
@@ -51,63 +58,69 @@ class HangFinder {
   }
 
   std::optional<Fault> find() const {
-    if (auto fault = find_cycle(logs_, waits_)) return fault;
-    if (auto fault = find_absence()) return fault;
+    // A rank that has only started a call may be doing something else.
+    const auto is_started = [](CallRef call) { return call->status == Status::Started; };
+    Waits seen = waits_;
+    for (auto& waits : seen)
+      std::erase_if(waits, [&](const Wait& w) { return is_started(w.call); });
+    if (auto fault = find_cycle(logs_, seen)) return fault;
+    if (auto fault = find_cycle(logs_, waits_);
+        fault && std::ranges::all_of(fault->calls, is_started))
+      return fault;
+    if (auto fault = find_absence(waits_)) return fault;
+    if (auto fault = find_absence(seen)) return fault;
     if (auto fault = find_failed_call()) return fault;
-    return find_unanswered();
+    if (auto fault = find_unanswered()) return fault;
+    return find_refused_call();
   }
 
  private:
   int size() const { return static_cast<int>(logs_.ranks.size()); }
   RankState state(int rank) const { return logs_.ranks[rank].state; }
+  Suspicion suspicion(int rank) const { return suspicions_[rank]; }
+
+  Suspicion judge(int rank) const {
+    if (logs_.ranks[rank].failed != 0) return Suspicion::Failed;
+    if (state(rank) == RankState::Finished) return Suspicion::Exited;
+    if (state(rank) == RankState::Unknown || progress_.may_wait_unseen(rank))
+      return Suspicion::Unknown;
+    const bool has_exited = state(rank) == RankState::Raised || state(rank) == RankState::Died;
+    return has_exited ? Suspicion::Exited : Suspicion::Late;
+  }
 
   /// Where a rank stands, or stood when it first failed.
   std::vector<CallRef> blocking_calls(int rank) const {
     std::vector<CallRef> calls;
-    for (const Status status : {Status::Failed, Status::Waiting, Status::Promised}) {
-      for (const Entry& entry : lanes_.calls_of(rank)) {
-        if (entry.status != status) continue;
-        // The log may not show the end of a call that is under way. Once all have made it, it ends.
-        const CallRef call{rank, &entry};
-        if (status != Status::Promised || !missing_from(call).empty()) calls.push_back(call);
+    for (const Status status :
+         {Status::Failed, Status::Waiting, Status::Promised, Status::Started}) {
+      const bool is_seen = status == Status::Failed || status == Status::Waiting;
+      // Of one lane, the first call holds up the others.
+      std::set<std::tuple<uint32_t, Direction, int, int>> blocked;
+      for (const Entry& entry : is_seen ? lanes_.calls_of(rank) : progress_.reached_by(rank)) {
+        const std::tuple lane(entry.group, entry.direction, entry.peer, entry.tag);
+        if (entry.status != status || blocked.contains(lane)) continue;
+        if (!is_seen && !may_block({rank, &entry})) continue;
+        blocked.insert(lane);
+        calls.push_back({rank, &entry});
       }
       if (!calls.empty() || state(rank) == RankState::Finished) break;
     }
-    // Of one lane, the first call holds up the others.
-    std::set<const uint32_t*> seen;
-    std::erase_if(calls,
-                  [&](CallRef c) { return !seen.insert(lanes_.lane_of(c).order.data()).second; });
     return calls;
   }
 
-  static uint64_t last_sequence(const Lane& lane) {
-    return lane.size() == 0 ? 0 : lane[lane.size() - 1]->sequence;
-  }
-
-  std::vector<int> missing_from(CallRef call) const {
-    std::vector<int> missing;
-    for (const Lane& partner : lanes_.partners_of(call)) {
-      if (call->peer == kAnyRank) {
-        const Lane heard =
-            lanes_.find(call.rank, call->group, call->direction, partner.rank, call->tag);
-        if (last_sequence(partner) > last_sequence(heard)) return {};
-      } else if (last_sequence(partner) >= call->sequence ||
-                 (call->direction == Direction::Send &&
-                  lanes_.find(partner.rank, call->group, Direction::Receive, kAnyRank, call->tag)
-                          .size() > 0)) {
-        continue;
-      }
-      missing.push_back(partner.rank);
-    }
-    return missing;
-  }
-
-  Suspicion suspicion(int rank) const {
-    if (logs_.ranks[rank].failed != 0) return Suspicion::Failed;
-    if (state(rank) == RankState::Unknown) return Suspicion::Unknown;
-    const bool might_yet_come =
-        state(rank) == RankState::Terminated || state(rank) == RankState::Running;
-    return might_yet_come ? Suspicion::Late : Suspicion::Exited;
+  /// Of a queued call, whose end the log would not show. Once all have reached it, it ends.
+  bool may_block(CallRef call) const {
+    const auto missing = progress_.missing_from(call);
+    if (missing.empty()) return false;
+    const RankLog& log = logs_.ranks[call.rank];
+    const auto was_stopped = [&](int rank) { return state(rank) == RankState::Terminated; };
+    if (log.state == RankState::Raised && log.active - call->time < kShortestTimeout &&
+        std::ranges::all_of(missing, was_stopped))
+      return false;
+    // A receive may be posted long ahead, or just in case.
+    const bool is_posted = call->status == Status::Started && call->direction == Direction::Receive;
+    return !is_posted ||
+           std::all_of(call.entry, log.entries.data() + log.entries.size(), is_queued);
   }
 
   std::vector<int> likeliest(std::vector<int> suspects) const {
@@ -130,14 +143,14 @@ class HangFinder {
   }
 
   /// Follows the waits to ranks that wait for nobody.
-  std::optional<Fault> find_absence() const {
+  std::optional<Fault> find_absence(const Waits& by_rank) const {
     std::optional<Wait> first;
     const auto urgency = [&](const Wait& w) {
       return std::pair(suspicion(w.missing[0]), w.call->time);
     };
-    for (const auto& waits : waits_) {
+    for (const auto& waits : by_rank) {
       for (Wait wait : waits) {
-        std::erase_if(wait.missing, [&](int rank) { return !waits_[rank].empty(); });
+        std::erase_if(wait.missing, [&](int rank) { return !by_rank[rank].empty(); });
         if (wait.missing.empty()) continue;
         wait.missing = likeliest(wait.missing);
         if (!first || urgency(wait) < urgency(*first)) first = wait;
@@ -169,21 +182,30 @@ class HangFinder {
 
   Fault absence(const Wait& wait) const {
     const CallRef call = wait.call;
-    Fault fault{.cause = Cause::Absent, .ranks = wait.missing, .calls = matching_calls(call)};
+    Fault fault{.cause = Cause::Absent,
+                .ranks = wait.missing,
+                .calls = matching_calls(call),
+                .is_only_a_wait = true};
     fault.detail = fmt::format("The {} of {} on group {} was never answered by {}.",
                                mention(logs_, call), describe_ranks(ranks_of(fault.calls)),
                                describe(logs_.groups[call->group]), describe_states(fault.ranks));
+    fault.is_proven =
+        suspicion(wait.missing[0]) != Suspicion::Unknown ||
+        (call->status == Status::Failed && state(wait.missing[0]) == RankState::Unknown);
     if (call->direction != Direction::Collective) return fault;
-    const Lane theirs = lanes_.find(fault.ranks[0], call->group, call->direction);
-    if (const auto skipped = skipped_call(theirs, lanes_.lane_of(call))) {
-      fault.detail += fmt::format(
-          " Rank {} has been ahead since collective {}, where it skipped {}; the calls since then "
-          "combined tensors that do not belong together.",
-          theirs.rank, (*skipped)->sequence, mention(logs_, *skipped));
-      const Side earlier = matching_calls(*skipped);
-      fault.calls.insert(fault.calls.begin(), earlier.begin(), earlier.end());
-    }
-    return fault;
+    if (call->tag == kNewGroupTag) fault.detail += fmt::format(" {}", kGroupRule);
+    const Lane theirs = lanes_.find(fault.ranks[0], call->group, call->direction, 0, call->tag);
+    const auto skipped = skipped_call(theirs, lanes_.lane_of(call));
+    if (!skipped || !fault.is_proven) return fault;
+    Side with;
+    Side without;
+    for (const CallRef other : matching_calls(*skipped))
+      (other->frames == (*skipped)->frames ? with : without).push_back(other);
+    Fault earlier = skip_or_extra(lanes_, without, with);
+    earlier.detail +=
+        " The calls since then combined tensors that do not belong together. " + fault.detail;
+    earlier.calls.insert(earlier.calls.end(), fault.calls.begin(), fault.calls.end());
+    return earlier;
   }
 
   std::string describe_failure(CallRef call) const {
@@ -193,7 +215,7 @@ class HangFinder {
 
   /// Ranks that ended in the middle of a call that failed on others.
   std::optional<Fault> find_exit_during_call(CallRef call) const {
-    Fault fault{.cause = Cause::Absent, .calls = matching_calls(call)};
+    Fault fault{.cause = Cause::Absent, .calls = matching_calls(call), .is_only_a_wait = true};
     if (std::ranges::none_of(fault.calls, [](CallRef c) { return c->status == Status::Failed; })) {
       return std::nullopt;
     }
@@ -214,7 +236,7 @@ class HangFinder {
     const CallRef call =
         std::ranges::min(failed_calls_, {}, [&](CallRef c) { return logs_.ranks[c.rank].failed; });
     if (auto fault = find_exit_during_call(call)) return fault;
-    Fault fault{.cause = Cause::Absent, .calls = matching_calls(call)};
+    Fault fault{.cause = Cause::Absent, .calls = matching_calls(call), .is_only_a_wait = true};
     const std::string subject = describe_failure(call);
     for (const CallRef other : fault.calls) {
       if (other->time > logs_.ranks[call.rank].failed) fault.ranks.push_back(other.rank);
@@ -225,11 +247,32 @@ class HangFinder {
       return fault;
     }
     fault.ranks = likeliest(ranks_of(fault.calls));
-    fault.detail =
-        suspicion(fault.ranks[0]) == Suspicion::Failed
-            ? subject +
-                  " on every rank, though all made it alike. Suspect the network or the timeout."
-            : fmt::format("{} after the last call of {}.", subject, describe_states(fault.ranks));
+    if (suspicion(fault.ranks[0]) != Suspicion::Failed) {
+      fault.detail =
+          fmt::format("{} after the last call of {}.", subject, describe_states(fault.ranks));
+    } else {
+      const std::string error = backend_error(logs_, call);
+      fault.detail =
+          fmt::format("{} on every rank, though all made it alike{}", subject,
+                      error.empty() ? ". Suspect the network or the timeout." : ": " + error);
+    }
+    return fault;
+  }
+
+  /// The backend turned down a call, and that was the end of the rank.
+  std::optional<Fault> find_refused_call() const {
+    Fault fault{.cause = Cause::Refused};
+    for (int rank = 0; rank < size(); ++rank) {
+      const auto calls = lanes_.calls_of(rank);
+      if (calls.empty() || backend_error(logs_, {rank, &calls.back()}).empty() ||
+          (state(rank) != RankState::Raised && state(rank) != RankState::Terminated))
+        continue;
+      fault.calls.push_back({rank, &calls.back()});
+    }
+    if (fault.calls.empty()) return std::nullopt;
+    fault.ranks = ranks_of(fault.calls);
+    fault.detail = fmt::format("The backend turned down the {}: {}", mention(logs_, fault.calls[0]),
+                               backend_error(logs_, fault.calls[0]));
     return fault;
   }
 
@@ -240,9 +283,12 @@ class HangFinder {
       for (const Lane& lane : lanes_.all_of(rank)) {
         const CallRef call = lane[lane.size() - 1];
         if (call->status == Status::Done || call->direction == Direction::Receive) continue;
-        auto missing = missing_from(call);
-        std::erase_if(missing,
-                      [&](int r) { return !has_ended(state(r)) || logs_.ranks[r].has_gap; });
+        auto missing = progress_.missing_from(call);
+        // Those that were stopped were merely behind a rank that went on to raise.
+        std::erase_if(missing, [&](int other) {
+          return !has_ended(state(other)) || logs_.ranks[other].whole_since != 0 ||
+                 (state(rank) == RankState::Raised && state(other) == RankState::Terminated);
+        });
         if (!missing.empty()) return absence({call, likeliest(missing)});
       }
     }
@@ -251,12 +297,17 @@ class HangFinder {
 
   const Lanes& lanes_;
   const Logs& logs_;
+  Progress progress_;
+  std::vector<Suspicion> suspicions_;
   Waits waits_;
   std::vector<CallRef> failed_calls_;
 };
 
 }  // namespace
 
-std::optional<Fault> find_hang(const Lanes& lanes) { return HangFinder(lanes).find(); }
+std::optional<Fault> find_hang(const Lanes& lanes) {
+  auto fault = HangFinder(lanes, Progress::Sends::Buffered).find();
+  return fault ? fault : HangFinder(lanes, Progress::Sends::Blocking).find();
+}
 
 }  // namespace rankwise::collective_log

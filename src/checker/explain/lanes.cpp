@@ -59,7 +59,7 @@ std::vector<Lane> Lanes::partners_of(CallRef call) const {
   std::vector<Lane> partners;
   for (const int member : logs_.groups[call->group].members) {
     if (member == call.rank) continue;
-    partners.push_back(is_collective ? find(member, call->group, Direction::Collective)
+    partners.push_back(is_collective ? find(member, call->group, call->direction, 0, call->tag)
                                      : find(member, call->group, other_way, call.rank, call->tag));
   }
   return partners;

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "checker/trace/reader.h"
+#include "checker/trace/logs.h"
 
 namespace rankwise::collective_log {
 
@@ -23,6 +23,7 @@ struct Lane {
 
   size_t size() const { return order.size(); }
   CallRef operator[](size_t position) const { return {rank, entries + order[position]}; }
+  uint64_t last_sequence() const { return order.empty() ? 0 : entries[order.back()].sequence; }
   /// The first position whose sequence number is not below `sequence`.
   size_t position_of(uint64_t sequence) const;
 };

@@ -27,7 +27,7 @@ bool shapes_agree(const Shape& a, const Shape& b) {
 }
 
 using A = const Arguments&;
-constexpr std::array<Field, 5> kFields = {{
+constexpr std::array<Field, 6> kFields = {{
     {"op", [](A a) { return a.op != "send" && a.op != "recv"; },
      [](A a, A b) { return a.op == b.op; }, [](A a) { return "called " + a.op; }},
     {"dtype", [](A a) { return !a.dtype.empty(); }, [](A a, A b) { return a.dtype == b.dtype; },
@@ -39,6 +39,10 @@ constexpr std::array<Field, 5> kFields = {{
      [](A a) { return "reduced by " + a.reduce_op; }},
     {"root", [](A a) { return a.root.has_value(); }, [](A a, A b) { return a.root == b.root; },
      [](A a) { return fmt::format("named root {}", *a.root); }},
+    // A group of one connects to nobody, so each rank may make its own.
+    {"ranks", [](A a) { return !a.members.empty(); },
+     [](A a, A b) { return a.members == b.members || a.members.size() + b.members.size() == 2; },
+     [](A a) { return "made a group of " + describe_ranks(a.members); }},
 }};
 
 std::optional<Fault> check_field(const Logs& logs, std::vector<CallRef> calls, const Field& field) {
@@ -58,7 +62,10 @@ std::optional<Fault> check_field(const Logs& logs, std::vector<CallRef> calls, c
   }
   fault.detail =
       fmt::format("{}: {}.", describe_position(logs, calls[0]), fmt::join(clauses, ", but "));
-  if (calls[0]->direction == Direction::Collective && sides[0][0]->frames != sides[1][0]->frames) {
+  if (!of(calls[0]).members.empty()) {
+    fault.detail += fmt::format(" {}", kGroupRule);
+  } else if (calls[0]->direction == Direction::Collective &&
+             sides[0][0]->frames != sides[1][0]->frames) {
     fault.detail += " They came from different lines, so one side may have skipped a call.";
   }
   return fault;
@@ -130,7 +137,8 @@ Fault blame(Cause cause, const std::vector<Side>& sides) {
 std::string describe_position(const Logs& logs, CallRef call) {
   const std::string group = describe(logs.groups[call->group]);
   if (call->direction == Direction::Collective) {
-    return fmt::format("Collective {} of group {}", call->sequence, group);
+    return fmt::format("{} {} of group {}", call->tag == kNewGroupTag ? "Subgroup" : "Collective",
+                       call->sequence, group);
   }
   const bool sends = call->direction == Direction::Send;
   return fmt::format("Message {} from rank {} to rank {} on group {}", call->sequence,

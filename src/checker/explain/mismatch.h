@@ -7,6 +7,9 @@
 
 namespace rankwise::collective_log {
 
+constexpr std::string_view kGroupRule =
+    "Every rank must make every group, in one order, also those that it is not in.";
+
 /// Checks the arguments of one collective, or of one send and its receive.
 std::optional<Fault> find_mismatch(const Logs& logs, const std::vector<CallRef>& calls);
 

@@ -4,6 +4,8 @@
 #include <map>
 #include <unordered_map>
 
+#include "checker/trace/frames.h"
+
 namespace rankwise::collective_log {
 namespace {
 
@@ -33,10 +35,11 @@ size_t common_past(const Lane& lane, size_t then, size_t now) {
 Sites::Sites(const Logs& logs, size_t depth) {
   std::map<std::vector<std::string_view>, uint32_t> ids;
   for (const auto& frames : logs.frames) {
-    auto lines = split_frames(frames);
-    const auto is_remote = [](std::string_view line) { return line.ends_with(kViaTorch); };
-    lines.erase(std::ranges::find_if(lines, is_remote), lines.end());
-    lines.resize(std::min(depth, lines.size()));
+    std::vector<std::string_view> lines;
+    for (const Frame& frame : parse_frames(frames)) {
+      if (lines.size() == depth || frame.text.ends_with(kViaTorch)) break;
+      lines.push_back(frame.text);
+    }
     sites_.push_back(ids.emplace(std::move(lines), ids.size()).first->second);
   }
 }
@@ -60,24 +63,24 @@ std::optional<size_t> swap_length(const Sites& sites, const Lane& a, const Lane&
   return std::nullopt;
 }
 
-bool skips_a_recurring_call(const Lane& skipper, const Lane& other, uint64_t sequence) {
-  const size_t now = skipper.position_of(sequence);
-  const CallRef expected = other[other.position_of(sequence)];
-  if (now < 2 || skipper[now]->frames == expected->frames) return false;
+Precedent precedent_for(const Lane& lane, uint64_t sequence, CallRef other) {
+  const size_t now = lane.position_of(sequence);
+  if (now < 2) return {};
   // The call before may occur several times a round, so the rounds with the most alike past decide.
   size_t best = 1;
-  bool skips = false;
+  Precedent precedent;
   for (size_t then = now - 1; then > 0; --then) {
-    const size_t past = common_past(skipper, then, now);
+    const size_t past = common_past(lane, then, now);
     if (past < best) continue;
-    if (past > best) skips = false;
+    if (past > best) precedent = {};
     best = past;
-    if (identity(skipper[then]) != identity(expected)) continue;
+    if (identity(lane[then]) != identity(other)) continue;
+    precedent.made_other = true;
     for (size_t later = then + 1; later < std::min(now, then + kLongestSkip); ++later) {
-      skips = skips || identity(skipper[later]) == identity(skipper[now]);
+      if (identity(lane[later]) == identity(lane[now])) precedent.made_own_later = true;
     }
   }
-  return skips;
+  return precedent;
 }
 
 bool runs_ahead(const Lane& skipper, const Lane& other, uint64_t sequence) {

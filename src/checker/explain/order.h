@@ -11,10 +11,6 @@
 
 namespace rankwise::collective_log {
 
-/// Ends a frame that only set torch going, as `loss.backward()` does. Torch decides what is sent,
-/// so that frame and those outside it are no part of a call's site.
-constexpr std::string_view kViaTorch = " (via torch)";
-
 /// Tells calls apart by their arguments and their innermost `depth` frames alone. Ranks may reach
 /// the same lines through different branches, or different lines through the same helper.
 class Sites {
@@ -36,9 +32,14 @@ constexpr size_t kLongestSwap = 1024;
 std::optional<size_t> swap_length(const Sites& sites, const Lane& a, const Lane& b,
                                   uint64_t sequence);
 
-/// Whether `skipper` has jumped over the call that `other` makes as number `sequence`: at this
-/// point of an earlier round, it made that call next, and its present one only later.
-bool skips_a_recurring_call(const Lane& skipper, const Lane& other, uint64_t sequence);
+/// What came next in earlier rounds of a loop, at the point where `lane` now makes call `sequence`.
+struct Precedent {
+  /// It was `other`.
+  bool made_other = false;
+  /// And the present call came soon after.
+  bool made_own_later = false;
+};
+Precedent precedent_for(const Lane& lane, uint64_t sequence, CallRef other);
 
 /// Whether `skipper` has made fewer calls, and from number `sequence` on is a few ahead of `other`.
 bool runs_ahead(const Lane& skipper, const Lane& other, uint64_t sequence);

@@ -2,10 +2,11 @@
 
 #include <array>
 #include <map>
-#include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "checker/explain/explain.h"
 #include "checker/explain/mismatch.h"
+#include "checker/explain/progress.h"
 
 namespace rankwise::collective_log {
 namespace {
@@ -15,7 +16,7 @@ constexpr size_t kMostFrames = 4;
 constexpr size_t kMostHistories = 3;
 constexpr ptrdiff_t kHistory = 3;
 
-constexpr std::array kCauses = {"mismatch", "absent", "cycle", "swapped"};
+constexpr std::array kCauses = {"mismatch", "absent", "cycle", "swapped", "extra", "refused"};
 constexpr std::array kStatuses = {"started", "under way", "waiting", "done", "failed", "refused"};
 
 const char* name_of(Cause cause) { return kCauses.at(static_cast<size_t>(cause)); }
@@ -26,6 +27,11 @@ std::string line_for(const Logs& logs, CallRef call) {
       describe(logs.arguments[call->arguments], call->direction, call->peer, call->tag),
       printable(logs.groups[call->group].name), where(logs.frames[call->frames]),
       call->async != 0 ? "async, " : "", kStatuses.at(static_cast<size_t>(call->status)));
+}
+
+std::string error_line(const Logs& logs, CallRef call) {
+  const std::string error = backend_error(logs, call);
+  return error.empty() ? "" : "      the backend said: " + error + "\n";
 }
 
 /// The last calls before the fault, of a few ranks: first the blamed, then one from each other
@@ -82,18 +88,35 @@ std::string list_calls(const Logs& logs, const Fault& fault, const Palette& pale
     const CallRef call = rows[i][0];
     text += fmt::format("  {}  {}\n", palette.bold(describe_ranks(ranks_of(rows[i]))),
                         line_for(logs, call));
-    const auto frames = split_frames(logs.frames[call->frames]);
+    const auto frames = parse_frames(logs.frames[call->frames]);
     for (size_t depth = 0; depth < std::min(frames.size(), kMostFrames); ++depth) {
-      text += palette.faint("      " + printable(frames[depth])) + "\n";
+      text += palette.faint("      " + printable(frames[depth].text)) + "\n";
     }
+    text += error_line(logs, call);
   }
   if (rows.size() > kMostRows) text += fmt::format("  and {} more\n", rows.size() - kMostRows);
   return text;
 }
 
+/// Where the ranks stand that may be waiting for one without a log.
+void note_last_calls(const Logs& logs, std::vector<std::string>& notes) {
+  std::map<std::string, std::vector<int>> ranks_in;
+  for (int rank = 0; rank < std::ssize(logs.ranks); ++rank) {
+    const RankLog& log = logs.ranks[rank];
+    if (log.state == RankState::Finished || log.state == RankState::Unknown ||
+        log.entries.empty() || !is_queued(log.entries.back()))
+      continue;
+    ranks_in[mention(logs, {rank, &log.entries.back()})].push_back(rank);
+  }
+  for (const auto& [call, ranks] : ranks_in | std::views::take(kMostRows))
+    notes.push_back(
+        fmt::format("The last call of {}, {}, may not have ended.", describe_ranks(ranks), call));
+}
+
 std::vector<std::string> notes_of(const Explanation& explanation) {
   auto notes = explanation.logs->notes;
   if (explanation.fault) return notes;
+  if (explanation.is_inconclusive()) note_last_calls(*explanation.logs, notes);
   for (const auto& [state, words] :
        {std::pair{RankState::Running, "Still running"},
         {RankState::Raised, "Ended with an error"},
@@ -127,8 +150,13 @@ std::string render_text(const Explanation& explanation, const Palette& palette) 
     text += list_calls(logs, *fault, palette);
     for (const Side& history : histories(logs, *fault)) {
       text += fmt::format("\nBefore that, on rank {}:\n", history[0].rank);
-      for (const CallRef call : history) text += "  " + line_for(logs, call) + "\n";
+      for (const CallRef call : history)
+        text += "  " + line_for(logs, call) + "\n" + error_line(logs, call);
     }
+  } else if (explanation.is_inconclusive()) {
+    text = fmt::format("{}: {} prove no fault, but not every one of {} left a whole log\n",
+                       palette.unsure("inconclusive"), counted(count_calls(logs), "call"),
+                       counted(std::ssize(logs.ranks), "rank"));
   } else {
     text = fmt::format("{}: no fault in {} of {}\n", palette.good("ok"),
                        counted(count_calls(logs), "call"), counted(std::ssize(logs.ranks), "rank"));
@@ -139,7 +167,7 @@ std::string render_text(const Explanation& explanation, const Palette& palette) 
   return text;
 }
 
-std::string render_json(const Explanation& explanation) {
+nlohmann::ordered_json to_json(const Explanation& explanation) {
   using Json = nlohmann::ordered_json;
   const Logs& logs = *explanation.logs;
   const auto append = [&](Json& list, const Side& calls) {
@@ -148,6 +176,8 @@ std::string render_json(const Explanation& explanation) {
                       {"op", logs.arguments[call->arguments].op},
                       {"where", where(logs.frames[call->frames])},
                       {"detail", line_for(logs, call)}});
+      if (const std::string error = backend_error(logs, call); !error.empty())
+        list.back()["error"] = error;
     }
   };
   Json findings = Json::array();
@@ -161,11 +191,11 @@ std::string render_json(const Explanation& explanation) {
     for (const Side& history : histories(logs, *fault)) append(finding["before"], history);
     findings.push_back(finding);
   }
-  const Json report = {{"verdict", explanation.fault ? "fault" : "ok"},
-                       {"checked", count_calls(logs)},
-                       {"findings", findings},
-                       {"notes", notes_of(explanation)}};
-  return report.dump() + "\n";
+  const char* without_fault = explanation.is_inconclusive() ? "inconclusive" : "ok";
+  return {{"verdict", explanation.fault ? "fault" : without_fault},
+          {"checked", count_calls(logs)},
+          {"findings", findings},
+          {"notes", notes_of(explanation)}};
 }
 
 }  // namespace rankwise::collective_log

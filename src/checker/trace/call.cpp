@@ -33,7 +33,7 @@ std::string describe_counts(const std::vector<int64_t>& counts) {
 
 bool Arguments::operator<(const Arguments& other) const {
   const auto fields = [](const Arguments& a) {
-    return std::tie(a.op, a.shapes, a.dtype, a.reduce_op, a.root, a.sent, a.received);
+    return std::tie(a.op, a.shapes, a.dtype, a.reduce_op, a.root, a.sent, a.received, a.members);
   };
   return fields(*this) < fields(other);
 }
@@ -71,12 +71,13 @@ std::string describe(const std::vector<Shape>& shapes) {
 }
 
 std::string describe(const Arguments& arguments, Direction direction, int peer, int tag) {
-  const auto& [op, dtype, shapes, reduce_op, root, sent, received] = arguments;
+  const auto& [op, dtype, shapes, reduce_op, root, sent, received, members] = arguments;
   const std::string_view gap = dtype.empty() || shapes.empty() ? "" : " ";
   std::vector<std::string> parts = {fmt::format("{}{}{}", dtype, gap, describe(shapes)), reduce_op};
   if (root) parts.push_back(fmt::format("root {}", *root));
   if (!sent.empty()) parts.push_back("sends " + describe_counts(sent));
   if (!received.empty()) parts.push_back("expects " + describe_counts(received));
+  if (!members.empty()) parts.push_back(describe_ranks(members));
   if (direction != Direction::Collective) {
     parts.push_back((direction == Direction::Send ? "to " : "from ") +
                     (peer == kAnyRank ? "any rank" : describe_ranks({peer})));
@@ -84,26 +85,6 @@ std::string describe(const Arguments& arguments, Direction direction, int peer, 
   }
   std::erase(parts, "");
   return printable(fmt::format("{}({})", op, fmt::join(parts, ", ")));
-}
-
-std::vector<std::string_view> split_frames(std::string_view frames) {
-  std::vector<std::string_view> lines;
-  while (!frames.empty()) {
-    lines.push_back(frames.substr(0, frames.find('\n')));
-    frames.remove_prefix(std::min(frames.size(), lines.back().size() + 1));
-  }
-  return lines;
-}
-
-std::string where(std::string_view frames) {
-  const auto lines = split_frames(frames);
-  if (lines.empty()) return "unknown";
-  const auto own = std::ranges::find_if(lines, [](std::string_view line) {
-    return line.find("/site-packages/") == line.npos && line.find("/dist-packages/") == line.npos;
-  });
-  std::string_view place = own == lines.end() ? lines.front() : *own;
-  place = place.substr(0, place.rfind(" in "));
-  return printable(place.substr(place.rfind('/') + 1));
 }
 
 }  // namespace rankwise::collective_log

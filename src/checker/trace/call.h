@@ -11,9 +11,11 @@
 
 namespace rankwise::collective_log {
 
-// Ranks are global everywhere in this room.
+// Ranks are global everywhere in this namespace.
 
 constexpr int kAnyRank = -1;
+/// The making of groups is numbered apart from the collectives of their parent, under this tag.
+constexpr int kNewGroupTag = 1;
 
 struct GroupInfo {
   std::string name;
@@ -32,6 +34,8 @@ struct Arguments {
   /// Of an all-to-all: the elements for and from each member, or one count for all.
   std::vector<int64_t> sent;
   std::vector<int64_t> received;
+  /// Of a new group.
+  std::vector<int> members;
 
   bool operator==(const Arguments&) const = default;
   bool operator<(const Arguments& other) const;
@@ -42,7 +46,7 @@ enum class Direction : uint8_t { Collective, Send, Receive };
 enum class Status : uint8_t {
   /// Handed to the transport; the rank went on.
   Started,
-  /// The rank took its future, and may be blocked on that unseen.
+  /// The rank took its future or made a device wait for it, and may be blocked on that unseen.
   Promised,
   Waiting,
   Done,
@@ -61,7 +65,7 @@ struct Call {
   int peer = 0;
   int tag = 0;
   bool async = false;
-  /// The calling frames, innermost first, each a line "file:line in function".
+  /// As frames.h describes them.
   std::string frames;
 };
 
@@ -87,10 +91,5 @@ std::string describe(const GroupInfo& group);
 std::string describe(const std::vector<Shape>& shapes);
 /// "all_reduce(float32 [2, 3], sum)", "send(int64 [4], to rank 1, tag 7)"
 std::string describe(const Arguments& arguments, Direction direction, int peer, int tag);
-
-/// The lines of `frames`.
-std::vector<std::string_view> split_frames(std::string_view frames);
-/// "train.py:41": the innermost frame, and outside installed packages if there is such a one.
-std::string where(std::string_view frames);
 
 }  // namespace rankwise::collective_log

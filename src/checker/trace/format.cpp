@@ -25,7 +25,12 @@ std::string encode(const Arguments& arguments) {
                 {"shapes", arguments.shapes}, {"reduce_op", arguments.reduce_op},
                 {"sent", arguments.sent},     {"received", arguments.received}};
   if (arguments.root) value["root"] = *arguments.root;
+  if (!arguments.members.empty()) value["members"] = arguments.members;
   return text_of(value);
+}
+
+std::string encode(const CallError& error) {
+  return text_of({{"time", error.time}, {"message", error.message}});
 }
 
 GroupInfo decode_group(std::string_view text) {
@@ -52,7 +57,13 @@ Arguments decode_arguments(std::string_view text) {
   value.at("sent").get_to(arguments.sent);
   value.at("received").get_to(arguments.received);
   if (value.contains("root")) arguments.root = value["root"].get<int>();
+  if (value.contains("members")) value["members"].get_to(arguments.members);
   return arguments;
+}
+
+CallError decode_error(std::string_view text) {
+  const json value = json::parse(text);
+  return {value.at("time"), value.at("message")};
 }
 
 }  // namespace rankwise::collective_log

@@ -11,11 +11,13 @@
 // volume is kept and the others are reused in turn, so a long run leaves its first calls and its
 // last. A volume is a sequence of records, each a Definition or an Entry, and stands alone: entries
 // refer to the definitions before them in that volume, numbered from 0 within their kind.
+//
+// Version 1 lacks errors, new groups, and the line numbers at the end of a frame.
 
 namespace rankwise::collective_log {
 
 constexpr std::array<char, 8> kMagic = {'R', 'W', 'T', 'R', 'A', 'C', 'E', '\n'};
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
 constexpr int kVolumes = 4;
 constexpr int kMostRanks = 1 << 20;
 constexpr std::string_view kExtension = ".trace";
@@ -48,9 +50,9 @@ struct Header {
   std::array<Volume, kVolumes> volumes;
 };
 
-enum class RecordKind : uint8_t { Group, Arguments, Frames, Entry };
+enum class RecordKind : uint8_t { Group, Arguments, Frames, Entry, Error };
 
-/// Followed by its text, padded to 8 bytes: JSON for a group or arguments, lines for frames.
+/// Followed by its text, padded to 8 bytes: lines for frames, and otherwise JSON.
 struct Definition {
   RecordKind kind;
   std::array<uint8_t, 3> unused;
@@ -73,14 +75,22 @@ struct Entry {
   int64_t time;
 };
 
+/// What the backend said of the call that was made at `time`.
+struct CallError {
+  int64_t time;
+  std::string message;
+};
+
 static_assert(sizeof(Header) == 136 && sizeof(Definition) == 8 && sizeof(Entry) == 40);
 
 constexpr uint64_t padded(uint64_t length) { return (length + 7) / 8 * 8; }
 
 std::string encode(const GroupInfo& group);
 std::string encode(const Arguments& arguments);
+std::string encode(const CallError& error);
 /// These throw on text that `encode` did not write.
 GroupInfo decode_group(std::string_view text);
 Arguments decode_arguments(std::string_view text);
+CallError decode_error(std::string_view text);
 
 }  // namespace rankwise::collective_log

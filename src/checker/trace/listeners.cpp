@@ -26,8 +26,8 @@ void TracedCall::enter(const std::shared_ptr<Writer>& log, const Call& call) {
   entries_.emplace_back(log, log->begin(call));
 }
 
-void TracedCall::mark(Status status) const {
-  for (const auto& [log, position] : entries_) log->mark(position, status);
+void TracedCall::mark(Status status, std::string_view error) const {
+  for (const auto& [log, position] : entries_) log->mark(position, status, error);
 }
 
 void TracedCall::set_source(int local_rank) const {

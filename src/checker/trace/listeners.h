@@ -12,7 +12,7 @@ namespace rankwise::collective_log {
 class TracedCall {
  public:
   void enter(const std::shared_ptr<Writer>& log, const Call& call);
-  void mark(Status status) const;
+  void mark(Status status, std::string_view error = {}) const;
   void set_source(int local_rank) const;
   bool empty() const { return entries_.empty(); }
 

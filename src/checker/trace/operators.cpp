@@ -114,13 +114,20 @@ GroupInfo process_group_info(std::string_view name, std::string_view description
 }
 
 Call read_call(const OperatorCall& call, const GroupInfo& group) {
+  const int rank = group.members.at(call.rank);
+  if (call.name == "new_group") {
+    const auto members = argument(call.numbers, "members");
+    return {.rank = rank,
+            .group = &group,
+            .arguments = {.op = call.name, .members = {members.begin(), members.end()}},
+            .tag = kNewGroupTag};
+  }
   const auto op = std::ranges::find(kOperators, call.name, &Operator::name);
   if (op == kOperators.end()) fail("c10d::{} is not a traced operator", call.name);
   const auto number = [&](const char* name) -> std::optional<int64_t> {
     const auto values = argument(call.numbers, name);
     return values.empty() ? std::nullopt : std::optional(values.front());
   };
-  const int rank = group.members.at(call.rank);
   const auto member = [&](const char* name) -> std::optional<int> {
     const auto local = number(name);
     if (!local) return std::nullopt;

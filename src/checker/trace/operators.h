@@ -14,6 +14,7 @@ namespace rankwise::collective_log {
 std::vector<std::string> traced_operators();
 
 /// One call of an operator. Arguments go by their names in its schema, and lists are flattened.
+/// The making of a group counts as an operator "new_group", with "members", on its parent.
 struct OperatorCall {
   std::string name;
   std::map<std::string, TensorMetas> tensors;

@@ -9,6 +9,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "checker/trace/flight_recorder.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
 
@@ -63,7 +64,9 @@ class Collector {
 
   void add(const Header& header, std::string_view bytes, bool is_alive) {
     grow_to(std::max(header.rank + 1, header.world));
-    RankLog log{.state = state_of(header.ending, is_alive), .failed = header.failed};
+    RankLog log{.state = state_of(header.ending, is_alive),
+                .failed = header.failed,
+                .active = header.active};
     log.entries.reserve(bytes.size() / sizeof(Entry));
     const bool is_whole = read_volumes(header, bytes, log) && header.stopped == 0;
     if (!is_whole) {
@@ -75,7 +78,7 @@ class Collector {
     } else if (bytes.size() < header.file_bytes) {
       troubles_["cut off, but only in unused space"].push_back(header.rank);
     }
-    if (log.has_gap) {
+    if (log.whole_since != 0) {
       troubles_["full, so only the first and last calls are left"].push_back(header.rank);
     }
     logs_.ranks[header.rank] = std::move(log);
@@ -106,31 +109,39 @@ class Collector {
     std::map<uint64_t, int> slots;
     for (int slot = 0; slot < kVolumes; ++slot) slots[header.volumes[slot].number] = slot;
     slots.erase(0);
-    log.has_gap = !slots.empty() && slots.rbegin()->first > slots.size();
     for (const auto& [number, slot] : slots) {
+      const size_t before = log.entries.size();
       const uint64_t start = sizeof(Header) + slot * header.volume_bytes;
       const uint64_t used = header.volumes[slot].used;
       const auto volume = bytes.substr(std::min<uint64_t>(start, bytes.size()), used);
       try {
-        read_volume(volume, header.rank, log.entries);
+        read_volume(volume, header.rank, log);
       } catch (const std::exception&) {
         return false;
       }
+      if (number > 1 && !slots.contains(number - 1) && before < log.entries.size())
+        log.whole_since = log.entries[before].time;
       if (volume.size() < used) return false;
     }
     return true;
   }
 
-  void read_volume(std::string_view volume, int rank, std::vector<Entry>& entries) {
+  void read_volume(std::string_view volume, int rank, RankLog& log) {
     std::array<std::vector<uint32_t>, 3> ids;
     auto& [groups, arguments, frames] = ids;
     while (!volume.empty()) {
       if (static_cast<RecordKind>(volume[0]) != RecordKind::Entry) {
         const auto head = take<Definition>(volume);
         if (padded(head.length) > volume.size()) fail("it ends inside a record");
-        auto& list = ids.at(static_cast<size_t>(head.kind));
-        list.push_back(intern(head.kind, volume.substr(0, head.length)));
+        const std::string_view text = volume.substr(0, head.length);
         volume.remove_prefix(padded(head.length));
+        if (head.kind == RecordKind::Error) {
+          auto [time, message] = decode_error(text);
+          log.errors[time] = std::move(message);
+          continue;
+        }
+        auto& list = ids.at(static_cast<size_t>(head.kind));
+        list.push_back(intern(head.kind, text));
         if (head.kind == RecordKind::Group &&
             std::ranges::count(logs_.groups[list.back()].members, rank) == 0) {
           fail("the rank is not in its own group");
@@ -146,7 +157,7 @@ class Collector {
           entry.peer < least_peer || entry.peer >= std::ssize(present_) || entry.time < 0) {
         fail("a call is impossible");
       }
-      entries.push_back(entry);
+      log.entries.push_back(entry);
     }
   }
 
@@ -213,12 +224,6 @@ std::map<fs::path, Header> headers_in(const fs::path& folder, Collector& collect
           fmt::format("{} is cut off before its first call, or is not a trace.", name_of(path)));
     }
   }
-  if (headers.empty()) {
-    fail(
-        "{} holds no readable trace (rank-N{}): make one with `python -m rankwise.run --trace` or "
-        "`rankwise train --trace`",
-        printable(folder.string()), kExtension);
-  }
   return headers;
 }
 
@@ -227,6 +232,13 @@ std::map<fs::path, Header> headers_in(const fs::path& folder, Collector& collect
 Logs read_folder(const fs::path& folder) {
   Collector collector;
   const auto headers = headers_in(folder, collector);
+  if (headers.empty()) {
+    if (auto dumps = read_flight_recorder(folder)) return std::move(*dumps);
+    fail(
+        "{} holds no readable trace (rank-N{}) and no flight-recorder dump whose name ends in its "
+        "rank: make a trace with `python -m rankwise.run --trace` or `rankwise train --trace`",
+        printable(folder.string()), kExtension);
+  }
   const Header newest = std::ranges::max_element(headers, {}, [](const auto& file) {
                           return file.second.born;
                         })->second;
@@ -254,6 +266,15 @@ Logs read_folder(const fs::path& folder) {
         fmt::format("Left out as being from an earlier run: {}.", describe_ranks(stale)));
   }
   return std::move(collector).finish();
+}
+
+int64_t last_activity(const fs::path& folder) {
+  if (!fs::exists(folder)) return 0;
+  Collector unused;
+  int64_t last = 0;
+  for (const auto& [path, header] : headers_in(folder, unused))
+    last = std::max(last, header.active);
+  return last;
 }
 
 Logs read_memory(const std::vector<std::string_view>& logs) {

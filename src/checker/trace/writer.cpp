@@ -17,6 +17,7 @@ namespace rankwise::collective_log {
 namespace {
 
 constexpr uint64_t kGrowth = 4096;
+constexpr size_t kLongestError = 500;
 
 int64_t now() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -28,6 +29,13 @@ int64_t process_birth = (pthread_atfork(nullptr, nullptr, [] { process_birth = n
 template <typename T>
 void publish(T& field, T value) {
   std::atomic_ref(field).store(value, std::memory_order_release);
+}
+
+/// The first line, without the place in its own source that Gloo puts before it.
+std::string gist_of(std::string_view error) {
+  if (const size_t end = error.find("] "); error.starts_with('[') && end != error.npos)
+    error.remove_prefix(end + 2);
+  return std::string(error.substr(0, std::min(error.find('\n'), kLongestError)));
 }
 
 int slot_of(uint64_t volume) {
@@ -60,7 +68,7 @@ Writer::Writer(const Options& options)
   }
   if (!options.folder.empty()) file_ = create(options.folder, options.rank);
   void* memory = mmap(nullptr, capacity_, PROT_READ | PROT_WRITE,
-                      file_ < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, file_, 0);
+                      MAP_SHARED | (file_ < 0 ? MAP_ANONYMOUS : 0), file_, 0);
   if (memory == MAP_FAILED) {
     const int cause = errno;
     if (file_ >= 0) close(file_);
@@ -93,7 +101,7 @@ Writer::Position Writer::begin(const Call& call) {
   return position;
 }
 
-void Writer::mark(const Position& position, Status status) {
+void Writer::mark(const Position& position, Status status, std::string_view error) {
   const std::scoped_lock lock(mutex_);
   Entry* entry = entry_at(position);
   if (entry == nullptr) return;
@@ -105,6 +113,12 @@ void Writer::mark(const Position& position, Status status) {
     --sequences_[{position.group, entry->direction, entry->peer, entry->tag}];
   }
   if (status == Status::Failed && header().failed == 0) header().failed = now();
+  if (!error.empty()) {
+    const std::string text = encode(CallError{entry->time, gist_of(error)});
+    const Definition head = {.kind = RecordKind::Error,
+                             .length = static_cast<uint32_t>(text.size())};
+    append(&head, sizeof head, text);
+  }
   publish(entry->status, status);
   publish(header().active, now());
 }

@@ -17,7 +17,8 @@ class Writer {
   struct Options {
     int rank = 0;
     int world = 0;
-    /// Replaces that rank's log there. If empty, the log is kept in memory.
+    /// Replaces that rank's log there. If empty, the log is kept in memory, which forked children
+    /// share.
     std::filesystem::path folder;
     uint64_t volume_bytes = 4 << 20;
   };
@@ -35,7 +36,8 @@ class Writer {
   Writer& operator=(const Writer&) = delete;
 
   Position begin(const Call& call);
-  void mark(const Position& position, Status status);
+  /// Of the backend's `error`, the first line is kept.
+  void mark(const Position& position, Status status, std::string_view error = {});
   /// Tells whom a receive from any rank heard from, by local rank.
   void set_source(const Position& position, int local_rank);
   /// Safe in a signal handler.

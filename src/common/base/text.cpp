@@ -25,7 +25,10 @@ size_t printable_prefix(std::string_view text) {
   }
   constexpr std::array<uint32_t, 5> kLeast = {0, 0, 0xa0, 0x800, 0x10000};  // 0x80-0x9f control
   const bool surrogate = code >= 0xd800 && code < 0xe000;
-  return code >= kLeast[length] && code <= 0x10ffff && !surrogate ? length : 0;
+  // These reorder the text around them, or break its line.
+  const bool steers = code == 0x61c || code == 0x200e || code == 0x200f ||
+                      (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+  return code >= kLeast[length] && code <= 0x10ffff && !surrogate && !steers ? length : 0;
 }
 
 size_t edit_distance(std::string_view a, std::string_view b) {

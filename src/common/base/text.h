@@ -9,7 +9,8 @@
 
 namespace rankwise {
 
-/// Users' text made safe for a terminal: control characters and invalid UTF-8 become \xNN.
+/// Users' text made safe for a terminal: control characters, bidirectional ones too, and invalid
+/// UTF-8 become \xNN.
 std::string printable(std::string_view text);
 
 /// The candidate that `word` is most likely a slip for, if any is near enough.

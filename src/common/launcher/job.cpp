@@ -5,7 +5,6 @@
 
 #include <charconv>
 #include <cstdlib>
-#include <limits>
 #include <string_view>
 
 #include "common/base/fail.h"
@@ -95,8 +94,6 @@ Job torchrun_job(const Variables& variables) {
   job.local_size = variables.number("LOCAL_WORLD_SIZE", 1, job.size, on_one_host ? job.size : 1);
   job.port = kTorchPort;
   job.launcher_owns_store = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  job.attempt =
-      variables.number("TORCHELASTIC_RESTART_COUNT", 0, std::numeric_limits<int>::max(), 0);
   return job;
 }
 

@@ -19,8 +19,6 @@ struct Job {
   int port = 0;
   /// Whether the launcher, and not rank 0, serves the store there.
   bool launcher_owns_store = false;
-  /// How often the launcher has restarted the job.
-  int attempt = 0;
 };
 
 using Environment = std::function<const char*(const char* name)>;

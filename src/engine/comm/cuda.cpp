@@ -28,7 +28,7 @@ c10::Device claim_device(c10::DeviceType type, int local_rank) {
   if (local_rank >= count && !bound_by_launcher) {
     fail(
         "local rank {} needs a GPU of its own, but this host shows {}: use fewer ranks on it, or "
-        "the CPU",
+        "--backend threads, whose ranks share one",
         local_rank, counted(count, "GPU"));
   }
   const c10::Device device(type, static_cast<c10::DeviceIndex>(local_rank % count));

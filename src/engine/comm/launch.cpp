@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -24,13 +25,19 @@ void check(int ranks, const LaunchOptions& options) {
          options.timeout.count(), kLongestTimeout.count());
   }
   const bool nccl = options.transport == Transport::Nccl;
-  if (options.device != c10::kCPU && options.device != c10::kCUDA) {
+  constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kPrivateUse1};
+  if (std::ranges::count(kDevices, options.device) == 0) {
     fail("device {} is not supported: use cpu or cuda", c10::DeviceTypeName(options.device, true));
   }
   if (nccl || options.device == c10::kCUDA) require_cuda_build();
-  if (ranks > 1 && nccl != (options.device == c10::kCUDA)) {
-    fail("ranks on cuda need the nccl backend, and nccl needs cuda: choose both or neither");
-  }
+  if (ranks > 1 && nccl && options.device != c10::kCUDA)
+    fail("the nccl backend needs cuda: give --device cuda, or another backend");
+  const bool are_threads =
+      options.transport == Transport::Threads && (is_inside_rank() || !current_job());
+  if (ranks > 1 && !nccl && !are_threads && options.device != c10::kCPU)
+    fail(
+        "processes on cuda need the nccl backend: give --backend nccl, or let threads share one "
+        "GPU");
 }
 
 Outcome start(int ranks, const LaunchOptions& options, const Body& body) {
@@ -44,7 +51,9 @@ Outcome start(int ranks, const LaunchOptions& options, const Body& body) {
   if (ranks < 1 || ranks > kMostLocalRanks) {
     fail("cannot start {} ranks on one host: give 1 to {}", ranks, kMostLocalRanks);
   }
-  const bool threads = ranks == 1 || options.transport == Transport::Threads;
+  // Once this process has started a GPU it cannot fork, and a later launch may have to.
+  const bool can_stay = options.device == c10::kCPU || is_inside_rank();
+  const bool threads = (ranks == 1 && can_stay) || options.transport == Transport::Threads;
   return threads ? launch_threads(ranks, options, body) : launch_processes(ranks, options, body);
 }
 

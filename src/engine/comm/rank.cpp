@@ -34,7 +34,7 @@ Outcome LaunchedWorld::run(const Body& body) {
     // Or torch would later give this thread the count that any other thread set last.
     at::internal::lazy_init_num_threads();
     at::set_num_threads(std::max(1, core_count() / info_.local_size));
-    device_ = claim_device(options_.device, info_.local_rank);
+    device_ = claim_device(options_.device, info_.shares_device ? 0 : info_.local_rank);
     std::optional<Trace> trace;
     if (!options_.trace.empty()) trace.emplace(options_.trace, info_.rank, info_.size);
     return {.result = body(*this)};

@@ -18,6 +18,8 @@ struct RankInfo {
   /// Among the ranks that share this host's cores and devices.
   int local_rank;
   int local_size;
+  /// Whether all take the first device, as threads do.
+  bool shares_device = false;
 };
 
 /// What every kind of world has in common.

@@ -1,5 +1,6 @@
 #include "engine/comm/transfer.h"
 
+#include <ATen/ATen.h>
 #include <ATen/Dispatch.h>
 #include <ATen/NumericUtils.h>
 #include <ATen/OpMathType.h>
@@ -7,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
 
 namespace rankwise {
 namespace {
@@ -49,10 +51,26 @@ void reduce(const Transfer& transfer, int64_t begin, int64_t end) {
   }
 }
 
+/// Thread ranks share one stream, so this comes after all that they have queued, and before the
+/// rest.
+void run_on_device(const Transfer& transfer, int64_t begin, int64_t end) {
+  const auto slice = [&](const at::Tensor& tensor) { return tensor.view(-1).slice(0, begin, end); };
+  at::Tensor total = slice(transfer.sources[0]);
+  for (const at::Tensor& source : std::span(transfer.sources).subspan(1)) {
+    total = total.to(at::toOpMathType(total.scalar_type()));
+    const auto term = slice(source).to(total.scalar_type());
+    total = transfer.reduction == Reduction::Sum   ? total + term
+            : transfer.reduction == Reduction::Max ? total.maximum(term)
+                                                   : total.minimum(term);
+  }
+  for (const at::Tensor& target : transfer.targets) slice(target).copy_(total);
+}
+
 }  // namespace
 
 void Transfer::run(int64_t begin, int64_t end) const {
   if (begin == end) return;
+  if (!sources[0].is_cpu()) return run_on_device(*this, begin, end);
   if (sources.size() > 1) {
     AT_DISPATCH_ALL_TYPES_AND3(at::kHalf, at::kBFloat16, at::kBool, sources[0].scalar_type(),
                                "reduce", [&] { reduce<scalar_t>(*this, begin, end); });

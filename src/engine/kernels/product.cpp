@@ -22,6 +22,15 @@ void add_rows(const at::Tensor& sums, const at::Tensor& matrix) {
   }
 }
 
+void add_to_rows(const at::Tensor& sums, const at::Tensor& ids, const at::Tensor& rows) {
+  // Each of these adds atomically, and so in any order, on the other's kind of device.
+  if (sums.is_cpu()) {
+    sums.index_add_(0, ids, rows);
+  } else {
+    sums.index_put_({ids}, rows, /*accumulate=*/true);
+  }
+}
+
 void add_product(at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {
   if (!sum.defined()) {
     sum = product(a, b);

@@ -94,11 +94,20 @@ at::Tensor MixtureOfExperts::operator()(const at::Tensor& x, const Microbatch& m
   const Shape sent = counts_of(leaving.sum(1));
   const Shape received = counts_of(arriving.sum(1));
 
-  const auto rows = x.index_select(0, by_expert.div(options_.per_token, "floor"));
+  const auto by_request = by_expert.argsort();
+  const Shape per_token = {x.size(0), options_.per_token, x.size(1)};
+  // Autograd's own adjoint would add a token's rows atomically on a GPU, and so in any order.
+  const auto rows = conjugates(
+      x,
+      [&](const at::Tensor& all) {
+        return all.index_select(0, by_expert.div(options_.per_token, "floor"));
+      },
+      [=](const at::Tensor& gradient) {
+        return gradient.index_select(0, by_request).view(per_token).sum(1);
+      });
   const auto answers = run_experts(exchange(rows, group, sent, received), arriving, rank);
-  const auto returned =
-      exchange(answers, group, received, sent).index_select(0, by_expert.argsort());
-  const auto by_token = widened(returned).view({x.size(0), options_.per_token, x.size(1)});
+  const auto returned = exchange(answers, group, received, sent).index_select(0, by_request);
+  const auto by_token = widened(returned).view(per_token);
   return (by_token * routing.weights.unsqueeze(2)).sum(1).to(x.scalar_type());
 }
 

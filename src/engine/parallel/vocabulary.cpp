@@ -4,6 +4,7 @@
 #include "common/sharding/shares.h"
 #include "engine/kernels/differentiable.h"
 #include "engine/kernels/precision.h"
+#include "engine/kernels/product.h"
 #include "engine/kernels/softmax.h"
 #include "engine/parallel/linear.h"
 
@@ -63,7 +64,7 @@ at::Tensor look_up(const ParameterPtr& table, const at::Tensor& all_ids,
         {sum_terms(*rank, *stream, rows, term)}, [=](const Tensors& gradients) {
           const auto dy = gather_rows(*rank, *stream, rows, gradients[0]);
           GatheredWeight(*rank, *table).accumulate([&](const at::Tensor& gradient) {
-            gradient.index_add_(0, trained.local_ids, widened(dy.index_select(0, trained.rows)));
+            add_to_rows(gradient, trained.local_ids, widened(dy.index_select(0, trained.rows)));
           });
           return Tensors{};
         }};

@@ -47,7 +47,7 @@ TEST(Explain, TracesAHangBackToTheCallThatWasSkipped) {
   for (const int line : {1, 2, 3, 4}) job.call(0, line, Script::sum(), line == 4 ? Waiting : Done);
   for (const int line : {1, 3, 4}) job.call(1, line);
   EXPECT_CONTAINS(job.text(), "absent (rank 1)");
-  EXPECT_CONTAINS(job.text(), "where it skipped all_reduce at train.py:2");
+  EXPECT_CONTAINS(job.text(), "rank 1 skipped all_reduce at train.py:2");
 }
 
 TEST(Explain, TellsASkipInALoopFromASwapInAJobThatWasStopped) {

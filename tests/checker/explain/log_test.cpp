@@ -35,19 +35,24 @@ TEST(Log, CutOffAnywhereIsSaidToBeAndRaisesNoAlarm) {
   for (auto size = static_cast<int64_t>(fs::file_size(job.file(1))) - 1; size >= 0; size -= 13) {
     fs::resize_file(job.file(1), size);
     const std::string text = job.text();
-    EXPECT_CONTAINS(text, "ok:");
+    EXPECT_CONTAINS(text, text.find("unused space") == text.npos ? "inconclusive:" : "ok:");
     EXPECT_CONTAINS(text, "cut off");
   }
 }
 
-TEST(Log, ThatIsMissingIsSaidToBe) {
+TEST(Log, ThatIsMissingLeavesADoubtUnlessTheRestProvesAFault) {
   Script job(3);
   job.all(1);
   fs::remove(job.file(2));
-  EXPECT_EQ(job.text(),
-            "ok: no fault in 2 calls of 3 ranks\nnote: The log of rank 2 is missing.\n");
-  for (const int rank : {0, 1}) job.call(rank, 2, Script::sum(), Status::Waiting);
+  EXPECT_CONTAINS(job.text(), "inconclusive: 2 calls");
+  EXPECT_CONTAINS(job.text(), "The log of rank 2 is missing.");
+  job.call(0, 2, Script::sum(), Status::Waiting);
+  job.call(1, 2, Script::sum(), Status::Waiting);
+  EXPECT_CONTAINS(job.text(), "inconclusive: 4 calls");
   EXPECT_CONTAINS(job.text(), "never answered by rank 2 (log missing or cut off)");
+  job.call(0, 3, Script::sum({1}));
+  job.call(1, 3, Script::sum({2}));
+  EXPECT_CONTAINS(job.text(), "fault: mismatch");
 }
 
 TEST(Log, StopsOnAFullDiskWithoutHarm) {
@@ -77,8 +82,8 @@ TEST(Log, OfAnEarlierRunIsLeftOut) {
 
 TEST(Log, OfANewerVersionOrNoneIsRefused) {
   Script job(1);
-  overwrite(job.file(0), offsetof(Header, version), 2);
-  EXPECT_CONTAINS(error_of([&] { job.text(); }), "rank-0.trace is a trace of version 2");
+  overwrite(job.file(0), offsetof(Header, version), kVersion + 1);
+  EXPECT_CONTAINS(error_of([&] { job.text(); }), "rank-0.trace is a trace of version 3");
   fs::remove(job.file(0));
   EXPECT_CONTAINS(error_of([&] { job.text(); }), "holds no readable trace");
   EXPECT_CONTAINS(error_of([&] { explain_folder(job.file(0)); }), "No such file");
@@ -97,15 +102,18 @@ TEST(Log, WithAnyByteChangedIsStillExplained) {
     overwrite(job.file(1), offset, static_cast<char>(random()));
     const auto explanation = explain_folder(job.folder.path());
     EXPECT_EQ(render_text(explanation).find('\x1b'), std::string::npos);
-    EXPECT_CONTAINS(render_json(explanation), "verdict");
+    EXPECT_CONTAINS(to_json(explanation).dump(), "verdict");
     overwrite(job.file(1), offset, original[offset]);
   }
 }
 
-TEST(Log, OfVersionOneStaysReadable) {
-  const auto text = render_text(explain_folder(RANKWISE_SOURCE_DIR "/tests/fixtures/trace-v1"));
-  EXPECT_CONTAINS(text, "cycle (ranks 0, 1)");
-  EXPECT_CONTAINS(text, "recv(float32 [4], from rank 1) on world at train.py:");
+TEST(Log, OfEachVersionStaysReadable) {
+  for (uint32_t version = 1; version <= kVersion; ++version) {
+    const auto text = render_text(
+        explain_folder(fmt::format(RANKWISE_SOURCE_DIR "/tests/fixtures/trace-v{}", version)));
+    EXPECT_CONTAINS(text, "cycle (ranks 0, 1)");
+    EXPECT_CONTAINS(text, "recv(float32 [4], from rank 1) on world at train.py:");
+  }
 }
 
 }  // namespace

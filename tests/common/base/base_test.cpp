@@ -57,6 +57,8 @@ TEST(RandomKey, PermutesAnyCount) {
 TEST(Text, ControlCharactersAndBrokenUtf8NeverReachATerminal) {
   EXPECT_EQ(printable("größe 層"), "größe 層");
   EXPECT_EQ(printable("a\x1b[2J\n\xc2\x9b\xff\xe2\x82"), R"(a\x1b[2J\x0a\xc2\x9b\xff\xe2\x82)");
+  for (const char last : {'\xaa', '\xae'})  // an embedding and an override of the direction
+    EXPECT_TRUE(printable(std::string("\xe2\x80") + last).starts_with(R"(\xe2\x80\xa)"));
 }
 
 }  // namespace

@@ -142,6 +142,16 @@ TEST(ProcessLaunch, NamesARankThatDies) {
   EXPECT_FALSE(has_children());
 }
 
+TEST(ProcessLaunch, NamesTheRankThatAnAbortedOneWaitedFor) {
+  const auto body = [](World& world) {
+    const Group group = world.everyone();
+    if (world.rank() == 1) std::this_thread::sleep_for(60s);
+    const Pending queued = group.start_all_reduce(at::ones({1}));
+    raise(SIGKILL);  // as NCCL's watchdog ends it
+  };
+  EXPECT_CONTAINS(run_ranks(2, {.transport = Transport::Gloo}, body), "fault: absent (rank 1)");
+}
+
 TEST(ProcessLaunch, NamesARankThatNeverJoinsAGroup) {
   const auto body = [](World& world) {
     if (world.rank() == 0) world.everyone();

@@ -1,4 +1,5 @@
 // rank_program job RANKS TIMEOUT [die|throw|stop RANK]  joins its launcher's job, twice
+// rank_program job RANKS TIMEOUT once RANK FILE         fails if it can remove the file
 // rank_program peer STORE_FILE                          is rank 1 beside a Python rank 0
 
 #include <fmt/format.h>
@@ -44,6 +45,10 @@ void run_job(const Words& words) {
                               .catch_sigterm = words.size() > 4 && words[4] == "stop"};
   for (int round = 0; round < 2; ++round) {
     const auto result = launch(std::stoi(words.at(2)), options, [&](World& world) {
+      if (words.size() > 6) {
+        const bool fails = world.rank() == std::stoi(words[5]) && std::filesystem::remove(words[6]);
+        return take_part(world, "throw", fails ? world.rank() : -1);
+      }
       return words.size() > 5 ? take_part(world, words[4], std::stoi(words[5]))
                               : take_part(world, "", -1);
     });

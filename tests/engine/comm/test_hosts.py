@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -103,6 +104,34 @@ def test_mpirun():
     assert sorted(lines_of(run_job([mpirun], [{}]))) == results(3)
     [(text, status)] = run_job([[*mpirun, "die", 1]], [{}])
     assert status != 0 and "rank 1" in text
+
+
+@pytest.mark.slow
+def test_ranks_meet_again_after_two_agents_have_restarted_them(tmp_path):
+    """The second agent sees no failure of its own, so it counts no restart."""
+    (once := tmp_path / "once").touch()
+    with reserved_port() as port:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--no-python"]
+        torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--max-restarts=2"]
+        torchrun += ["--local-addr=127.0.0.1"]
+        rank = shlex.join(map(str, [PROGRAM, "job", 2, 20, "once", 0, once]))
+        outlives_its_failure = ["sh", "-c", f"{rank} || exec sleep 60"]
+        agents = [[*torchrun, "sh", "-c", rank], [*torchrun, *outlives_its_failure]]
+        lines = lines_of(run_job(agents, [{}, {}]))
+    assert sorted(line for line in lines if line.startswith("rank ")) == results(2)
+
+
+@pytest.mark.slow
+def test_mpich(tmp_path):
+    """Its launcher is installed apart, since Open MPI's has the same names."""
+    if not (conda := shutil.which("micromamba") or shutil.which("mamba")):
+        pytest.skip("needs micromamba or mamba, to install MPICH")
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    subprocess.run(
+        [conda, "create", "-qy", "-p", tmp_path / "mpich", *channel, "mpich=4"], check=True
+    )
+    mpiexec = [tmp_path / "mpich/bin/mpiexec", "-hosts", "127.0.0.1", "-n", 3]
+    assert sorted(lines_of(run_job([[*mpiexec, PROGRAM, "job", 3, 120]], [{}]))) == results(3)
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ Outcome join_job(const Job& job, const LaunchOptions& options, const Body& body)
   static const Rendezvous& rendezvous = *new Rendezvous(job, options.timeout);
   static std::atomic<int> launches = 0;
   const auto store = c10::make_intrusive<c10d::PrefixStore>(
-      fmt::format("rankwise/{}/{}", job.attempt, launches++), rendezvous.store);
+      fmt::format("rankwise/{}/{}", rendezvous.attempt, launches++), rendezvous.store);
 
   std::jthread supervisor;
   Socket control_socket;
@@ -99,8 +99,13 @@ Outcome join_job(const Job& job, const LaunchOptions& options, const Body& body)
     send_outcome(control_socket, {.failure = outcome.failure});
     return std::move(outcome.result);
   });
-  const auto failure = outcome_of_job(control_socket).failure;
+  auto failure = outcome_of_job(control_socket).failure;
   if (!failure) return {.result = running.get()};
+  if (failure->in_transport && options.transport == Transport::Nccl && options.trace.empty()) {
+    failure->message +=
+        "\nAfter a timeout, NCCL ends the rank that waited. To find the one that it "
+        "waited for, run again with --trace DIR, and then rankwise explain DIR";
+  }
   if (running.wait_for(kPatience) != std::future_status::ready) {
     // Nothing can interrupt it, and it uses our caller's variables.
     fmt::print(stderr, "rankwise: {}\n", failure->message);

@@ -12,6 +12,7 @@
 #include "common/base/fail.h"
 #include "engine/comm/processes/process_world.h"
 #include "engine/comm/processes/supervisor.h"
+#include "engine/comm/tracing/memory_logs.h"
 
 namespace rankwise {
 namespace {
@@ -95,13 +96,14 @@ Outcome launch_processes(int ranks, const LaunchOptions& options, const Body& bo
   // The port is ours from before any rank starts, so nobody else can take it.
   Socket listener = Socket::listen(kLoopback, 0);
   const int port = listener.endpoint().second;
+  const MemoryLogs logs(ranks);
   const auto run_rank = [&](int rank, const Socket& control_socket) {
     try {
       if (rank != 0) listener = {};
       ProcessWorld world({rank, ranks, rank, ranks}, options,
                          open_store(kLoopback, port, std::move(listener), options.timeout),
                          kLoopback);
-      report(control_socket, world.run(body));
+      report(control_socket, logs.run(world, body));
     } catch (const std::exception& error) {
       const auto message = fmt::format("rank {} could not start: {}", rank, error.what());
       report(control_socket, {.failure = Failure{message}});
@@ -117,8 +119,10 @@ Outcome launch_processes(int ranks, const LaunchOptions& options, const Body& bo
     });
   }
   listener = {};
-  return supervise(children.control_sockets(),
-                   [&](int rank) { return children.exit_reason(rank); });
+  Outcome outcome =
+      supervise(children.control_sockets(), [&](int rank) { return children.exit_reason(rank); });
+  logs.explain(outcome.failure);
+  return outcome;
 }
 
 }  // namespace rankwise

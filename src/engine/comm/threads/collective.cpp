@@ -29,7 +29,7 @@ bool is_uniform(const Transfer& transfer) {
   const auto& model = transfer.sources.front();
   const auto fits = [&](const at::Tensor& tensor) {
     if (tensor.numel() == 0 && model.numel() == 0) return true;
-    return tensor.dtype() == model.dtype() &&
+    return tensor.dtype() == model.dtype() && tensor.device() == model.device() &&
            (tensor.sizes() == model.sizes() ||
             collective_log::same_shape(tensor.sizes().vec(), model.sizes().vec()));
   };
@@ -66,9 +66,11 @@ bool Collective::plan() {
   for (size_t index = 0; index < transfers_.size(); ++index) {
     const auto& [sources, targets, reduction] = transfers_[index];
     const auto parties = static_cast<int64_t>(sources.size() + targets.size());
-    const int64_t step =
-        std::max(kLeastSliceElements, kSliceBytes / (parties * sources[0].element_size()));
     const int64_t length = sources[0].numel();
+    const int64_t step =
+        sources[0].is_cpu()
+            ? std::max(kLeastSliceElements, kSliceBytes / (parties * sources[0].element_size()))
+            : length;
     for (int64_t begin = 0; begin < length; begin += step) {
       slices_.push_back({index, begin, std::min(begin + step, length)});
     }

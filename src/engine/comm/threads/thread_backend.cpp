@@ -92,9 +92,7 @@ class ThreadBackend : public c10d::Backend {
   WorkPtr post(const Coordinator::Lane& lane, int members, int member, Operands operands) {
     for (const auto* tensors : {&operands.inputs, &operands.outputs}) {
       for (const auto& tensor : *tensors) {
-        if (!tensor.is_cpu() || !tensor.is_contiguous()) {
-          fail("thread ranks exchange only contiguous tensors on the CPU");
-        }
+        if (!tensor.is_contiguous()) fail("thread ranks exchange only contiguous tensors");
       }
     }
     auto collective = coordinator_->post(lane, members, member, std::move(operands));

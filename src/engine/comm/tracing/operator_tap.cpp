@@ -94,7 +94,8 @@ void tap(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit
   try {
     handle.redispatchBoxed(keys, stack);
   } catch (const std::exception& error) {
-    traced_call.mark(is_argument_check(error) && !blocks ? Status::Refused : Status::Failed);
+    traced_call.mark(is_argument_check(error) && !blocks ? Status::Refused : Status::Failed,
+                     error.what());
     throw;
   }
   if (blocks) return traced_call.mark(Status::Done);

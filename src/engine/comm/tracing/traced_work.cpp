@@ -9,14 +9,14 @@ using c10::ivalue::Future;
 
 /// Gloo turns down an unsupported dtype or reduce op only once the call has its number. That ends
 /// the call and leaves the group whole, so a program may catch the error and go on.
-Status status_after(const std::exception_ptr& error) {
-  if (!error) return Status::Done;
+void mark_end(const TracedCall& call, const std::exception_ptr& error) {
+  if (!error) return call.mark(Status::Done);
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& thrown) {
-    return is_argument_check(thrown) ? Status::Done : Status::Failed;
+    call.mark(is_argument_check(thrown) ? Status::Done : Status::Failed, thrown.what());
   } catch (...) {
-    return Status::Failed;
+    call.mark(Status::Failed);
   }
 }
 
@@ -35,12 +35,14 @@ class TracedWork : public c10d::Work {
     try {
       const bool completed = work_->wait(timeout);
       if (completed && from_any_rank_) traced_call_.set_source(work_->sourceRank());
-      traced_call_.mark(completed && (!on_device_ || work_->isCompleted()) ? Status::Done
-                                                                           : Status::Started);
+      // On a device a wait only orders streams, so it proves nothing.
+      traced_call_.mark(on_device_ ? Status::Promised : completed ? Status::Done : Status::Started);
       return completed;
-    } catch (...) {
-      const auto error = work_->exception();  // none if only this wait timed out
-      traced_call_.mark(error ? status_after(error) : Status::Failed);
+    } catch (const std::exception& thrown) {
+      if (const auto error = work_->exception())
+        mark_end(traced_call_, error);
+      else
+        traced_call_.mark(Status::Failed, thrown.what());  // only this wait timed out
       throw;
     }
   }
@@ -49,16 +51,17 @@ class TracedWork : public c10d::Work {
     auto future = work_->getFuture();
     traced_call_.mark(Status::Promised);
     if (on_device_) return future;
-    future->addCallback([traced_call = traced_call_](
-                            Future& done) { traced_call.mark(status_after(done.exception_ptr())); },
-                        /*uses_future=*/false);
+    future->addCallback(
+        [traced_call = traced_call_](Future& done) { mark_end(traced_call, done.exception_ptr()); },
+        /*uses_future=*/false);
     return future;
   }
 
   /// A rank that polls is waiting too, though it may do other things between polls.
   bool isCompleted() override {
     const bool completed = work_->isCompleted();
-    traced_call_.mark(completed ? status_after(work_->exception()) : Status::Promised);
+    traced_call_.mark(Status::Promised);
+    if (completed) mark_end(traced_call_, work_->exception());
     return completed;
   }
 
@@ -97,7 +100,7 @@ bool is_argument_check(const std::exception& error) {
 c10::intrusive_ptr<c10d::Work> traced_work(c10::intrusive_ptr<c10d::Work> work,
                                            TracedCall traced_call, bool on_device,
                                            bool from_any_rank) {
-  if (!work && !on_device) traced_call.mark(Status::Done);
+  if (!work) traced_call.mark(on_device ? Status::Promised : Status::Done);
   if (!work || traced_call.empty()) return work;
   return c10::make_intrusive<TracedWork>(std::move(work), std::move(traced_call), on_device,
                                          from_any_rank);

@@ -1,6 +1,7 @@
 """Counts the verdicts on generated programs, honest and with a fault planted in each."""
 
 import argparse
+import gc
 import logging
 import multiprocessing
 import os
@@ -34,6 +35,7 @@ def main() -> int:
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)  # DTensor's advice on speed
     warnings.simplefilter("ignore")
+    gc.freeze()  # or each rank searches all of torch's objects for models
     done: list[trials.Trial] = []
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("fork")) as pool:
         seeds = range(arguments.first_seed, arguments.first_seed + 2 * arguments.cases)

@@ -1,13 +1,12 @@
-# Needs clang. Only the parsers and what they call are built, each with coverage and sanitizers.
-set(patterns common/*.cpp checker/judge/*.cpp checker/diff/checkpoint_values.cpp
-  engine/data/npy.cpp engine/data/tokens.cpp)
-list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
+# Needs clang. The torch-free library gets coverage and sanitizers, for the fuzzer and for its tests.
+set(sanitizers -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+set(instrumented -O0 -gline-tables-only -D_GLIBCXX_ASSERTIONS ${sanitizers})
+target_compile_options(rankwise_objects PRIVATE ${instrumented})
+target_link_options(rankwise_core PRIVATE ${sanitizers} -shared-libsan)
 
-set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
-add_executable(fuzz_formats fuzz_formats.cpp ${sources})
-target_compile_options(fuzz_formats PRIVATE -O1 -gline-tables-only ${sanitizers})
-target_compile_definitions(fuzz_formats PRIVATE _GLIBCXX_ASSERTIONS)
-target_link_options(fuzz_formats PRIVATE ${sanitizers})
-target_precompile_headers(fuzz_formats PRIVATE ${core_headers})
-rankwise_internal(fuzz_formats)
+set(data ${PROJECT_SOURCE_DIR}/src/engine/data)
+add_executable(fuzz_formats fuzz_formats.cpp ${data}/npy.cpp ${data}/tokens.cpp
+  $<TARGET_OBJECTS:rankwise_objects>)
+target_compile_options(fuzz_formats PRIVATE ${instrumented})
+target_link_options(fuzz_formats PRIVATE ${sanitizers} -fsanitize=fuzzer)
+rankwise_internal(fuzz_formats PCH rankwise_objects)

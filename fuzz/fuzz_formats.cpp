@@ -2,6 +2,8 @@
 #include <string_view>
 
 #include "checker/diff/checkpoint_values.h"
+#include "checker/diff/recordings.h"
+#include "checker/explain/explain.h"
 #include "common/checkpoint/checkpoint_manifest.h"
 #include "common/files/json_file.h"
 #include "common/frameworks/deepspeed.h"
@@ -73,6 +75,20 @@ void as_tokens(const Bytes& input) {
   tokens.read(0, ids);
 }
 
+/// The input is the file `name` of rank 0, beside a whole one of rank 1.
+void as_collectives(const Bytes& input, const std::filesystem::path& name) {
+  std::ofstream(name, std::ios::binary) << input.data;
+  const auto explanation = explain(collective_log::read_folder(name.parent_path()));
+  render_text(explanation);
+  to_json(explanation);
+}
+
+/// The input is a manifest, beside the tensors that the seed's lists.
+void as_recording(const Bytes& input) {
+  std::ofstream("recording/parallel/rank-0/manifest.jsonl", std::ios::binary) << input.data;
+  diff_recordings("recording/serial", "recording/parallel", {});
+}
+
 /// Gives `data` to each parser that it might be meant for. They may throw nothing but `Error`.
 void parse_anything(std::string_view data) {
   const Bytes input{.data = data, .name = "input"};
@@ -90,6 +106,10 @@ void parse_anything(std::string_view data) {
   }
   if (data.starts_with('\x80')) attempt([&] { as_distributed(input); });
   if (data.starts_with('{')) attempt([&] { as_manifest(input); });
+  if (data.starts_with("RWTRACE")) attempt([&] { as_collectives(input, "trace/rank-0.trace"); });
+  if (data.find("pg_config") != std::string_view::npos)
+    attempt([&] { as_collectives(input, "dumps/0"); });
+  if (data.find("\"role\"") != std::string_view::npos) attempt([&] { as_recording(input); });
   if (data.find_first_of("\x93M\x88\xa1") == 0) attempt([&] { as_tokens(input); });
 }
 

@@ -1,11 +1,14 @@
-"""Fuzzes the file parsers under AddressSanitizer and UBSan: ./dev exec python fuzz/run.py [SECONDS]
+"""Runs the torch-free code under AddressSanitizer and UBSan: its C++ tests, and then a fuzzer.
 
-The corpus starts from files that the real libraries write, and grows in build/fuzz/corpus. An input
-that fails is left in build/fuzz; once that is fixed, keep it as a case in tests/formats.
+./dev sanitize makes a short, seeded run of the fuzzer, and ./dev sanitize SECONDS a longer one. Its
+corpus starts from files that the real libraries write, and grows in build/fuzz/corpus. An input
+that fails is left in build/fuzz; once that is fixed, keep it as a test.
 """
 
 import argparse
 import io
+import os
+import pickle
 import shutil
 import struct
 import subprocess
@@ -21,6 +24,8 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "fuzz"
+FIXTURES = ROOT / "tests" / "fixtures"
+SHORT_RUN = 5000
 
 
 def framework_seeds(w: torch.Tensor) -> dict[str, object]:
@@ -76,22 +81,81 @@ def write_seeds(corpus: Path) -> None:
         dcp.save({"a": w, "b": -w, "lr": 0.1}, checkpoint_id=folder, no_dist=True)
         parts = [Path(folder, name).read_bytes() for name in (".metadata", "__0_0.distcp")]
         (corpus / "distributed").write_bytes(b"".join(parts))
-    shutil.copy(ROOT / "tests/fixtures/checkpoint-v1/checkpoint.json", corpus)
+    shutil.copy(FIXTURES / "checkpoint-v1/checkpoint.json", corpus)
 
     array = io.BytesIO()
     np.save(array, np.arange(6, dtype=">i4").reshape(2, 3).T)
     (corpus / "npy").write_bytes(array.getvalue())
     (corpus / "llmc").write_bytes(struct.pack("<3i1012x2H", 20240520, 1, 2, 7, 8))
-    (corpus / "megatron").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQiq", 1, 8, 1, 0, 23, 0))
+    (corpus / "index").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQiq", 1, 8, 1, 0, 23, 0))
 
 
-def main(seconds: str = "60") -> int:
-    subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, "-GNinja", "-DRANKWISE_FUZZ=ON"], check=True)
-    subprocess.run(["cmake", "--build", BUILD, "--target", "fuzz_formats"], check=True)
+def write_folders(corpus: Path) -> None:
+    """The fuzzer replaces one file of each, whose own content is a seed."""
+    shutil.copytree(FIXTURES / "trace-v2", BUILD / "trace", dirs_exist_ok=True)
+    shutil.copy(BUILD / "trace/rank-0.trace", corpus)
+    shutil.copytree(FIXTURES / "recording-v2", BUILD / "recording", dirs_exist_ok=True)
+    shutil.copy(BUILD / "recording/parallel/rank-0/manifest.jsonl", corpus)
+    names = ["gloo:all_reduce", "nccl:send 0->1", "nccl:coalesced", "nccl:_all_gather_base"]
+    entries = [
+        {"record_id": i, "profiling_name": name, "process_group": ("0", "default_pg")}
+        | {"collective_seq_id": i, "is_p2p": "->" in name, "state": "scheduled", "retired": True}
+        | {"time_created_ns": i, "input_sizes": [[4]], "input_dtypes": ["Float"]}
+        | {"frames": [{"filename": "train.py", "name": "step", "line": i}]}
+        for i, name in enumerate(names)
+    ]
+    dump = {"version": "2.10", "pg_config": {"0": {"ranks": "[0, 1]"}}, "entries": entries}
+    (BUILD / "dumps").mkdir(exist_ok=True)
+    for file in (corpus / "dump", BUILD / "dumps/1"):
+        file.write_bytes(pickle.dumps(dump))
+
+
+def run_tests() -> None:
+    """Those of the ordinary build, with this library in place of theirs."""
+    ask = [os.environ["CXX"], "-print-runtime-dir"]
+    folder = Path(subprocess.check_output(ask, text=True).strip())
+    runtime = next(folder.parent.rglob("libclang_rt.asan*.so"))
+    variables = os.environ | {
+        "LD_PRELOAD": f"{runtime} {BUILD}/lib/librankwise_core.so",
+        "ASAN_OPTIONS": "detect_leaks=0",  # LibTorch, their oracle, keeps what it allocates
+    }
+    for half in ("common", "checker"):
+        for suite in sorted({test.parent.name for test in ROOT.glob(f"tests/{half}/*/*_test.cpp")}):
+            tests = [
+                ROOT / f"build/dev/tests/{suite}_tests",
+                "--gtest_filter=-Slow*",
+                "--gtest_brief=1",
+            ]
+            subprocess.run(tests, env=variables, check=True)
+
+
+def main(seconds: str | None = None) -> int:
+    configure = [
+        "cmake",
+        "-S",
+        ROOT,
+        "-B",
+        BUILD,
+        "-GNinja",
+        "-DRANKWISE_FUZZ=ON",
+        "--log-level=WARNING",
+    ]
+    subprocess.run(configure, check=True)
+    subprocess.run(["ninja", "--quiet", "-C", BUILD, "rankwise_core", "fuzz_formats"], check=True)
+    run_tests()
     (BUILD / "corpus").mkdir(exist_ok=True)
     write_seeds(BUILD / "corpus")
-    limits = [f"-max_total_time={seconds}", "-max_len=8192", "-timeout=30", "-malloc_limit_mb=512"]
-    command = ["bin/fuzz_formats", "corpus", *limits, "-verbosity=0", "-print_final_stats=1"]
+    write_folders(BUILD / "corpus")
+    length = [f"-max_total_time={seconds}"] if seconds else [f"-runs={SHORT_RUN}", "-seed=1"]
+    limits = ["-max_len=32768", "-timeout=60", "-malloc_limit_mb=512"]
+    command = [
+        "bin/fuzz_formats",
+        "corpus",
+        *length,
+        *limits,
+        "-verbosity=0",
+        "-print_final_stats=1",
+    ]
     return subprocess.run(command, cwd=BUILD, check=False).returncode
 
 

@@ -59,7 +59,6 @@ def main() -> int:
             return 2
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
         os.environ.setdefault("RANKWISE_PYTHON", sys.executable)
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it
     executable = os.path.join(_PACKAGE, "bin", "rankwise")
     os.execv(executable, [executable, *sys.argv[1:]])

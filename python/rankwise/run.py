@@ -11,7 +11,7 @@ import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
-from rankwise._core import Error
+from rankwise._core import Error, RecordingError
 from rankwise._record import DEFAULT_STEPS
 from rankwise._record.program import Options, enter_as_parent
 from rankwise._trace import trace_program
@@ -94,11 +94,15 @@ def _main() -> int:
     except Error as error:
         print(f"rankwise.run: {error}", file=sys.stderr)
         return 2
-    with stack:
-        if options.is_module:
-            _run_module_as_main(options.script, arguments)
-        else:
-            _run_as_main(options.script, source, arguments)
+    try:
+        with stack:
+            if options.is_module:
+                _run_module_as_main(options.script, arguments)
+            else:
+                _run_as_main(options.script, source, arguments)
+    except RecordingError as error:
+        print(f"rankwise.run: {error}", file=sys.stderr)
+        return 2
     return 0
 
 

@@ -4,6 +4,7 @@
 
 #include <CLI/CLI.hpp>
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <cstring>
 #include <exception>
@@ -29,6 +30,8 @@ inline constexpr EngineCommand kPlan = {"plan",
 /// The exit code of `command`, which runs once `app` has taken the arguments. Prints any error.
 inline int parse_and_run(CLI::App& app, int argc, char** argv,
                          const std::function<int()>& command) {
+  // A write past the limit on file sizes then fails with a message, as on a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     app.parse(argc, argv);
     const int code = command();

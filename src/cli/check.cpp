@@ -69,7 +69,8 @@ Report check_unless_interrupted(const CheckArguments& arguments,
   try {
     const check::InterruptGuard guard;
     const check::Workspace workspace(arguments.keep);
-    check::CommandRunner runner(workspace, arguments.command, words_of(arguments.reference));
+    check::CommandRunner runner(workspace, arguments.command, words_of(arguments.reference),
+                                check::Seconds(arguments.timeout));
     report = check::check(options, workspace, runner);
   } catch (const std::exception&) {
     die_if_interrupted();
@@ -77,6 +78,29 @@ Report check_unless_interrupted(const CheckArguments& arguments,
   }
   die_if_interrupted();
   return report;
+}
+
+void write_page(const CheckArguments& arguments, const Report& report) {
+  if (arguments.html.empty()) return;
+  write_file(arguments.html,
+             to_html({{fmt::format("{}", fmt::join(arguments.command, " ")), report}}),
+             Durability::Cached);
+}
+
+/// The finding is that of `explain`, with the fields that any finding of a check has.
+int report_hang(const CheckArguments& arguments, const collective_log::Explanation& explanation) {
+  Report report{.verdict = Verdict::Diverged, .notes = explanation.logs->notes};
+  report.notes.insert(report.notes.begin(), explanation.fault->detail);
+  auto finding = to_json(explanation)["findings"][0];
+  const auto first = finding["calls"][0];
+  finding.update(
+      {{"step", 0}, {"kind", "collective"}, {"name", first["op"]}, {"where", first["where"]}});
+  auto fields = to_json(report);
+  fields["findings"].push_back(finding);
+  fmt::print("{}",
+             arguments.json ? fields.dump() + "\n" : render_text(explanation, Palette(stdout)));
+  write_page(arguments, report);
+  return kFault;
 }
 
 }  // namespace
@@ -94,7 +118,12 @@ int run_check(const CheckArguments& arguments) {
     options.adaptors.push_back(std::filesystem::absolute(file));
   nlohmann::ordered_json map;
   if (arguments.map) options.show_map = [&](const auto& found) { map = check::list_map(found); };
-  const Report report = check_unless_interrupted(arguments, options);
+  Report report;
+  try {
+    report = check_unless_interrupted(arguments, options);
+  } catch (const check::Hang& hang) {
+    return report_hang(arguments, *hang.explanation);
+  }
   if (arguments.json) {
     auto fields = to_json(report);
     if (arguments.map) fields["map"] = map;
@@ -103,11 +132,7 @@ int run_check(const CheckArguments& arguments) {
     fmt::print("{}{}", arguments.map ? check::listing_to_text(map) : "",
                to_text(report, Palette(stdout)));
   }
-  if (!arguments.html.empty()) {
-    write_file(arguments.html,
-               to_html({{fmt::format("{}", fmt::join(arguments.command, " ")), report}}),
-               Durability::Cached);
-  }
+  write_page(arguments, report);
   return exit_code(report.verdict);
 }
 

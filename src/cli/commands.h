@@ -13,6 +13,7 @@ struct CheckArguments {
   std::string reference;
   std::string steps = "3";
   std::string precision = "both";
+  double timeout = 120;
   std::string keep;
   std::vector<std::string> adaptors;
   bool map = false;

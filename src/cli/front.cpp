@@ -40,6 +40,11 @@ CLI::App* add_check(CLI::App& app, CheckArguments& a) {
                    "Check a 16-bit program widened to fp32, in its own dtype, or both")
       ->check(CLI::IsMember({"both", "wide", "own"}))
       ->capture_default_str();
+  check
+      ->add_option("--timeout", a.timeout,
+                   "Seconds that ranks may wait for a peer, before the run is ended and explained")
+      ->check(CLI::Range(1.0, 1e6))
+      ->capture_default_str();
   check->add_option("--accept", a.accept, "Check the rest of a run that means this mistake")
       ->allow_extra_args(false);
   check->add_option("--keep", a.keep,

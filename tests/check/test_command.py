@@ -35,6 +35,11 @@ def train(rank, world):
         optimizer.zero_grad()
         if "raises" in sys.argv and rank == 1:
             raise ValueError("the program's own error")
+        if "extra" in sys.argv:
+            for _ in range(1 + (rank == step == 1)):
+                dist.all_reduce(torch.ones(1))
+        if "stalls" in sys.argv and rank == 1:
+            time.sleep(600)
         if "waits" in sys.argv:
             open(f"{os.getpid()}.pid", "w").close()
             time.sleep(600)
@@ -95,6 +100,22 @@ def test_the_programs_own_error_is_shown():
     result = check("--", *TORCHRUN, "train.py", "raises")
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.rstrip().endswith("ValueError: the program's own error")
+
+
+@pytest.mark.slow
+def test_ranks_that_disagree_on_a_collective_are_explained():
+    result = check("--json", "--", *TORCHRUN, "train.py", "extra")
+    assert result.returncode == 1, result.stderr
+    [finding] = json.loads(result.stdout)["findings"]
+    assert (finding["kind"], finding["cause"], finding["ranks"]) == ("collective", "extra", [1])
+    assert "all_reduce" in SCRIPT.splitlines()[int(finding["where"].split(":")[1]) - 1]
+
+
+def test_a_run_that_hangs_is_ended_and_explained():
+    result = check("--timeout", 1, "--", *TORCHRUN, "train.py", "stalls")
+    assert result.returncode == 1, result.stderr
+    assert result.stdout.startswith("fault: absent (rank 1)")
+    assert "raise --timeout" in result.stdout
 
 
 def test_an_interrupt_leaves_no_process(folder):

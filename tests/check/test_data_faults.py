@@ -47,6 +47,33 @@ def test_labels_that_lack_the_ranks_offset():
     assert root_of(rankwise.verify(partial(run, lambda: 0), 2)).step == 1
 
 
+def test_labels_from_a_list_that_lack_the_ranks_offset():
+    def run():
+        (x, y), rows = examples(), 8 // world()
+
+        def batch(step):
+            return x[8 * step + rows * rank() :][:rows], torch.tensor(y.tolist()[8 * step :][:rows])
+
+        train(batch=batch)
+
+    assert_inconclusive(rankwise.verify(run, 2), "do not belong to their rows")
+
+
+def test_class_weights_that_are_counted_on_each_ranks_own_shard():
+    def run(is_local):
+        labels = examples()[1]
+        weights = 1 / (labels.chunk(world())[rank()] if is_local else labels).bincount()
+
+        def loss(model, batch):
+            terms = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+            return (terms * weights[batch[1]]).mean()
+
+        on_a_loader(loss=loss)
+
+    assert_equal(rankwise.verify(partial(run, False), 2))
+    assert root_of(rankwise.verify(partial(run, True), 2)).mistake == "local_constants"
+
+
 def test_labels_that_are_sharded_otherwise_than_their_inputs():
     def run():
         x, y = examples()
@@ -105,6 +132,16 @@ def test_layers_that_each_rank_drops_by_chance():
 
     wrap = partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)
     assert_inconclusive(rankwise.verify(partial(train, build, wrap=wrap), 2), "random")
+
+
+def test_a_loss_that_is_scheduled_by_epochs_which_end_sooner():
+    def run():
+        data = TensorDataset(*examples())
+        loader = DataLoader(data, 16, sampler=DistributedSampler(data))
+        batches = ((*batch, 1 + epoch) for epoch in range(3) for batch in loader)
+        train(batch=lambda step: next(batches), loss=lambda m, b: classify(m, b) * b[2])
+
+    assert_inconclusive(rankwise.verify(run, 2), "epochs have ended at other steps")
 
 
 def test_a_loss_may_be_scheduled_by_the_length_of_a_loader():

@@ -254,6 +254,19 @@ def test_dropout_is_inconclusive_until_it_is_turned_off():
     assert diff_runs(dropping, 2, dropout=False)
 
 
+def test_a_modules_own_generator_is_watched():
+    class Noise(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator().manual_seed(dist.get_rank())
+
+        def forward(self, x):
+            return x + torch.randn(x.shape, generator=self.generator)
+
+    report = diff_runs(lambda: train(lambda: regressor(Noise())), 2)
+    assert (report.verdict, report.findings) == ("inconclusive", [])
+
+
 def test_a_flipped_relu_is_inconclusive():
     def on_the_edge():
         model = regressor(nn.ReLU())

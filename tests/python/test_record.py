@@ -214,6 +214,18 @@ def test_diff_holds_a_few_tensors_at_a_time(tmp_path):
     assert peak_of(tmp_path, tmp_path) - peak_of(small, small) < size / 2
 
 
+def test_a_full_disk_is_said_in_one_line(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import resource, torch\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))\n"
+        "torch.nn.Linear(64, 64)(torch.ones(64)).sum().backward()\n"
+    )
+    command = [sys.executable, "-m", "rankwise.run", "--record", "run", "train.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 2 and "Make room" in line
+
+
 def test_run_is_like_python(tmp_path):
     (tmp_path / "beside.py").write_text("")
     script = tmp_path / "a script.py"

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import os
 import runpy
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from rankwise._check.settings import Settings
 from rankwise._intercept import intercept
 from rankwise._program import hooks
 from rankwise._program.variants import in_float64
+from rankwise._trace import trace_from_init
 
 _until_exit = contextlib.ExitStack()
 
@@ -40,10 +42,16 @@ def start(fields: dict[str, Any], environment: Mapping[str, str], directory: str
     if settings.is_alone:
         launch.refuse_peers(stack, settings)
 
-    def close_and_exit(exit_now: Callable[[int], None], status: int) -> None:
+    close_trace = trace_from_init(stack, settings.trace) if settings.trace else lambda _: None
+
+    def close(raised: bool) -> None:
         run.close()
+        close_trace(raised)
+
+    def close_and_exit(exit_now: Callable[[int], None], status: int) -> None:
+        close(status != 0)
         exit_now(status)
 
-    atexit.register(run.close)
+    atexit.register(lambda: close(hasattr(sys, "last_value")))
     intercept(stack, os, "_exit", close_and_exit)
     return run

@@ -10,8 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rankwise import _torch
+from rankwise._intercept import intercept
 
 _OPERATORS = (
     *("bernoulli_.float", "bernoulli_.Tensor", "native_dropout", "uniform_", "normal_"),
@@ -40,6 +42,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 class Draws:
     def __init__(self, listener: Listener) -> None:
         self.count = 0
+        self.is_on = True
         self._listener = listener
         self._is_drawing = threading.local()
 
@@ -52,11 +55,19 @@ class Draws:
             )
             kernel = _torch.never_compiled(functools.partial(self._draw, packet, operator))
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        intercept(stack, torch.nn.functional, "scaled_dot_product_attention", self._attend)
+
+    def _attend(self, attend: Callable[..., torch.Tensor], /, *a: Any, **k: Any) -> torch.Tensor:
+        """A GPU's fused attention draws its masks where no operator shows them."""
+        if not self.is_on or not (a[4] if len(a) > 4 else k.get("dropout_p")):
+            return attend(*a, **k)
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend(*a, **k)
 
     def _draw(self, name: str, op: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
         keys, is_meta, _ = op.read_keys(keys)
         with _torch.unobserved():
-            if is_meta or getattr(self._is_drawing, "now", False):
+            if is_meta or not self.is_on or getattr(self._is_drawing, "now", False):
                 return op.redispatch(keys, *a, **k)
             given = (*a, *k.values())
             device = next(value.device for value in given if isinstance(value, torch.Tensor))

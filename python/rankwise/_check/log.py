@@ -108,9 +108,12 @@ class Log:
             self._write({"finished": self.step})
         self.step += 1
 
+    def drop_step(self) -> None:
+        self._lines.clear()
+
     def abandon_step(self) -> None:
         """For one that took all its passes, and no update."""
-        self._lines.clear()
+        self.drop_step()
         self.fact("abandoned")
         self._write()
 

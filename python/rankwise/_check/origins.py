@@ -24,8 +24,11 @@ class Origin:
     """None for a tensor that no operation was seen to make."""
     is_computed: bool = False
     is_loaded: bool = False
+    drew: bool = False
     is_fresh: bool = False
     """Whether it takes more than its parents to make it again: it drew, or looked rows up."""
+    lookup: tuple[torch.Tensor, torch.Tensor] | None = None
+    """The table and the indices."""
     slices: int = 0
     """If it is some rows of its parent, how many parts the operation cut that into."""
     cut_length: int = 0
@@ -36,8 +39,12 @@ class Origin:
     constant_rows: frozenset[int] = frozenset()
     """The lengths of its constant operands, which would not grow with the batch."""
     depth: int = field(init=False)
+    is_drawn: bool = field(init=False)
+    """Whether torch's random numbers went into it, other than through a table."""
 
     def __post_init__(self) -> None:
+        given = self.parents[1:] if self.lookup else self.parents
+        self.is_drawn = self.drew or any(parent and parent.is_drawn for parent in given)
         self.depth = 1 + max((parent.depth for parent in self.parents if parent), default=0)
         if self.depth > _DEEPEST:  # as a running total is
             self.parents, self.depth = [], 1
@@ -101,6 +108,19 @@ def operands_of(source: Origin, rows: int) -> list[torch.Tensor]:
                 pending += [parent] * (parent not in pending)
             elif at.is_arithmetic and not sources_of(parent, rows):
                 found += parent.values[:1]
+    return found
+
+
+def lookups_of(source: Origin, rows: int, used: Collection[Origin]) -> list[Origin]:
+    """Those behind `source` whose indices are data themselves, as labels are for class weights."""
+    found: list[Origin] = []
+    pending = [source]
+    for at in pending:
+        indices = at.parents[1] if at.lookup and at.parents else None
+        if indices and any(origin in used for origin in sources_of(indices, rows)):
+            found.append(at)
+        for parent in () if at.is_fresh else filter(None, at.parents):
+            pending += [parent] * (parent.has_rows(rows) and parent not in pending)
     return found
 
 

@@ -120,7 +120,9 @@ class Provenance(TorchFunctionMode):
             if tensor.requires_grad:
                 return tensor
             if drew:
-                return self.made(tensor, here(), parents=parents, is_computed=True, is_fresh=True)
+                return self.made(
+                    tensor, here(), parents=parents, is_computed=True, drew=True, is_fresh=True
+                )
             self._origins[tensor] = Origin(parents=parents, is_computed=True)
             return tensor
 
@@ -159,7 +161,8 @@ class Provenance(TorchFunctionMode):
                 self._taint.after_write(name, operands, drew)
                 self._after_write(name, operands, drew)
             elif isinstance(result, torch.Tensor | tuple | list):
-                self._taint.after_operation(_operands((result,), {}), operands, drew)
+                is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))
+                self._taint.after_operation(_operands((result,), {}), operands, is_random)
                 result = self._after_operation(name, result, args, kwargs, drew)
         return result
 
@@ -205,7 +208,9 @@ class Provenance(TorchFunctionMode):
                 place,
                 parents=parents,
                 is_computed=is_computed,
+                drew=drew,
                 is_fresh=drew or looks_up,
+                lookup=(operands[0], operands[1]) if looks_up else None,
                 slices=len(results) if by_rows and not looks_up else 0,
                 cut_length=cut_length,
                 is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
@@ -246,6 +251,7 @@ class Provenance(TorchFunctionMode):
                 tensor,
                 place,
                 parents=origins,
+                drew=drew,
                 is_fresh=is_fresh,
                 is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
             )

@@ -32,7 +32,7 @@ from rankwise._check.taint import Taint, storage_of
 from rankwise._check.updates import Updates
 from rankwise._intercept import intercept
 from rankwise._program.callers import in_construction, in_shape_inference
-from rankwise._program.hooks import Observer
+from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples, has_parameters
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
@@ -73,7 +73,7 @@ class Run(Observer):
         self._held: list[Held] = []
         self._state_by_id: dict[int, torch.Tensor] = {}
         self._awaits_gathering = False
-        self._backwards = 0
+        self._backwards = self._epochs = 0
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -87,7 +87,7 @@ class Run(Observer):
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         self._draws.attach(stack)
-        scalars.attach(stack, self.drew_number)
+        scalars.attach(stack, self.drew_number, self._taint.drew_array)
         intercept(stack, *_torch.loader_next(), self._load)
         intercept(stack, torch, "from_numpy", self._from_numpy)
         intercept(stack, torch.utils, "swap_tensors", self._swap)
@@ -108,6 +108,9 @@ class Run(Observer):
             self._in_loader = threading.get_ident() == self._thread
             try:
                 batch = load(loader)
+            except StopIteration:
+                self._epochs += 1
+                raise
             finally:
                 self._in_loader = False
         with _torch.unobserved():
@@ -115,7 +118,11 @@ class Run(Observer):
 
     def _from_numpy(self, convert: Callable[[Any], torch.Tensor], array: Any, /) -> torch.Tensor:
         """Unlike other ways to make a tensor, a mode does not see this one."""
-        return convert(array).detach()
+        tensor = convert(array)
+        if self._taint.may_be_drawn(array):
+            with _torch.unobserved():
+                self._taint.mark(tensor)
+        return tensor.detach()
 
     def _swap(self, swap: Callable[..., None], /, t1: torch.Tensor, t2: torch.Tensor) -> None:
         """torch refuses to swap a tensor to which anything refers, even weakly."""
@@ -348,6 +355,18 @@ class Run(Observer):
         self._log.fact("overflow")
         self._is_updated = True
 
+    def before_capture(self) -> None:
+        if not self._stepping:
+            self._finish_if_updated()
+        if self.is_on:
+            last = self._log.step - 1
+            if last < self._settings.first_step:
+                self._settings.refuse(CAPTURED)
+            self._log.drop_step()
+            self.list_as_unchecked(f"the steps after step {last}", CAPTURED)
+            self._is_over = self._awaits_gathering = True
+            self._after_gathering(has_run=False)
+
     def _take_gradients(self, optimizer: Optimizer | None) -> None:
         if self.is_on and (self._has_pass or self._backwards):
             self.settle_start()
@@ -379,7 +398,7 @@ class Run(Observer):
                 log.fact("scalars", by_line=self._numbers)
                 log.fact("lengths", by_line=self._lengths)
                 is_isolated = _torch.collectives_issued() == self._collectives
-                log.fact("step", goes_on=goes_on, is_isolated=is_isolated)
+                log.fact("step", goes_on=goes_on, is_isolated=is_isolated, epochs=self._epochs)
             self._passes.finish_step()
             self._updates.finish_step()
             self._models.clipping.finish_step()
@@ -408,6 +427,7 @@ class Run(Observer):
                 self._state.log_gathered(self._log.step - 1)
         if self._is_over:
             self._provenance.is_paused = True
+            self._draws.is_on = False
             self._log.close(*self._place)
             self.when_over()
 

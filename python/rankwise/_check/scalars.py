@@ -15,13 +15,19 @@ _OF_GENERATORS = ("random", "uniform", "normal", "standard_normal", "beta", "cho
 _OF_NUMPY = (*_OF_GENERATORS, "rand", "randn", "randint", "random_sample")
 
 
-def attach(stack: contextlib.ExitStack, listener: Callable[[float], None]) -> None:
+def attach(
+    stack: contextlib.ExitStack,
+    listener: Callable[[float], None],
+    of_arrays: Callable[[tuple[int, ...]], None],
+) -> None:
     def draw(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if isinstance(result, int | float | np.number | np.ndarray) and np.size(result) == 1:
             number = np.asarray(result).item()
             if isinstance(number, int | float):
                 listener(number)
+        elif isinstance(result, np.ndarray):
+            of_arrays(result.shape)
         return result
 
     for name in (*_OF_PYTHON, "choice"):

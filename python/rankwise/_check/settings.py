@@ -25,6 +25,8 @@ class Settings:
     is_alone: bool = False
     """Whether it is rank 0's own program, as a world of one."""
     launch_file: str = ""
+    trace: str = ""
+    """Where its collectives are logged, if anywhere."""
     skipped_steps: int = 0
     """Steps before step 1, in the unbroken run that a resumed one is held to."""
     source_sites: list[str] = field(default_factory=list)

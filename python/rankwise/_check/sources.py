@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 import torch
 
 from rankwise._check.log import Log
-from rankwise._check.origins import CONSTANT, Origin, operands_of, sources_of, unique
+from rankwise._check.origins import CONSTANT, Origin, lookups_of, operands_of, sources_of, unique
 from rankwise._check.places import Place, here
 from rankwise._check.provenance import Provenance
 from rankwise._check.settings import Settings
 
 _MOST_MICROBATCHES = 256
+_LARGEST_TABLE = 1 << 22
 
 
 @dataclass
@@ -64,6 +65,10 @@ class Sources:
             pass
         for source, use in self._uses.items():
             if source.values:
+                lookups = lookups_of(source, len(source.values[0]), self._uses)
+                tables = [
+                    o.lookup for o in lookups if o.lookup and o.lookup[0].numel() <= _LARGEST_TABLE
+                ]
                 self._log.add(
                     "source",
                     source.name,
@@ -78,6 +83,11 @@ class Sources:
                         self._log.describe(operand)["digest"]
                         for operand in operands_of(source, len(source.values[0]))
                     ],
+                    tables=[self._log.describe(table.detach())["digest"] for table, _ in tables],
+                    # A table that has a row for each of the rank's examples is rightly its own.
+                    may_be_by_example=all(len(ids.unique()) == ids.numel() for _, ids in tables)
+                    and not any(o.is_drawn for o in lookups),
+                    is_drawn=source.is_drawn,
                     use=use.label,
                     is_input=use.is_input,
                     is_per_row=use.is_per_row,

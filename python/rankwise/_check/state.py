@@ -60,7 +60,12 @@ class State:
                 "requires_grad": held.tensor.requires_grad,
                 "is_placed": held.placement is not None,
             }
-            fields |= log.keep_first(piece, is_needed=not (is_random and is_paired)) | held.shard
+            if is_random:
+                head = piece.values.flatten()[:64]
+                fields["varies"] = bool((head != head[:1]).any())
+                fields["fixed"] = self._taint.fixed_elements(held.tensor)
+            is_needed = not (is_random and is_paired) or fields["fixed"] > 0
+            fields |= log.keep_first(piece, is_needed) | held.shard
             self._digests[held.name] = fields["tensors"][0]["digest"]
             self._log_and_follow(held, piece, step, fields, self._follower.state(held.name, step))
             if step > 0:

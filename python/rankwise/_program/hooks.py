@@ -62,6 +62,13 @@ class Observer(abc.ABC):
     def after_overflow(self) -> None:
         """A GradScaler has skipped the step."""
 
+    @abc.abstractmethod
+    def before_capture(self) -> None:
+        """Must stop for good: reading a tensor would break a CUDA graph, and replays are unseen."""
+
+
+CAPTURED = "the program captured a CUDA graph, whose replays cannot be seen; turn graphs off"
+
 
 def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
     def backward(
@@ -105,11 +112,17 @@ def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
         observer.before_clipping(parameters)
         original(parameters, *a, **k)
 
+    def capture(original: Callable[..., None], /, *a: Any, **k: Any) -> None:
+        if observer.is_on:
+            observer.before_capture()
+        original(*a, **k)
+
     # torch's global module hooks see no keyword arguments, and run before a module's own hooks,
     # in which DTensor and hand-written layers reduce the output.
     intercept(stack, *_torch.module_call(), observer.call_module)
     intercept(stack, torch.autograd, "backward", backward)
     intercept(stack, torch.autograd, "grad", differentiate)
+    intercept(stack, torch.cuda.CUDAGraph, "capture_begin", capture)
     intercept(stack, torch.GradScaler, "step", scaled_step)
     intercept(stack, *_torch.clipping_step(), clip_to_norm)
     intercept(stack, nn.utils, "clip_grads_with_norm_", clip_to_norm)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 
 @dataclass
@@ -15,10 +16,13 @@ class Call:
 class Draws:
     def __init__(self) -> None:
         self._calls: list[Call] = []
-        self._states: list[torch.Tensor] = []
+        self._states: dict[int, torch.Tensor] = {}
+        self._own: dict[int, torch.Generator] = {}
+        """Those that modules hold."""
 
     @contextlib.contextmanager
-    def of_module(self) -> Iterator[Call]:
+    def of_module(self, module: nn.Module) -> Iterator[Call]:
+        self._own |= {id(g): g for g in vars(module).values() if isinstance(g, torch.Generator)}
         self._charge_innermost()
         self._calls.append(Call())
         try:
@@ -29,10 +33,9 @@ class Draws:
 
     def since_last_module(self) -> bool:
         """Whether anything was drawn since a module last began or returned."""
-        before, self._states = self._states, [torch.get_rng_state()]
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            self._states.append(torch.cuda.get_rng_state())
-        return not all(map(torch.equal, before, self._states))
+        generators = [torch.default_generator, *torch.cuda.default_generators, *self._own.values()]
+        before, self._states = self._states, {id(g): g.get_state() for g in generators}
+        return not all(torch.equal(before.get(key, now), now) for key, now in self._states.items())
 
     def _charge_innermost(self) -> None:
         if self.since_last_module() and self._calls:

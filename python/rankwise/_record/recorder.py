@@ -17,7 +17,7 @@ from rankwise._core import Ending, Error, RecordingWriter, unicode
 from rankwise._host_memory import in_host_memory
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.graph import graph_behind
-from rankwise._program.hooks import Observer
+from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples
 from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of, state_of
 from rankwise._program.tensors import local_part, tensors_in
@@ -211,6 +211,16 @@ class Recorder(Observer):
             "its GradScaler skipped a step, as gradients were not finite; lower init_scale",
         )
 
+    def before_capture(self) -> None:
+        if not self._stepping:
+            self._finish_if_updated()
+        if self.is_on and self._step == 1:
+            self._end(Ending.FAILED, CAPTURED)
+        elif self.is_on:
+            self.list_as_unchecked(f"the steps after step {self._step - 1}", CAPTURED)
+            self._writer.remark(went_on=True)
+            self._end(Ending.LIMIT, "")
+
     def before_manual_update(self) -> None:
         self._finish_if_updated()
         self._write_gradients(None)
@@ -284,7 +294,7 @@ class Recorder(Observer):
         name = self._models.name_of(module)
         if not self._is_watching or name is None:
             return call(module, *args, **kwargs)
-        with self._draws.of_module() as draws:
+        with self._draws.of_module(module) as draws:
             output = call(module, *args, **kwargs)
         floats = [t for _, t in tensors_in(output) if t.is_floating_point() and t.dim() > 0]
         values = floats[0] if floats and self._activations else None

@@ -60,10 +60,11 @@ void shrink_to_one(std::map<std::string, std::string>& environment) {
 }  // namespace
 
 CommandRunner::CommandRunner(const Workspace& workspace, std::vector<std::string> command,
-                             std::vector<std::string> reference)
+                             std::vector<std::string> reference, Seconds timeout)
     : temporary_(workspace.temporary()),
       command_(std::move(command)),
-      reference_(std::move(reference)) {
+      reference_(std::move(reference)),
+      timeout_(timeout) {
   fs::create_directories(temporary_ / "site");
   write_file(temporary_ / "site/sitecustomize.py", kStartupScript, Durability::Cached);
 }
@@ -73,7 +74,9 @@ std::string CommandRunner::run(const nlohmann::json& settings) {
   const bool is_alone = !is_candidate && reference_.empty();
   Program program = is_alone ? rank_zero_alone()
                              : Program{is_candidate ? command_ : reference_, current_environment()};
+  const fs::path run = settings.at("folder");
   nlohmann::json all = settings;
+  all["trace"] = run / "trace";
   all["is_alone"] = is_alone;
   if (is_candidate) all["launch_file"] = temporary_ / "launch";
   auto& environment = program.environment;
@@ -87,11 +90,20 @@ std::string CommandRunner::run(const nlohmann::json& settings) {
                           fs::temp_directory_path() / ("torchinductor_" + user));
   environment["TMPDIR"] = temporary_;
 
-  const fs::path run = settings.at("folder");
   const fs::path output = run / "output";
-  const int status = run_program(
-      program, output, [&] { return fs::exists(run / "refusal") || all_ranks_are_done(run); });
-  return status == 0 ? "" : fmt::format("failed with exit status {}:{}", status, error_in(output));
+  HangWatch watch(run / "trace", timeout_);
+  try {
+    const int status = run_program(program, output, [&] {
+      watch.look();
+      return fs::exists(run / "refusal") || all_ranks_are_done(run);
+    });
+    if (status == 0) return "";
+    watch.look_back();
+    return fmt::format("failed with exit status {}:{}", status, error_in(output));
+  } catch (const Hang& hang) {
+    if (is_candidate && settings.at("widen") == false) throw;
+    return fmt::format("failed in its collectives:\n    {}", hang.what());
+  }
 }
 
 Program CommandRunner::rank_zero_alone() const {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "checker/check/hang_watch.h"
 #include "checker/check/program.h"
 #include "checker/check/runner.h"
 #include "checker/check/workspace.h"
@@ -15,8 +16,9 @@ class CommandRunner : public Runner {
  public:
   /// Without a `reference`, that is rank 0's own program as a world of one.
   CommandRunner(const Workspace& workspace, std::vector<std::string> command,
-                std::vector<std::string> reference);
+                std::vector<std::string> reference, Seconds timeout);
 
+  /// Throws a `Hang` of the candidate.
   std::string run(const nlohmann::json& settings) override;
   bool has_own_reference() const override { return !reference_.empty(); }
 
@@ -26,6 +28,7 @@ class CommandRunner : public Runner {
   std::filesystem::path temporary_;
   std::vector<std::string> command_;
   std::vector<std::string> reference_;
+  Seconds timeout_;
 };
 
 }  // namespace rankwise::check

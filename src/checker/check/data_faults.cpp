@@ -52,9 +52,9 @@ bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
 }
 
 /// The digest of each operand of `source` that its rank has used again and again, or else "".
-std::vector<std::string> constants_in(const RunLog& run, const Entry& source) {
-  const auto operands = [](const Entry& it) {
-    return it.fields.value("operands", std::vector<std::string>());
+std::vector<std::string> constants_in(const RunLog& run, const Entry& source, const char* field) {
+  const auto operands = [&](const Entry& it) {
+    return it.fields.value(field, std::vector<std::string>());
   };
   std::vector<std::string> digests = operands(source);
   int uses = 0;
@@ -68,6 +68,26 @@ std::vector<std::string> constants_in(const RunLog& run, const Entry& source) {
     }
   }
   return uses > 0 ? digests : std::vector<std::string>();
+}
+
+/// A source with one of those that another rank's lacks, and that other rank.
+std::optional<std::pair<const Entry*, int>> find_other_constant(const RunLog& run, int step,
+                                                                const char* field) {
+  std::map<std::pair<std::string, size_t>, std::pair<int, std::string>> first_seen;
+  for (const DataRank& share : data_ranks(run, step)) {
+    for (const Slot& slot : share.slots) {
+      const Entry& source = *slot[0];
+      const std::vector<std::string> digests = constants_in(run, source, field);
+      for (size_t i = 0; i < digests.size(); ++i) {
+        if (digests[i].empty()) continue;
+        const auto& [rank, digest] =
+            first_seen.try_emplace({source.fields.at("use"), i}, source.rank, digests[i])
+                .first->second;
+        if (digest != digests[i]) return std::pair(&source, rank);
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -90,28 +110,27 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
   return std::nullopt;
 }
 
-std::optional<Judgement> find_local_constants(const RunLog& run, int step) {
-  std::map<std::pair<std::string, size_t>, std::pair<int, std::string>> first_seen;
-  for (const DataRank& share : data_ranks(run, step)) {
-    for (const Slot& slot : share.slots) {
-      const Entry& source = *slot[0];
-      const std::vector<std::string> digests = constants_in(run, source);
-      for (size_t i = 0; i < digests.size(); ++i) {
-        if (digests[i].empty()) continue;
-        const auto& [rank, digest] =
-            first_seen.try_emplace({source.fields.at("use"), i}, source.rank, digests[i])
-                .first->second;
-        if (digest == digests[i]) continue;
-        return fault_in(&source, step, "local_constants",
-                        fmt::format("is computed from a tensor that never changes, but differs "
-                                    "between ranks {} and {}. Compute that from all the data, or "
-                                    "broadcast it",
-                                    rank, source.rank),
-                        {rank, source.rank});
-      }
-    }
+std::optional<Judgement> find_local_constants(RunComparison& runs, int step) {
+  auto found = find_other_constant(runs.candidate(), step, "operands");
+  const bool is_table = !found;
+  if (is_table) found = find_other_constant(runs.candidate(), step, "tables");
+  if (!found) return std::nullopt;
+  const auto [source, rank] = *found;
+  if (is_table && source->is("may_be_by_example") &&
+      std::ranges::count(runs.accepted, "local_constants") == 0) {
+    runs.checker.inconclusive(fmt::format(
+        "the table that is indexed at {} differs between ranks {} and {}. If it has a row for each "
+        "of the rank's own examples, --accept local_constants; if not, compute it from all the "
+        "data",
+        source->fields.at("where").get<std::string>(), rank, source->rank));
+    return std::nullopt;
   }
-  return std::nullopt;
+  return fault_in(source, step, "local_constants",
+                  fmt::format("is computed from a tensor that never changes, but differs "
+                              "between ranks {} and {}. Compute that from all the data, or "
+                              "broadcast it",
+                              rank, source->rank),
+                  {rank, source->rank});
 }
 
 }  // namespace rankwise::check

@@ -10,7 +10,8 @@ namespace rankwise::check {
 /// Ranks with the same rows and whole replicas of the model, which repeat each other.
 std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step);
 
-/// A tensor that goes into every batch, such as a mean to subtract, and differs between ranks.
-std::optional<Judgement> find_local_constants(const RunLog& run, int step);
+/// A tensor that goes into every batch, such as a mean to subtract or a table of class
+/// weights, and differs between ranks.
+std::optional<Judgement> find_local_constants(RunComparison& runs, int step);
 
 }  // namespace rankwise::check

@@ -120,8 +120,8 @@ class Planner {
     const int first = candidate_.first_step();
     const Contents theirs = contents_of(candidate_, first);
     const Contents own = contents_of(probe_, first);
-    plan_.has_other_replicas =
-        data_ranks(candidate_, first).size() != data_ranks(probe_, first).size();
+    plan_.replica_ratio = static_cast<double>(data_ranks(candidate_, first).size()) /
+                          static_cast<double>(data_ranks(probe_, first).size());
     // A resumed run must go on with the batches of the unbroken one, if they are as large.
     const bool is_resumed = probe_.header().at("skipped_steps") > 0;
     plan_.is_same_batch = !share && own.count > 0 && (is_resumed || theirs == own) &&
@@ -183,12 +183,14 @@ class Planner {
       };
       return contents(candidate_) == contents(probe_);
     };
-    const auto is_loaded = [](const RunLog&, const Entry& it) { return it.is("is_loaded"); };
-    if (!are_same([&](const RunLog& run, const Entry& it) {
-          return !is_loaded(run, it) && !is_from_a_table(run, it);
-        }))
-      return false;
-    if (!are_same(is_loaded)) {
+    const auto is_drawn = [](const RunLog& run, const Entry& it) {
+      return it.is("is_drawn") && !is_from_a_table(run, it);
+    };
+    if (!are_same(is_drawn)) return false;
+    // What a DataLoader, Python or NumPy makes may have been drawn unseen.
+    if (!are_same([](const RunLog& run, const Entry& it) {
+          return it.is("is_loaded") || !is_from_a_table(run, it);
+        })) {
       doubt(step,
             fmt::format(
                 "the ranks' batches at {} have the reference's inputs, and other values beside "

@@ -18,8 +18,8 @@ struct DataPlan {
   bool is_same_batch = false;
   /// Those in which it should, and does not.
   std::set<int> steps_with_other_data;
-  /// Whether the runs have different numbers of data-parallel ranks.
-  bool has_other_replicas = false;
+  /// The candidate's number of data-parallel ranks, over the reference's.
+  double replica_ratio = 1;
   /// The user's lines at which sources are replaced.
   std::set<std::string> lines;
   std::set<int> padded_steps;

@@ -1,6 +1,8 @@
 #include "checker/check/guide.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <functional>
 
 #include "checker/check/sketch.h"
@@ -14,14 +16,27 @@ const nlohmann::json& numbers_of(const Entry& gradient) {
   return gradient.fields.at("optimizer").at("numbers");
 }
 
-bool is_scheduled(const RunLog& run, const Entry& gradient, const std::string& key) {
-  for (int step = run.first_step(); step <= run.last_step(); ++step) {
-    const Entry* other = run.find(Role::Gradient, step, gradient.rank, gradient.name);
-    if (other != nullptr &&
-        numbers_of(*other).value(key, nlohmann::json()) != numbers_of(gradient).at(key))
-      return true;
+/// One setting of one weight, step by step.
+using Schedule = std::vector<double>;
+
+Schedule schedule_of(const Entries& gradients, const std::string& key) {
+  Schedule values;
+  for (const Entry* gradient : gradients) {
+    if (numbers_of(*gradient).contains(key)) values.push_back(numbers_of(*gradient)[key]);
   }
-  return false;
+  return values;
+}
+
+Entries through_steps(const RunLog& run, int rank, const std::string& name) {
+  Entries gradients;
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    if (const Entry* entry = run.find(Role::Gradient, step, rank, name)) gradients.push_back(entry);
+  }
+  return gradients;
+}
+
+bool changes(const Schedule& values) {
+  return std::ranges::adjacent_find(values, std::not_equal_to()) != values.end();
 }
 
 }  // namespace
@@ -66,14 +81,44 @@ std::optional<Guide::Scaled> Guide::gradient(const WholeTensor& whole, int step)
   return Scaled{*values, map.entries(whole, Role::Gradient, step).front()->scale()};
 }
 
+bool Guide::may_scale_by(double factor) const {
+  const double n = data.replica_ratio;
+  return n != 1 && !data.is_same_batch && probe.header().at("skipped_steps") == 0 &&
+         std::ranges::any_of(std::array{n, 1 / n, std::sqrt(n), 1 / std::sqrt(n)},
+                             [&](double rule) { return std::abs(factor / rule - 1) < 1e-3; });
+}
+
+bool Guide::is_free(const std::string& key) const {
+  if (const auto known = free_settings_.find(key); known != free_settings_.end())
+    return known->second;
+  // The reference's schedule for each that the run has.
+  std::map<Schedule, Schedule> counterparts;
+  bool may_differ = false;
+  bool is_broken = false;
+  for (const WholeTensor& whole : map.tensors) {
+    const Entries entries = map.entries(whole, Role::Gradient, candidate.first_step());
+    if (entries.empty()) continue;
+    const Schedule theirs =
+        schedule_of(through_steps(candidate, entries[0]->rank, entries[0]->name), key);
+    const Schedule own = schedule_of(through_steps(probe, whole.rank(), whole.name()), key);
+    may_differ = may_differ || key == "lr" || changes(theirs);
+    if (theirs.empty() || own.size() != theirs.size()) continue;
+    may_differ =
+        may_differ || ((key == "weight_decay" || key == "eps") && may_scale_by(theirs[0] / own[0]));
+    // No world size merges two groups, stops a schedule, or takes a setting to zero.
+    is_broken =
+        is_broken || counterparts.try_emplace(theirs, own).first->second != own ||
+        (!changes(theirs) && (changes(own) || (theirs[0] == 0 && own[0] != 0 && own.size() > 1)));
+  }
+  return free_settings_[key] = may_differ && !is_broken;
+}
+
 nlohmann::json Guide::settings(const WholeTensor& whole, int step) const {
   auto followed = nlohmann::json::object();
-  if (!data.has_other_replicas || data.is_same_batch || probe.header().at("skipped_steps") > 0)
-    return followed;
+  if (!may_scale_by(data.replica_ratio)) return followed;
   for (const Entry* gradient : map.entries(whole, Role::Gradient, step)) {
     for (const auto& [key, value] : numbers_of(*gradient).items()) {
-      if (key == "lr" || (key != "step" && is_scheduled(candidate, *gradient, key)))
-        followed.emplace(key, value);
+      if (key != "step" && is_free(key)) followed.emplace(key, value);
     }
   }
   return followed;

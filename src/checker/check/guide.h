@@ -38,6 +38,8 @@ class Guide {
   std::optional<Scaled> gradient(const WholeTensor& whole, int step) const;
   /// The optimizer's settings for a weight that depend on the world size, as schedules do.
   nlohmann::json settings(const WholeTensor& whole, int step) const;
+  /// Whether a rule that scales something with the global batch could give this factor.
+  bool may_scale_by(double factor) const;
 
   /// Whether the ranks' gradients still differ, and their optimizers communicate, as those do that
   /// reduce gradients themselves. The gradient is then taken to be their mean.
@@ -50,6 +52,11 @@ class Guide {
   /// The values of an entry of the following reference. Where they are near the candidate's, it
   /// holds only what they exceed those by, in bf16, or nothing if they are the same.
   TensorView values(const RunLog& reference, const Entry& own) const;
+
+ private:
+  bool is_free(const std::string& setting) const;
+
+  mutable std::map<std::string, bool> free_settings_;
 };
 
 }  // namespace rankwise::check

@@ -203,7 +203,7 @@ void judge_passes(RunComparison& runs, int step) {
                                         : "is not the reference's, although the first step's was"));
   }
   if (report(runs, find_wrong_recomputation(runs, step)) ||
-      report(runs, find_local_constants(runs.candidate(), step)))
+      report(runs, find_local_constants(runs, step)))
     return;
 
   const std::vector<Gradient> gradients = gradients_of(runs, step);

@@ -4,11 +4,15 @@
 
 #include "checker/check/comparison.h"
 #include "checker/judge/tiling.h"
+#include "common/base/text.h"
 #include "common/numeric/compare.h"
 #include "common/weights/names.h"
 
 namespace rankwise::check {
 namespace {
+
+/// How far a sum over the data may move, when the ranks take it in another order.
+constexpr double kAnyOrder = 1e-4;
 
 bool is_trained(const RunLog& run, const Entry& start) {
   for (int step = run.first_step(); step <= run.last_step(); ++step) {
@@ -62,6 +66,27 @@ std::optional<Judgement> find_equal_shards(const Subject& subject, const Sharded
   return std::nullopt;
 }
 
+/// A weight that the reference draws is followed, but not where the run has plainly not made it so.
+std::optional<Judgement> find_undrawn(const RunComparison& runs, const Subject& subject,
+                                      const Entry& own, const ShardedTensor& theirs,
+                                      const TensorView& values) {
+  if (own.is("varies") && values.numel() > 1 && is_constant(values)) {
+    return failure(
+        subject, Cause::Unknown,
+        "has one value throughout, where the reference draws it: it was never initialised",
+        holders_of(theirs));
+  }
+  const int64_t fixed = own.fields.value("fixed", int64_t{0});
+  if (fixed == 0 || own.tensor().shape != values.shape) return std::nullopt;
+  const Tolerance near{.rtol = std::max(kAnyOrder, 2 * unit_roundoff(values.dtype))};
+  const int64_t same = values.numel() - compare(values, runs.guide.probe.values(own), near).outside;
+  if (same >= fixed) return std::nullopt;
+  return failure(subject, Cause::Unknown,
+                 fmt::format("lacks what the reference loads or sets in {} of its elements",
+                             with_commas(fixed)),
+                 holders_of(theirs));
+}
+
 void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
   const int step = runs.candidate().first_step() - 1;
   const Subject subject{step, whole.role == Role::Weight ? Kind::Weight : Kind::Buffer,
@@ -83,8 +108,16 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
     // A checkpoint that another layout wrote has drifted from the reference by rounding.
     const double allowed =
         std::max(replay_allowance(values, nullptr, coarser), kNoiseMultiple * drift);
-    return runs.checker.add(
-        judge(subject, within_span(theirs, *own), values, {.allowed = allowed}));
+    Judgement judgement = judge(subject, within_span(theirs, *own), values, {.allowed = allowed});
+    if (const auto& finding = judgement.finding; finding && whole.role == Role::Buffer &&
+                                                 finding->cause == Cause::Unknown &&
+                                                 finding->error < kAnyOrder) {
+      return runs.checker.unchecked(
+          "the first value of " + subject.name,
+          fmt::format("it differs by {:.1e}, as a sum in another order may, and was followed",
+                      finding->error));
+    }
+    return runs.checker.add(std::move(judgement));
   }
   auto equal_shards = step == 0 ? find_equal_shards(subject, theirs) : std::nullopt;
   // The reference may repeat itself on purpose.
@@ -94,6 +127,11 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
     equal_shards.reset();
   }
   const TensorView first = Tiling(theirs).read_all();
+  if (step == 0 && whole.role == Role::Weight && own != nullptr &&
+      own->tensor().digest == whole.start->tensor().digest) {
+    if (auto judgement = find_undrawn(runs, subject, *own, theirs, first))
+      return runs.checker.add(std::move(*judgement));
+  }
   const bool may_drift = step > 0 && !runs.is_deterministic() && is_floating(theirs.dtype);
   const Rule rule{.allowed = may_drift ? inexact_update(DType::Float32) * norm_of(first) : 0,
                   .identical_replicas = !may_drift};

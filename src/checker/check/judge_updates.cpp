@@ -215,8 +215,17 @@ class UpdateJudge {
     return view_of_doubles(std::move(change), before.shape);
   }
 
-  /// Unlike an update, a buffer depends on the data, and on how many passes it came in.
+  /// A rate that is not in an optimizer cannot be followed. A buffer depends on the data, and on
+  /// how many passes it came in.
   bool is_excused(const Finding& finding) const {
+    if (finding.factor && runs_.guide.may_scale_by(*finding.factor) && own_gradient_ != nullptr &&
+        own_gradient_->fields["optimizer"]["algorithm"].get<std::string>().empty()) {
+      runs_.checker.inconclusive(
+          fmt::format("the updates by hand are {:.3g} times the reference's, as with a rate that "
+                      "depends on the world size. Give both runs the same rate",
+                      *finding.factor));
+      return true;
+    }
     const auto passes = [&](const RunLog& run) {
       return run.of_rank(Role::Input, step_, 0).size();
     };

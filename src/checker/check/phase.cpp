@@ -94,6 +94,17 @@ json other_lengths(const Guide& guide) {
   return lengths;
 }
 
+/// Whether by the end of `step` the run's DataLoaders have run out more often than the reference's.
+bool is_in_another_epoch(const Guide& guide, int step) {
+  const auto epochs = [&](const RunLog& run) {
+    const Entries steps = run.facts("step");
+    const auto fact = std::ranges::find(steps, step, &Entry::step);
+    return fact == steps.end() ? 0 : (*fact)->fields.value("epochs", 0);
+  };
+  return guide.may_scale_by(guide.data.replica_ratio) &&
+         epochs(guide.candidate) != epochs(guide.probe);
+}
+
 /// Frameworks keep flat copies of the weights, which would stay narrow.
 bool has_placements(const RunLog& run) {
   return std::ranges::any_of(run.all(Role::Weight, run.first_step() - 1),
@@ -151,6 +162,18 @@ Report Phase::follow_and_judge() {
                       "the world size, at {}",
                       lengths.begin().key()));
     }
+  }
+  if (may_lie_in_the_program(report) && report.findings[0].step > 1 &&
+      is_in_another_epoch(guide, report.findings[0].step)) {
+    const Finding first = std::exchange(report.findings, {})[0];
+    report.verdict = Verdict::Inconclusive;
+    report.error_map.reset();
+    report.notes.insert(
+        report.notes.begin(),
+        fmt::format(
+            "in step {}, {} {}, but by then the run's epochs have ended at other steps than "
+            "the reference's. Give the reference the global batch size with --reference",
+            first.step, first.name, first.detail));
   }
   if (skipped > 0) {
     report.notes.push_back(

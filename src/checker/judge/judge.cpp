@@ -71,12 +71,6 @@ std::vector<int> ranks_at_fault(const Tiling& candidate, const ReplicaErrors& fo
   return {ranks.begin(), ranks.end()};
 }
 
-std::vector<int> holders_of(const ShardedTensor& tensor) {
-  std::set<int> ranks;
-  for (const Piece& piece : tensor.pieces) ranks.insert(piece.rank);
-  return {ranks.begin(), ranks.end()};
-}
-
 /// The ranks whose pieces are still `before`, though `reference` has left it in many elements.
 std::vector<int> stalled_ranks(const ShardedTensor& candidate, const TensorView& reference,
                                const TensorView& before) {
@@ -192,6 +186,12 @@ void allow_for_inexact_gradient(Rule& rule, const ShardedTensor& before, double 
                   moved * (is_all_rounding ? kAnyStep : inexact_update(before.dtype));
   rule.identical_replicas = false;
   rule.must_move = rule.must_move && !is_all_rounding;
+}
+
+std::vector<int> holders_of(const ShardedTensor& tensor) {
+  std::set<int> ranks;
+  for (const Piece& piece : tensor.pieces) ranks.insert(piece.rank);
+  return {ranks.begin(), ranks.end()};
 }
 
 Judgement failure(const Subject& subject, Cause cause, std::string detail, std::vector<int> ranks) {

@@ -58,6 +58,8 @@ Judgement judge(const Subject& subject, const ShardedTensor& candidate, const Te
 Judgement failure(const Subject& subject, Cause cause, std::string detail,
                   std::vector<int> ranks = {});
 
+std::vector<int> holders_of(const ShardedTensor& tensor);
+
 /// "rank 3", "ranks 0 and 1", "ranks 0-7, 9 and 11"
 std::string list_ranks(const std::vector<int>& ranks);
 

@@ -1,0 +1,106 @@
+"""Settings and initial weights are followed only as far as they are free to differ."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from loops import assert_equal, assert_inconclusive, is_parallel, mlp, rank, root_of, train, world
+from torch import optim
+
+import rankwise
+
+
+def with_groups_that_merge(weights):
+    first, *rest = weights
+    return optim.AdamW(
+        [{"params": [first], "lr": 1e-3 if is_parallel() else 1e-5}, {"params": rest}]
+    )
+
+
+def with_a_rate_of_zero(weights):
+    return optim.SGD(weights, 0.1 * (1 // world()))
+
+
+def with_a_schedule_that_stands_still(model, optimizer, step):
+    optimizer.param_groups[0]["lr"] *= 1 if is_parallel() else 0.5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": with_groups_that_merge},
+        {"optimizer": with_a_rate_of_zero},
+        {"after_step": with_a_schedule_that_stands_still},
+    ],
+    ids=["merged", "zero", "still"],
+)
+def test_rates_that_no_world_size_explains(options):
+    assert root_of(rankwise.verify(partial(train, **options), 2)).mistake == "setting"
+
+
+def test_decay_may_grow_with_the_global_batch():
+    def run():
+        train(optimizer=partial(optim.SGD, lr=0.1, weight_decay=1e-2 * world()))
+
+    assert_equal(rankwise.verify(run, 2))
+
+
+def test_a_rate_by_hand_that_grows_with_it_cannot_be_followed():
+    class ByHand:
+        def __init__(self, weights):
+            self.weights = list(weights)
+
+        @torch.no_grad()
+        def step(self):
+            for weight in self.weights:
+                weight -= 0.1 * world() * weight.grad
+
+        def zero_grad(self):
+            for weight in self.weights:
+                weight.grad = None
+
+    assert_inconclusive(rankwise.verify(partial(train, optimizer=ByHand), 2), "same rate")
+
+
+def started(change):
+    def build():
+        change(model := mlp())
+        return model
+
+    return rankwise.verify(partial(train, build), 2)
+
+
+def test_a_weight_that_only_the_reference_draws():
+    report = started(lambda model: is_parallel() and model[0].weight.data.zero_())
+    assert "never initialised" in root_of(report).detail
+
+
+def test_rows_that_are_loaded_into_a_drawn_weight():
+    def load(is_skipped, model):
+        model[0].weight.data.normal_(generator=torch.Generator().manual_seed(world()))
+        if not (is_skipped and is_parallel()):
+            model[0].weight.data[:20] = torch.linspace(-1, 1, 240).view(20, 12)
+
+    assert_equal(started(partial(load, False)))
+    assert "240 of its elements" in root_of(started(partial(load, True))).detail
+
+
+def test_weights_that_numpy_draws_are_followed():
+    def draw(model):
+        values = np.random.default_rng(world()).normal(size=(24, 12)) / 10
+        model[0].weight.data = torch.from_numpy(values.astype(np.float32))
+
+    assert_equal(started(draw))
+
+
+def test_a_buffer_that_is_summed_in_another_order_is_listed():
+    def register(model):
+        rows = torch.from_numpy(np.random.RandomState(0).randn(6400, 12).astype(np.float32))
+        total = (rows - rows.mean(0) + 1e-3)[rank() :: world()].sum(0)
+        dist.all_reduce(total)
+        model.register_buffer("total", total)
+
+    assert_equal(report := started(register))
+    assert "another order" in report.unchecked["the first value of total"]

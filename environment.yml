@@ -25,7 +25,9 @@ dependencies:
   - tomlplusplus=3.3
   - xxhash=0.8
   - huggingface_hub=1.32
+  - libparquet=25
   - numpy=2.5
+  - pyarrow-core=25
   - safetensors=0.7
   - tokenizers=0.22
   # Tests and linters

@@ -54,12 +54,16 @@ rankwise_sources(rankwise "${engine_folders}" "${torch_headers}")
 target_link_libraries(rankwise PUBLIC rankwise_core rankwise_torch)
 
 # The library carries its Python steps as text, so that it works wherever it is installed.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/engine/data/hub.py)
-file(READ ${PROJECT_SOURCE_DIR}/src/engine/data/hub.py hub_script)
+foreach(module files hub text records documents main) # each after those that it imports
+  set(file ${PROJECT_SOURCE_DIR}/src/engine/data/python_steps/${module}.py)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(READ ${file} source)
+  string(APPEND python_steps "{\"${module}\", R\"python(${source})python\"},\n")
+endforeach()
 if(NOT SKBUILD) # a wheel's command names its own interpreter
   set(build_python ${Python_EXECUTABLE})
 endif()
-configure_file(src/engine/data/hub_script.h.in include/generated/hub_script.h @ONLY)
+configure_file(src/engine/data/python_steps.h.in include/generated/python_steps.h @ONLY)
 set_property(SOURCE src/engine/data/python_step.cpp src/engine/data/tokenizer.cpp
   PROPERTY INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/include)
 

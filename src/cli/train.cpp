@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/progress.h"
 #include "cli/run_arguments.h"
+#include "common/base/fail.h"
 #include "common/base/text.h"
 #include "engine/train/training.h"
 
@@ -12,6 +13,7 @@ namespace rankwise::cli {
 namespace {
 
 std::string line_of(const StepMetrics& m) {
+  if (m.step == 0) return fmt::format("held-out loss {:.4f}", *m.eval_loss);
   std::string line = m.initial_eval_loss
                          ? fmt::format("held-out loss {:.4f} at the start\n", *m.initial_eval_loss)
                          : "";
@@ -29,6 +31,9 @@ std::string line_of(const StepMetrics& m) {
 
 int run_train(const RunArguments& arguments) {
   Settings settings = arguments.over({});
+  if (settings.steps && settings.epochs != 0) {
+    fail("steps is {} and epochs is {}. Give one of them.", *settings.steps, settings.epochs);
+  }
   std::optional<Checkpoint> resumed;
   if (!settings.resume.empty()) {
     resumed = open_checkpoint(settings.resume);
@@ -40,6 +45,7 @@ int run_train(const RunArguments& arguments) {
     progress.clear();
     fmt::print("{}\n", arguments.json ? metrics.json().dump() : line_of(metrics));
     std::fflush(stdout);
+    if (metrics.step == 0) return;
     progress.show(fmt::format("step {}/{}  loss {:.4f}  {} tokens/s", metrics.step, total,
                               metrics.loss, with_commas(std::llround(metrics.tokens_per_s))),
                   static_cast<double>(metrics.step), static_cast<double>(total));

@@ -84,6 +84,7 @@ int run_verify(const RunArguments& arguments) {
     check_memory(architecture, settings.engine_options(layout), options.launch, 2);
   }
   const Workload workload = open_workload(settings);
+  if (workload.note) fmt::print(stderr, "{}\n", *workload.note);
   const auto batches = [&](int64_t step) {
     return workload.corpus.training_batch((step - 1) * settings.batch, settings.batch);
   };

@@ -255,3 +255,16 @@ def test_memory_stays_flat_over_a_thousand_steps(tmp_path):
         for steps in (50, 1000)
     ]
     assert peaks[1] < peaks[0] * 1.03
+
+
+def test_epochs_count_from_the_start_of_the_run(tmp_path):
+    (tmp_path / "text").write_text("a" * 41)
+
+    def steps(*flags):
+        return [line["step"] for line in json_lines("train", *flags, cwd=tmp_path)]
+
+    flags = ["--data", "text", "--seq-len", 4, "--batch", 4, "--out", "run"]
+    assert steps(*flags, "--epochs", 1) == [1, 2, 3]
+    assert steps("--resume", "run") == []
+    assert steps("--resume", "run", "--epochs", 2, "--batch", 8) == [4]
+    assert "Give one of them" in refusal("train", "--epochs", 1, "--steps", 1, cwd=tmp_path)

@@ -20,6 +20,7 @@ SETS = {
         torchtitan==0.2.2 torchdata==0.11.0 tyro==1.0.17 docstring_parser==0.18.0 typeguard==4.7.0
     """,
     "deepspeed": "deepspeed==0.20.3",
+    "tensorboard": "tensorboard==2.20.0 protobuf==6.33.0 absl-py==2.3.1",
     "for-colossalai": """
         transformers==4.51.3 tokenizers==0.21.4 huggingface_hub==0.36.2 peft==0.13.2
     """,

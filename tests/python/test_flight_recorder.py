@@ -101,4 +101,5 @@ def test_messages_as_nccl_records_them(state, tmp_path):
         fields = {"version": "2.10", "pg_config": {"0": {"ranks": "[0, 1]"}}, "entries": entries}
         (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(fields))
     cycle = {"cause": "cycle", "ranks": [0, 1], "field": None}
-    assert summary(explain(tmp_path)) == (None if state == "completed" else cycle)
+    report = explain(tmp_path)
+    assert (report["checked"], summary(report)) == (4, None if state == "completed" else cycle)

@@ -70,11 +70,14 @@ Precedent precedent_for(const Lane& lane, uint64_t sequence, CallRef other) {
   size_t best = 1;
   Precedent precedent;
   for (size_t then = now - 1; then > 0; --then) {
+    // A round that went a third way, as when DDP rebuilds its buckets, speaks for neither.
+    const uint64_t made = identity(lane[then]);
+    if (made != identity(other) && made != identity(lane[now])) continue;
     const size_t past = common_past(lane, then, now);
     if (past < best) continue;
     if (past > best) precedent = {};
     best = past;
-    if (identity(lane[then]) != identity(other)) continue;
+    if (made != identity(other)) continue;
     precedent.made_other = true;
     for (size_t later = then + 1; later < std::min(now, then + kLongestSkip); ++later) {
       if (identity(lane[later]) == identity(lane[now])) precedent.made_own_later = true;

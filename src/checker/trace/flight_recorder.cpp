@@ -29,7 +29,8 @@ json to_json(const pickle::Value& value, int depth, int64_t& budget) {
   budget -= 1 + std::ssize(value.text) / 64;
   if (depth > 8 || budget < 0) fail("it is nested too deeply");
   if (value.type == String) return value.text;
-  if (value.type == Int) return value.integer;
+  if (value.type == Int)
+    return value.integer < 0 ? json(value.integer) : json(static_cast<uint64_t>(value.integer));
   if (value.type == Bool) return value.integer != 0;
   json all;
   if (value.is_sequence()) {
@@ -161,8 +162,7 @@ class Collector {
     }
     notes.emplace_back(
         "A flight-recorder dump has no reduce ops, roots or splits, no messages on Gloo or once "
-        "its "
-        "buffer is full, and no word of how a rank ended. A trace has them all.");
+        "its buffer is full, and no word of how a rank ended. A trace has them all.");
     logs_.notes = std::move(notes);
     return std::move(logs_);
   }
@@ -279,8 +279,9 @@ std::optional<Logs> read_flight_recorder(const fs::path& folder) {
       const json dump = load(folder / name);
       if (!dump.contains("version") || !dump.contains("pg_config")) continue;
       collector.add(rank, dump);
-    } catch (const std::exception&) {
-      notes.push_back(fmt::format("{} is damaged, or is not a dump.", printable(name)));
+    } catch (const std::exception& error) {
+      notes.push_back(fmt::format("{} is damaged, or is not a dump: {}", printable(name),
+                                  printable(error.what())));
       continue;
     }
     if (const auto [other, is_first] = names.emplace(rank, name); !is_first) {
@@ -288,6 +289,8 @@ std::optional<Logs> read_flight_recorder(const fs::path& folder) {
            printable(name), rank);
     }
   }
+  if (names.empty() && !notes.empty())
+    fail("{} holds no readable trace. {}", printable(folder.string()), notes[0]);
   if (names.empty()) return std::nullopt;
   return std::move(collector).finish(std::move(notes));
 }

@@ -18,60 +18,58 @@ constexpr int64_t kCheckedAhead = 1 << 22;
 
 }  // namespace
 
-Corpus::Corpus(Tokens tokens, std::string name, const CorpusOptions& options)
-    : tokens_(std::move(tokens)), name_(std::move(name)), options_(options) {
+Corpus::Corpus(std::shared_ptr<const Sequences> sequences, std::string name,
+               const CorpusOptions& options)
+    : sequences_(std::move(sequences)), name_(std::move(name)), options_(options) {
   if (!(options.holdout >= 0 && options.holdout < 1)) {
     fail("holdout is {}. Give a share from 0 up to, and without, 1.", options.holdout);
   }
-  const int64_t sequences = std::max<int64_t>(token_count() - 1, 0) / options.seq_len;
-  held_out_ = static_cast<int64_t>(std::ceil(options.holdout * static_cast<double>(sequences)));
-  training_ = sequences - held_out_;
+  const int64_t count = sequences_->count();
+  held_out_ = static_cast<int64_t>(std::ceil(options.holdout * static_cast<double>(count)));
+  training_ = count - held_out_;
   if (training_ < 1) {
     fail(
         "{} has {}, which leaves no sequence of seq-len {} + 1 to train on. Give more data or a "
         "shorter --seq-len.",
-        printable(name_), counted(token_count(), "token"), options.seq_len);
+        printable(name_), counted(sequences_->token_count(), "token"), options.seq_len);
   }
-  std::vector<int64_t> ids(std::min<int64_t>(token_count(), 1 << 16));
-  for (int64_t at = 0; at < std::min(token_count(), kCheckedAhead); at += std::ssize(ids)) {
-    read(at, std::span(ids).first(std::min(std::ssize(ids), token_count() - at)));
+  std::vector<int64_t> tokens(options.seq_len), labels(options.seq_len), positions(options.seq_len);
+  for (int64_t index = 0; index < count && index * options.seq_len < kCheckedAhead; ++index) {
+    read(index, {tokens, labels, positions});
   }
 }
 
-int64_t Corpus::token_count() const {
-  return std::visit([](const auto& tokens) { return static_cast<int64_t>(tokens.size()); },
-                    tokens_);
-}
-
-void Corpus::read(int64_t offset, std::span<int64_t> ids) const {
-  if (const auto* file = std::get_if<TokenFile>(&tokens_)) {
-    file->read(offset, ids);
-  } else {
-    const auto bytes = std::string_view(std::get<std::string>(tokens_)).substr(offset, ids.size());
-    std::ranges::transform(bytes, ids.begin(), [](unsigned char byte) { return byte; });
+void Corpus::read(int64_t index, const Sequence& sequence) const {
+  sequences_->read(index, sequence);
+  const auto check = [&](int64_t id, int64_t position) {
+    if (id >= 0 && id < options_.vocabulary) return;
+    fail(
+        "{} has the id {} at position {}, and the model's vocabulary has only the ids 0 to {}. Use "
+        "tokens from the model's own tokenizer.",
+        printable(name_), id, index * options_.seq_len + position, options_.vocabulary - 1);
+  };
+  const bool may_lack_labels = sequences_->is_packed();
+  for (int64_t at = 0; at < options_.seq_len; ++at) {
+    check(sequence.tokens[at], at);
+    if (!may_lack_labels || sequence.labels[at] != kNoLabel) check(sequence.labels[at], at + 1);
+    if (sequence.labels[at] == options_.ignore_token) sequence.labels[at] = kNoLabel;
   }
-  const auto bad =
-      std::ranges::find_if(ids, [&](int64_t id) { return id < 0 || id >= options_.vocabulary; });
-  if (bad == ids.end()) return;
-  fail(
-      "{} has the id {} at position {}, and the model's vocabulary has only the ids 0 to {}. Use "
-      "tokens from the model's own tokenizer.",
-      printable(name_), *bad, offset + (bad - ids.begin()), options_.vocabulary - 1);
 }
 
 Batch Corpus::batch_of(const std::vector<int64_t>& sequences) const {
   const int64_t length = options_.seq_len;
-  const auto ids = at::empty({std::ssize(sequences), length + 1}, at::kLong);
-  auto* row = ids.data_ptr<int64_t>();
-  for (const int64_t sequence : sequences) {
-    read(sequence * length, {row, static_cast<size_t>(length + 1)});
-    row += length + 1;
+  const auto fields = at::empty({3, std::ssize(sequences), length}, at::kLong).unbind();
+  for (int64_t row = 0; row < std::ssize(sequences); ++row) {
+    const auto row_of = [&](const at::Tensor& field) {
+      return std::span(field.data_ptr<int64_t>() + row * length, length);
+    };
+    read(sequences[row], {row_of(fields[0]), row_of(fields[1]), row_of(fields[2])});
   }
-  auto labels = ids.narrow(1, 1, length).contiguous();
-  if (options_.ignore_token) labels = labels.masked_fill(labels == *options_.ignore_token, -100);
-  return {.tensors = {{"tokens", ids.narrow(1, 0, length).contiguous()}, {"labels", labels}},
-          .rows_per_example = length,
-          .loss_terms = (labels >= 0).sum().item<double>()};
+  Batch batch{.tensors = {{"tokens", fields[0]}, {"labels", fields[1]}},
+              .rows_per_example = length,
+              .loss_terms = (fields[1] >= 0).sum().item<double>()};
+  if (sequences_->is_packed()) batch.tensors["positions"] = fields[2];
+  return batch;
 }
 
 Batch Corpus::training_batch(int64_t position, int64_t count) const {

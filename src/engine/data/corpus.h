@@ -1,12 +1,10 @@
 #pragma once
 
-#include <filesystem>
+#include <memory>
 #include <optional>
-#include <span>
 #include <string>
-#include <variant>
 
-#include "engine/data/tokens.h"
+#include "engine/data/sequences.h"
 #include "rankwise/model.h"
 
 namespace rankwise {
@@ -21,16 +19,14 @@ struct CorpusOptions {
   std::optional<int64_t> ignore_token;
 };
 
-/// A stream of tokens, cut into sequences: sequence i is tokens [i * S, i * S + S], both included.
+/// Deals sequences out as batches, for training and for evaluation.
 class Corpus {
  public:
-  /// Ids in a file, or bytes.
-  using Tokens = std::variant<TokenFile, std::string>;
-
   /// `name` is for messages.
-  Corpus(Tokens tokens, std::string name, const CorpusOptions& options);
+  Corpus(std::shared_ptr<const Sequences> sequences, std::string name,
+         const CorpusOptions& options);
 
-  int64_t token_count() const;
+  int64_t training_count() const { return training_; }
   int64_t held_out_count() const { return held_out_; }
 
   /// The `count` sequences that follow the `position` that training has already seen.
@@ -39,10 +35,10 @@ class Corpus {
   Batch held_out_batch(int64_t first, int64_t count) const;
 
  private:
-  void read(int64_t offset, std::span<int64_t> ids) const;
+  void read(int64_t index, const Sequence& sequence) const;
   Batch batch_of(const std::vector<int64_t>& sequences) const;
 
-  Tokens tokens_;
+  std::shared_ptr<const Sequences> sequences_;
   std::string name_;
   CorpusOptions options_;
   int64_t training_ = 0;

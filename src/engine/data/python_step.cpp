@@ -9,17 +9,18 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <nlohmann/json.hpp>
 
 #include "common/base/environment.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
 #include "common/files/descriptor.h"
-#include "generated/hub_script.h"
+#include "generated/python_steps.h"
 
 namespace rankwise {
 namespace {
 
-/// The exit status of hub.py when it lacks a library, and ours when it cannot start.
+/// The exit status of a step when it lacks a library, and ours when it cannot start.
 constexpr int kUnsuitable = 3;
 
 struct Outcome {
@@ -62,15 +63,30 @@ std::vector<std::string> interpreters() {
   return {std::string(kBuildPython), "python3"};
 }
 
+/// Makes a module of each source in the first argument, and runs the last.
+constexpr const char* kLoader = R"(import sys
+sys.path[:] = filter(None, sys.path)  # or a json.py in the user's folder would hide the real one
+import json, types
+for name, source in json.loads(sys.argv.pop(1)):
+    name = "__main__" if name == "main" else "python_steps." + name
+    sys.modules[name] = types.ModuleType(name)
+    exec(compile(source, name, "exec"), vars(sys.modules[name]))
+)";
+
+std::string sources_as_json() {
+  auto sources = nlohmann::json::array();
+  for (const auto& [name, source] : kPythonSteps) {
+    sources.push_back(nlohmann::json::array({name, source}));
+  }
+  return sources.dump();
+}
+
 }  // namespace
 
-std::string run_python_step(const std::vector<std::string>& arguments) {
-  // -c would let a json.py in the user's folder stand in for the real one.
-  const auto script =
-      fmt::format("import sys; sys.path[:] = filter(None, sys.path)\n{}", kHubScript);
+std::string run_python_step(const std::vector<std::string>& arguments, std::string_view packages) {
   std::vector<std::string> refusals;
   for (const auto& python : interpreters()) {
-    std::vector<std::string> command = {python, "-c", script};
+    std::vector<std::string> command = {python, "-c", kLoader, sources_as_json()};
     command.insert(command.end(), arguments.begin(), arguments.end());
     auto [status, output] = run(std::move(command));
     if (status == 0) return output;
@@ -83,9 +99,9 @@ std::string run_python_step(const std::vector<std::string>& arguments) {
     }
   }
   fail(
-      "hub names and tokenizers need a Python with two libraries ({}): run `pip install "
-      "huggingface_hub tokenizers`, or set RANKWISE_PYTHON to an interpreter that has them",
-      fmt::join(refusals, "; "));
+      "this needs Python libraries that are missing ({}): run `pip install {}`, or set "
+      "RANKWISE_PYTHON to an interpreter that has them",
+      fmt::join(refusals, "; "), packages);
 }
 
 }  // namespace rankwise

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace rankwise {
 
-/// Runs a step of hub.py, since downloads and tokenizers are Python libraries, with the first
-/// interpreter that has them. Returns what the step printed.
-std::string run_python_step(const std::vector<std::string>& arguments);
+/// Runs a step of python_steps/, since downloads and tokenizers are Python libraries, with the
+/// first interpreter that has the `packages`. Returns what the step printed.
+std::string run_python_step(const std::vector<std::string>& arguments,
+                            std::string_view packages = "huggingface_hub tokenizers");
 
 }  // namespace rankwise

@@ -15,7 +15,7 @@
 #include "common/files/descriptor.h"
 #include "common/files/mapped_file.h"
 #include "engine/data/python_step.h"
-#include "generated/hub_script.h"
+#include "generated/python_steps.h"
 
 namespace rankwise {
 namespace {
@@ -24,6 +24,7 @@ namespace fs = std::filesystem;
 
 std::vector<std::string> tokenizer_files(const fs::path& folder) {
   std::vector<std::string> names;
+  if (folder.empty()) return names;
   for (const char* name : kTokenizerFiles) {
     std::error_code error;  // a broken link counts, and fails when it is read
     if (fs::exists(fs::symlink_status(folder / name, error))) names.emplace_back(name);
@@ -32,13 +33,14 @@ std::vector<std::string> tokenizer_files(const fs::path& folder) {
 }
 
 /// Named after everything that the ids depend on.
-fs::path cache_entry(const fs::path& folder, const fs::path& text_file) {
+fs::path cache_entry(const std::string& step, const fs::path& folder, const fs::path& text_file) {
   std::string digests;
   const auto add = [&](std::string_view bytes) {
     const auto digest = XXH3_128bits(bytes.data(), bytes.size());
     digests += fmt::format("{:016x}{:016x}", digest.high64, digest.low64);
   };
-  add(kHubScript);
+  add(step);
+  for (const PythonModule& module : kPythonSteps) add(module.source);
   for (const auto& name : tokenizer_files(folder)) {
     add(name);
     add(map_file(folder / name).data);
@@ -62,20 +64,29 @@ Descriptor lock_entry(const fs::path& entry) {
   return lock;
 }
 
+fs::path cached_ids(const std::string& step, std::string_view packages, const fs::path& folder,
+                    const fs::path& text_file) {
+  fs::path entry = cache_entry(step, folder, text_file);
+  std::error_code ignored;
+  if (fs::exists(entry, ignored)) return entry;
+  const Descriptor lock = lock_entry(entry);
+  if (!fs::exists(entry, ignored)) run_python_step({step, entry, folder, text_file}, packages);
+  if (!fs::exists(entry, ignored)) {
+    fail("{} was not written: is RANKWISE_PYTHON a Python?", printable(entry.string()));
+  }
+  return entry;
+}
+
 }  // namespace
 
 bool has_tokenizer(const fs::path& folder) { return !tokenizer_files(folder).empty(); }
 
 fs::path tokenize(const fs::path& folder, const fs::path& text_file) {
-  fs::path entry = cache_entry(folder, text_file);
-  std::error_code ignored;
-  if (fs::exists(entry, ignored)) return entry;
-  const Descriptor lock = lock_entry(entry);
-  if (!fs::exists(entry, ignored)) run_python_step({"tokenize", entry, folder, text_file});
-  if (!fs::exists(entry, ignored)) {
-    fail("{} was not written: is RANKWISE_PYTHON a Python?", printable(entry.string()));
-  }
-  return entry;
+  return cached_ids("tokenize", "huggingface_hub tokenizers", folder, text_file);
+}
+
+fs::path tokenize_documents(const fs::path& folder, const fs::path& file) {
+  return cached_ids("documents", "transformers jinja2 pyarrow", folder, file);
 }
 
 }  // namespace rankwise

@@ -17,6 +17,22 @@ Tensors three_of(const Tensors& inputs) {
   return inputs.size() == 1 ? inputs[0].tensor_split(3, 1) : inputs;
 }
 
+bool sees_all_before(const AttentionPattern& pattern) {
+  return !pattern.positions.defined() && pattern.window.value_or(pattern.length) >= pattern.length;
+}
+
+/// Booleans that broadcast to [sequences, heads, queries, keys].
+at::Tensor seen_tokens(const AttentionPattern& pattern, at::Device device) {
+  const int64_t length = pattern.length;
+  auto seen = at::ones({length, length}, at::dtype(at::kBool).device(device))
+                  .tril()
+                  .triu(1 - pattern.window.value_or(length));
+  if (!pattern.positions.defined()) return seen;
+  const auto places = at::arange(length, at::dtype(at::kLong).device(device));
+  const auto first = places - pattern.positions.to(device);
+  return seen.logical_and(places >= first.view({first.size(0), 1, length, 1}));
+}
+
 at::Tensor by_aten(const Tensors& parts, const AttentionPattern& pattern) {
   const int64_t length = pattern.length;
   const auto by_head = [&](const at::Tensor& x) {  // [sequences, heads, length, head_dim]
@@ -28,15 +44,15 @@ at::Tensor by_aten(const Tensors& parts, const AttentionPattern& pattern) {
   const auto k = by_head(parts[1]);
   const auto v = by_head(parts[2]);
   const int64_t queries_per_key = q.size(1) / k.size(1);
-  const int64_t window = pattern.window.value_or(length);
 
   at::Tensor mixed;
-  if (!pattern.kept.defined() && window >= length && q.numel() > 0) {
-    mixed =
-        at::scaled_dot_product_attention(q, k, v, {}, 0, true, pattern.scale, queries_per_key > 1);
+  if (!pattern.kept.defined() && q.numel() > 0) {
+    const bool is_causal = sees_all_before(pattern);
+    const auto seen = is_causal ? std::nullopt : std::optional(seen_tokens(pattern, q.device()));
+    mixed = at::scaled_dot_product_attention(q, k, v, seen, 0, is_causal, pattern.scale,
+                                             queries_per_key > 1);
   } else {
-    const auto seen =
-        at::ones({length, length}, q.options().dtype(at::kBool)).tril().triu(1 - window);
+    const auto seen = seen_tokens(pattern, q.device());
     const auto hidden = at::zeros_like(seen, q.options())
                             .masked_fill_(~seen, -std::numeric_limits<double>::infinity());
     const auto scores =
@@ -123,9 +139,9 @@ class Heads {
 }  // namespace
 
 at::Tensor causal_attention(const Tensors& inputs, const AttentionPattern& pattern) {
-  const bool is_short =
-      pattern.length <= std::min(kLongestFused, pattern.window.value_or(kLongestFused));
-  if (!takes_fused_path(inputs[0]) || !is_short) return by_aten(three_of(inputs), pattern);
+  if (!takes_fused_path(inputs[0]) || pattern.length > kLongestFused || !sees_all_before(pattern)) {
+    return by_aten(three_of(inputs), pattern);
+  }
   const at::ScalarType type = inputs[0].scalar_type();
   return differentiable(inputs, [&] {
     const Heads heads(inputs, pattern);

@@ -13,6 +13,8 @@ struct AttentionPattern {
   double scale = 1;
   /// How many tokens each sees, itself included, if not all before it.
   std::optional<int64_t> window;
+  /// If defined, [sequences, length]: a token at position p of its document sees p before it.
+  at::Tensor positions;
   /// If defined, booleans for [sequences, heads, length, length]: the weights that dropout keeps.
   at::Tensor kept;
   double kept_scale = 1;

@@ -61,7 +61,10 @@ struct Llama {
   Operation prepare(Builder& builder, const std::string& norm_name) const {
     const Operation norm = has_head_norms ? head_norm(builder, norm_name, head_dim, eps) : nullptr;
     return [=, turn = rotary](const at::Tensor& x, const Microbatch& microbatch) {
-      return turn(norm ? norm(x, microbatch) : x, microbatch.state().batch.rows_per_example);
+      const MicrobatchState& state = microbatch.state();
+      auto positions = state.packed_positions();
+      if (!positions.defined()) positions = at::arange(state.batch.rows_per_example).unsqueeze(0);
+      return turn(norm ? norm(x, microbatch) : x, positions);
     };
   }
 

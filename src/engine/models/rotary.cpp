@@ -89,13 +89,14 @@ Rotary::Rotary(const Config& config, int64_t head_dim, double default_theta) {
   if (type == "yarn") amplitude_ = scale_by_yarn(frequencies_, theta, rope, config);
 }
 
-at::Tensor Rotary::operator()(const at::Tensor& x, int64_t length) const {
+at::Tensor Rotary::operator()(const at::Tensor& x, const at::Tensor& positions) const {
+  const int64_t length = positions.size(1);
   const int64_t half = std::ssize(frequencies_);
   const auto input = widened(x).view({x.size(0) / length, length, x.size(1) / (2 * half), 2, half});
-  const auto angles = at::outer(at::arange(length, at::kDouble), at::tensor(frequencies_))
-                          .view({length, 1, 1, half});
+  const auto angles =
+      positions.view({positions.size(0), length, 1, 1, 1}) * at::tensor(frequencies_);
   const auto cosine = (angles.cos() * amplitude_).to(input.options());
-  const auto sine = at::cat({-angles.sin(), angles.sin()}, 2).mul_(amplitude_).to(input.options());
+  const auto sine = at::cat({-angles.sin(), angles.sin()}, 3).mul_(amplitude_).to(input.options());
   return at::addcmul(input * cosine, input.flip(3), sine).reshape(x.sizes()).to(x.scalar_type());
 }
 

@@ -10,7 +10,7 @@ namespace rankwise {
 at::Tensor Attention::operator()(const Tensors& inputs, const Microbatch& microbatch) const {
   const MicrobatchState& state = microbatch.state();
   const int64_t length = state.batch.rows_per_example;
-  AttentionPattern pattern{length, head_dim, scale, window};
+  AttentionPattern pattern{length, head_dim, scale, window, state.packed_positions()};
   if (dropout > 0 && state.training) {
     pattern.kept =
         state.dropout_mask(name, {state.examples, heads * length * length},

@@ -57,6 +57,14 @@ Shape MicrobatchState::stream_shape(int64_t width) const {
   return placement(mesh().stream).shard({whole_rows(), width}, position()).local_shape();
 }
 
+at::Tensor MicrobatchState::packed_positions() const {
+  const auto found = batch.tensors.find("positions");
+  if (found == batch.tensors.end()) return {};
+  const Range mine = rows(mesh().inner);
+  const int64_t length = batch.rows_per_example;
+  return found->second.narrow(0, mine.begin / length, mine.size() / length);
+}
+
 at::Tensor MicrobatchState::dropout_mask(const std::string& name, const Shape& whole,
                                          const Placement& placed, double probability) const {
   return random_mask(placed.shard(whole, position()), random.with(name), probability)

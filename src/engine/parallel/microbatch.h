@@ -54,6 +54,9 @@ struct MicrobatchState : BatchState {
   Range rows_within(const Side& side) const;
   RowCounts row_counts() const;
   Shape stream_shape(int64_t width) const;
+  /// If documents are packed, [this rank's inner sequences, length]: each token's place in its own.
+  /// Otherwise undefined.
+  at::Tensor packed_positions() const;
 
   /// Which elements of its part of a tensor this rank keeps, by their place in the whole.
   at::Tensor dropout_mask(const std::string& name, const Shape& whole, const Placement& placed,

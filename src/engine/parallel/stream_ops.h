@@ -8,7 +8,7 @@ namespace rankwise {
 /// features, so each has a term of the gradient, and backward sums too.
 at::Tensor sum_over_features(const at::Tensor& term, Rank& rank);
 
-/// Where each of this rank's stream rows stands in its sequence.
+/// Where each of this rank's stream rows stands in its sequence, or in its packed document.
 at::Tensor stream_positions(const MicrobatchState& state);
 
 }  // namespace rankwise

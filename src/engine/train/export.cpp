@@ -2,6 +2,7 @@
 
 #include "common/sharding/shares.h"
 #include "common/weights/safetensors.h"
+#include "engine/data/tokenizer.h"
 #include "engine/kernels/precision.h"
 #include "engine/tensors/tensor_view.h"
 
@@ -16,11 +17,11 @@ void write_description(const Workload& workload, at::ScalarType dtype, const fs:
   config["dtype"] = dtype == at::kDouble ? "float64" : "float32";
   write_file(folder / "config.json", config.dump(2) + "\n");
   if (!workload.folder) return;
-  for (const char* name : {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
-                           "vocab.json", "merges.txt", "special_tokens_map.json",
-                           "added_tokens.json", "tokenizer.model", "chat_template.jinja"}) {
+  const auto carry = [&](const char* name) {
     if (fs::exists(*workload.folder / name)) fs::copy_file(*workload.folder / name, folder / name);
-  }
+  };
+  carry("generation_config.json");
+  std::ranges::for_each(kTokenizerFiles, carry);
 }
 
 }  // namespace

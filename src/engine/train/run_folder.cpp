@@ -4,18 +4,20 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstring>
 
 #include "common/base/fail.h"
 #include "common/base/text.h"
 #include "common/files/output_file.h"
+#include "engine/train/event_file.h"
 
 namespace rankwise {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kContents = {"checkpoints", "metrics.jsonl", "model"};
+constexpr std::array kContents = {"checkpoints", "metrics.jsonl", "tensorboard", "model"};
 
 fs::path claim_new_folder() {
   for (int number = 1;; ++number) {
@@ -113,12 +115,20 @@ void RunFolder::open(int64_t steps_done) {
   }
   write_file(metrics_file(), kept, Durability::Cached);
   metrics_.open(metrics_file(), std::ios::app);
+
+  // TensorBoard reads the files in the order of their names.
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  fs::create_directory(path_ / "tensorboard");
+  events_.open(path_ / fmt::format("tensorboard/events.out.tfevents.{}", now.count()));
+  events_ << opening_events(steps_done + 1);
 }
 
 void RunFolder::log(const nlohmann::ordered_json& metrics) {
-  if (metrics_ << metrics.dump() << '\n' << std::flush) return;
+  metrics_ << metrics.dump() << '\n' << std::flush;
+  if (metrics_ && events_ << events_of(metrics) << std::flush) return;
   fail("cannot write {}: {}. Make room, and continue with --resume.",
-       printable(metrics_file().string()), std::strerror(errno));
+       printable((metrics_ ? path_ / "tensorboard" : metrics_file()).string()),
+       std::strerror(errno));
 }
 
 }  // namespace rankwise

@@ -10,7 +10,7 @@
 
 namespace rankwise {
 
-/// Where a training run keeps checkpoints/, metrics.jsonl and model/.
+/// Where a training run keeps checkpoints/, metrics.jsonl, tensorboard/ and model/.
 class RunFolder {
  public:
   /// Throws if writing there would replace another run unasked.
@@ -39,7 +39,7 @@ class RunFolder {
   /// The checkpoint that is being resumed, if it belongs to the run in this folder.
   std::optional<std::filesystem::path> continued_;
   int lock_ = -1;
-  std::ofstream metrics_;
+  std::ofstream metrics_, events_;
 };
 
 }  // namespace rankwise

@@ -74,7 +74,8 @@ std::vector<Setting> table_of(Settings& s) {
   OptimizerOptions& o = s.optimizer;
   return {
       {"model", &s.model, "A Hugging Face folder or hub name; default: a built-in GPT-2"},
-      {"data", &s.data, "A file of text or tokens; default: a built-in text"},
+      {"data", &s.data,
+       "A file of text, tokens or documents (JSONL, Parquet); default: a built-in text"},
       {"token-width", &s.token_width, "Bytes for each id in a token file without a header"},
       {"layout", &s.layout, "How to split the work, such as dp=2,pp=2,tp=2"},
       {"steps", &s.steps, "Steps in all, also on resume; default: 2 to verify, 100 to train"},
@@ -103,6 +104,7 @@ std::vector<Setting> table_of(Settings& s) {
       {"overwrite", &s.overwrite, "Replace the run that is in --out", kTrain, false},
       {"resume", &s.resume, "Continue from this run or checkpoint, under any layout", kTrain,
        false},
+      {"epochs", &s.epochs, "Passes over the data in all, in place of --steps", kTrain, false},
       {"save-every", &s.save_every, "Save every this many steps, and not only at the end", kTrain},
       {"keep", &s.keep, "Checkpoints to keep; 0 keeps all", kTrain},
       {"holdout", &s.holdout, "The share of the data, at its end, that is kept for evaluation",

@@ -38,6 +38,7 @@ struct Settings {
   bool overwrite = false;
   int64_t save_every = 0;
   int64_t keep = 3;
+  double epochs = 0;
   double holdout = 0;
   int64_t eval_every = 0;
 

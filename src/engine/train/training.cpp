@@ -82,6 +82,9 @@ void check_counts(const Settings& s) {
       fail("{} is {}. Give a count from 0 to {}.", name, count, with_commas(INT32_MAX));
     }
   }
+  if (!(s.epochs >= 0 && s.epochs <= 1e6)) {
+    fail("epochs is {}. Give a positive number, up to a million.", s.epochs);
+  }
   if (s.layout.size() > 1) fail("train got {} layouts. Give one.", s.layout.size());
   if (s.eval_every > 0 && s.holdout == 0) {
     fail("eval-every is {}, but no data is held out. Give --holdout too, such as 0.01.",
@@ -117,7 +120,7 @@ class Training {
   }
 
   void run() {
-    const int64_t last = settings_.steps.value_or(100);
+    const int64_t last = last_step();
     if (last < core_.steps) {
       fail(
           "steps is {}, and the checkpoint has done {}. Steps count from the start of the run: "
@@ -125,18 +128,19 @@ class Training {
           last, core_.steps);
     }
     if (leads_) folder_.open(core_.steps);
+    if (workload_.note) tell(*workload_.note);
     const auto is_due = [&](int64_t every) {
       return core_.steps == last || (every > 0 && core_.steps % every == 0);
     };
     std::optional<double> initial_eval_loss = core_.steps == 0 ? held_out_loss() : std::nullopt;
+    if (last == 0 && initial_eval_loss) {
+      report({.initial_eval_loss = initial_eval_loss, .eval_loss = initial_eval_loss}, last);
+    }
     while (core_.steps < last) {
       StepMetrics metrics = step();
       metrics.initial_eval_loss = std::exchange(initial_eval_loss, std::nullopt);
       if (is_due(settings_.eval_every)) metrics.eval_loss = held_out_loss();
-      if (leads_) {
-        folder_.log(metrics.json());
-        listener_.on_step(metrics, last);
-      }
+      report(metrics, last);
       check_is_alive(metrics, core_.steps == last);
       const bool stops =
           sum_over(core_.rank.everyone(), stop_requested() ? 1 : 0, core_.rank.device()) > 0;
@@ -159,10 +163,26 @@ class Training {
     if (leads_) listener_.on_news(news);
   }
 
+  void report(const StepMetrics& metrics, int64_t last) const {
+    if (!leads_) return;
+    folder_.log(metrics.json());
+    listener_.on_step(metrics, last);
+  }
+
+  int64_t last_step() const {
+    if (settings_.epochs == 0) return settings_.steps.value_or(100);
+    const double wanted = settings_.epochs * static_cast<double>(workload_.corpus.training_count());
+    const double left = std::max(std::ceil(wanted) - static_cast<double>(position_), 0.0);
+    return core_.steps +
+           static_cast<int64_t>(std::ceil(left / static_cast<double>(settings_.batch)));
+  }
+
   Json state() const {
+    Settings settings = anchored(settings_, workload_.seq_len);
+    if (settings.epochs > 0) settings.steps = last_step();
     return {{"position", position_},
             {"config", workload_.language_model.config},
-            {"settings", saved_settings(anchored(settings_, workload_.seq_len))}};
+            {"settings", saved_settings(settings)}};
   }
 
   /// An overflow in fp16 is routine while the loss scale can still back off. Others are not.
@@ -199,6 +219,7 @@ class Training {
     double terms = 0;
     for (int64_t first = 0; first < corpus.held_out_count(); first += settings_.batch) {
       const Batch batch = corpus.held_out_batch(first, settings_.batch);
+      if (*batch.loss_terms == 0) continue;
       sum += engine_.evaluate(batch) * *batch.loss_terms;
       terms += *batch.loss_terms;
     }
@@ -221,11 +242,13 @@ class Training {
 }  // namespace
 
 nlohmann::ordered_json StepMetrics::json() const {
-  nlohmann::ordered_json json{{"step", step},
-                              {"loss", number(loss)},
-                              {"grad_norm", number(result.grad_norm)},
-                              {"lr", result.lr},
-                              {"tokens_per_s", number(std::round(tokens_per_s * 10) / 10)}};
+  nlohmann::ordered_json json{{"step", step}};
+  if (step > 0) {
+    json.update({{"loss", number(loss)},
+                 {"grad_norm", number(result.grad_norm)},
+                 {"lr", result.lr},
+                 {"tokens_per_s", number(std::round(tokens_per_s * 10) / 10)}});
+  }
   if (result.skipped) json["skipped"] = true;
   if (loss_scale) json["loss_scale"] = *loss_scale;
   if (initial_eval_loss) json["initial_eval_loss"] = number(*initial_eval_loss);

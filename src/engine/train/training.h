@@ -11,6 +11,7 @@
 namespace rankwise {
 
 struct StepMetrics {
+  /// 0 in a run of no steps, which only evaluates.
   int64_t step = 0;
   double loss = 0;
   StepResult result;

@@ -9,6 +9,7 @@
 #include "common/files/output_file.h"
 #include "common/files/text_file.h"
 #include "engine/data/built_in_text.h"
+#include "engine/data/documents.h"
 #include "engine/data/hub.h"
 #include "engine/data/tokenizer.h"
 
@@ -47,7 +48,7 @@ fs::path tokenize_built_in_text(const fs::path& folder) {
   return tokenize(folder, name);
 }
 
-Corpus::Tokens tokens_of(const Settings& settings, const std::optional<fs::path>& folder) {
+TokenStream::Tokens tokens_of(const Settings& settings, const std::optional<fs::path>& folder) {
   const bool tokenized = folder && has_tokenizer(*folder);
   if (settings.data.empty()) {
     if (!tokenized) return std::string(kBuiltInText);
@@ -102,9 +103,20 @@ Workload open_workload(const Settings& settings, bool with_weights) {
   if (!settings.no_shuffle) options.shuffle_seed = settings.seed;
   // The built-in example has uneven token counts, which show a mean of means.
   if (!folder && settings.data.empty() && !options.ignore_token) options.ignore_token = '\n';
-  Corpus corpus(tokens_of(settings, folder),
-                settings.data.empty() ? "the built-in text" : settings.data, options);
-  return {std::move(model), folder, options.seq_len, std::move(corpus)};
+
+  std::shared_ptr<const Sequences> sequences;
+  std::optional<std::string> note;
+  if (!settings.token_width && holds_documents(settings.data)) {
+    const fs::path tokenizer = folder && has_tokenizer(*folder) ? *folder : fs::path();
+    const auto documents = std::make_shared<Documents>(
+        TokenFile(tokenize_documents(tokenizer, settings.data)), options.seq_len);
+    note = documents->note();
+    sequences = documents;
+  } else {
+    sequences = std::make_shared<TokenStream>(tokens_of(settings, folder), options.seq_len);
+  }
+  Corpus corpus(sequences, settings.data.empty() ? "the built-in text" : settings.data, options);
+  return {std::move(model), folder, options.seq_len, std::move(corpus), note};
 }
 
 }  // namespace rankwise

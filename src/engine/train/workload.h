@@ -19,6 +19,8 @@ struct Workload {
   std::optional<std::filesystem::path> folder;
   int64_t seq_len;
   Corpus corpus;
+  /// What the user should know of the data.
+  std::optional<std::string> note;
 };
 
 /// A resumed run needs no weights from the model's folder.

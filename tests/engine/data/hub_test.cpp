@@ -11,7 +11,7 @@
 #include "engine/data/tokenizer.h"
 #include "support/scratch.h"
 
-// tests/engine/data/test_hub.py holds the script itself to transformers.
+// tests/engine/data/test_hub.py holds the steps themselves to transformers.
 namespace rankwise {
 namespace {
 

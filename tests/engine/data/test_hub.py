@@ -1,6 +1,5 @@
 import hashlib
 import http.server
-import importlib.util
 import os
 import random
 import subprocess
@@ -10,12 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from python_steps.main import run
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-ROOT = Path(__file__).parents[3]
-spec = importlib.util.spec_from_file_location("hub", ROOT / "src/engine/data/hub.py")
-hub = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(hub)
+DATA = Path(__file__).parents[3] / "src/engine/data"
 
 WORDS = ["the", "thé", "a", "cat's", "日本", "12345", " ", " ", " ", "  ", "\n", "\n\n", "\t", "."]
 TEXT = "".join(random.Random(0).choices(WORDS, k=20_000))
@@ -39,13 +36,13 @@ def trained(style):
 
 def ids_of(folder, text):
     (folder / "text").write_bytes(text)
-    assert hub.main("tokenize", str(folder / "ids.npy"), str(folder), str(folder / "text"))[0] == 0
+    assert run("tokenize", str(folder / "ids.npy"), str(folder), str(folder / "text"))[0] == 0
     return np.load(folder / "ids.npy").tolist()
 
 
 @pytest.mark.parametrize("style", ["gpt2", "llama"])
 def test_text_in_pieces_gets_the_ids_of_the_whole(style, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub, "PIECE", 300)
+    monkeypatch.setattr("python_steps.text.PIECE", 300)
     tokenizer = trained(style)
     expected = tokenizer.encode(TEXT).ids
     tokenizer.enable_truncation(16)
@@ -105,8 +102,16 @@ def download(tmp_path):
 
     def download(step, name, without=None):
         server.files.pop(without, None)
-        command = [sys.executable, hub.__file__, step, name, "tokenizer.json", "vocab.json"]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        command = [
+            sys.executable,
+            "-m",
+            "python_steps.main",
+            step,
+            name,
+            "tokenizer.json",
+            "vocab.json",
+        ]
+        result = subprocess.run(command, cwd=DATA, env=environment, capture_output=True, text=True)
         return result.stdout if result.returncode else set(os.listdir(result.stdout))
 
     yield download

@@ -134,15 +134,14 @@ TEST(Engine, DropoutDropsItsShareAndScalesTheRest) {
   EXPECT_TRUE(((output == 0) | (output == 1.25)).all().item<bool>());
 }
 
-std::string counting_bytes(int count) {
+Corpus counting_bytes(int count, const CorpusOptions& options) {
   std::string bytes(count, 0);
   std::iota(bytes.begin(), bytes.end(), 0);
-  return bytes;
+  return {std::make_shared<TokenStream>(bytes, options.seq_len), "ids", options};
 }
 
 TEST(Corpus, SequencesFollowEachOtherAndWrapAround) {
-  const Corpus corpus(counting_bytes(11), "ids",
-                      {.vocabulary = 11, .seq_len = 3, .ignore_token = 8});
+  const Corpus corpus = counting_bytes(11, {.vocabulary = 11, .seq_len = 3, .ignore_token = 8});
   const Batch batch = corpus.training_batch(2, 2);
   EXPECT_TRUE(
       batch.tensors.at("tokens").flatten().equal(at::tensor({6, 7, 8, 0, 1, 2}, at::kLong)));
@@ -152,8 +151,8 @@ TEST(Corpus, SequencesFollowEachOtherAndWrapAround) {
 }
 
 TEST(Corpus, EachEpochShufflesAllButTheHeldOutSequences) {
-  const Corpus corpus(counting_bytes(101), "ids",
-                      {.vocabulary = 101, .seq_len = 1, .holdout = 0.25, .shuffle_seed = 1});
+  const Corpus corpus =
+      counting_bytes(101, {.vocabulary = 101, .seq_len = 1, .holdout = 0.25, .shuffle_seed = 1});
   const auto epoch = [&](int n) {
     return corpus.training_batch(75 * n, 75).tensors.at("tokens").flatten();
   };
@@ -164,12 +163,10 @@ TEST(Corpus, EachEpochShufflesAllButTheHeldOutSequences) {
 }
 
 TEST(Corpus, NamesAnIdBeyondTheVocabularyAndDataThatIsTooShort) {
-  EXPECT_CONTAINS(
-      error_of([] { Corpus(counting_bytes(9), "ids", {.vocabulary = 7, .seq_len = 2}); }),
-      "id 7 at position 7");
-  EXPECT_CONTAINS(
-      error_of([] { Corpus(counting_bytes(9), "ids", {.vocabulary = 9, .seq_len = 9}); }),
-      "has 9 tokens");
+  EXPECT_CONTAINS(error_of([] { counting_bytes(9, {.vocabulary = 7, .seq_len = 2}); }),
+                  "id 7 at position 7");
+  EXPECT_CONTAINS(error_of([] { counting_bytes(9, {.vocabulary = 9, .seq_len = 9}); }),
+                  "has 9 tokens");
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from baselines.torch_train import MODELS, WARMUP
+from step_runs import gpt2_config
 
 BASELINE = Path(__file__).parent / "baselines" / "torch_train.py"
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
@@ -43,11 +44,8 @@ class Speed:
 def prepare(folder: Path, model: str) -> list[str]:
     """Writes the baseline's model and kind of data, and returns the flags that name them."""
     c = MODELS[model]
-    config = {"model_type": "gpt2", "tie_word_embeddings": False, "vocab_size": c["vocab"]}
-    config |= {"n_layer": c["layers"], "n_embd": c["width"], "n_head": c["heads"]}
-    config |= {"n_positions": c["seq"], "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     (folder / model).mkdir()
-    (folder / model / "config.json").write_text(json.dumps(config))
+    (folder / model / "config.json").write_text(json.dumps(gpt2_config(c)))
     np.save(folder / f"{model}.npy", np.random.default_rng(0).integers(c["vocab"], size=100_000))
     files = ["--model", str(folder / model), "--data", str(folder / f"{model}.npy")]
     return [*files, "--seq-len", str(c["seq"]), "--batch", str(c["batch"]), "--clip", "0", "--json"]

@@ -63,9 +63,11 @@ struct EngineOptions {
   Hooks hooks;
   /// Run in `step` on the reduced, unscaled gradients, before the norm is taken.
   std::vector<std::function<void(Engine&)>> gradient_handlers;
+  /// Reduces each gradient as soon as backward has finished it. A step then takes one batch.
+  bool reduce_in_backward = false;
 };
 
-/// One rank's part of a parameter.
+/// One rank's part of a parameter. Under `zero` 2 and 3, the rows that it updates.
 struct LocalParameter {
   std::string name;
   Shard shard;

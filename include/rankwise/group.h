@@ -64,9 +64,15 @@ class Group {
   /// Joins the ranks' tensors along dimension 0. `rows` lists their lengths if those differ.
   at::Tensor all_gather(const at::Tensor& tensor, const std::vector<int64_t>& rows = {},
                         Site site = Site::current()) const;
+  [[nodiscard]] Pending start_all_gather(const at::Tensor& whole, const at::Tensor& tensor,
+                                         const std::vector<int64_t>& rows,
+                                         Site site = Site::current()) const;
   /// This rank's rows of the sum. `rows` lists every rank's share if those differ.
   at::Tensor reduce_scatter(const at::Tensor& tensor, const std::vector<int64_t>& rows = {},
                             Site site = Site::current()) const;
+  [[nodiscard]] Pending start_reduce_scatter(const at::Tensor& own, const at::Tensor& tensor,
+                                             const std::vector<int64_t>& rows,
+                                             Site site = Site::current()) const;
   /// Sends `send_rows[i]` consecutive rows to rank i and joins what arrives; equal by default.
   at::Tensor all_to_all(const at::Tensor& tensor, const std::vector<int64_t>& send_rows = {},
                         const std::vector<int64_t>& receive_rows = {},

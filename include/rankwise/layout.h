@@ -6,7 +6,7 @@
 namespace rankwise {
 
 enum class TensorMode { OneD, TwoD, TwoAndHalfD, ThreeD };
-enum class Schedule { OneFOneB, GPipe };
+enum class Schedule { OneFOneB, GPipe, ZeroBubble };
 
 /// How a job's work is dealt to its ranks. Each field is a key of the layout string.
 struct Layout {
@@ -24,18 +24,21 @@ struct Layout {
   bool overlap = false;
   bool scatter = false;
   bool balance = false;
-  bool zero = false;
+  /// ZeRO's stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too.
+  int zero = 0;
   /// 0 means `dp`.
   int zero_group = 0;
+  int cp = 1;
+  bool recompute = false;
 
   /// Reads "dp=2,pp=2,tp=4,mode=2d".
   static Layout parse(std::string_view text);
   /// The string of the keys that differ from their defaults.
   std::string text() const;
 
-  int ranks() const { return dp * pp * tp; }
+  int ranks() const { return dp * cp * pp * tp; }
   int microbatch_count() const { return microbatches > 0 ? microbatches : pp; }
-  int zero_size() const { return !zero ? 1 : zero_group > 0 ? zero_group : dp; }
+  int zero_size() const { return zero == 0 ? 1 : (zero_group > 0 ? zero_group : dp) * cp; }
 
   bool operator==(const Layout&) const = default;
 };

@@ -38,6 +38,9 @@ struct Split {
   int64_t unit = 1;
   /// Equal fused parts, such as query, key and value, of which each is split by itself.
   int blocks = 1;
+  /// If positive, in place of those two: each run of this many indices, such as a sequence, is cut
+  /// in two pieces a rank. They are dealt out and back, so that rank 0 has the first and the last.
+  int64_t zigzag = 0;
 
   bool operator==(const Split&) const = default;
 };

@@ -49,6 +49,8 @@ struct PlanArguments {
   std::optional<int> layers;
   std::string model;
   std::string dtype = "fp32";
+  std::optional<int64_t> seq_len;
+  std::optional<int64_t> batch;
   bool json = false;
 };
 

@@ -41,6 +41,8 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& a) {
   plan->add_option("--layout", a.layout, "Such as dp=2,pp=2,tp=2")->required();
   auto* layers = plan->add_option("--layers", a.layers, "Deal this many layers to the stages");
   plan->add_option("--model", a.model, "A Hugging Face folder or hub name")->excludes(layers);
+  plan->add_option("--seq-len", a.seq_len, "Tokens in a sequence; default: 64")->excludes(layers);
+  plan->add_option("--batch", a.batch, "Sequences in a step; default: 8")->excludes(layers);
   plan->add_option("--dtype", a.dtype, "fp32, fp64, bf16 or fp16");
   plan->add_flag("--json", a.json, "Print JSON");
   return plan;

@@ -36,7 +36,7 @@ def train(rank, world):
         if "raises" in sys.argv and rank == 1:
             raise ValueError("the program's own error")
         if "extra" in sys.argv:
-            for _ in range(1 + (rank == step == 1)):
+            for _ in range(1 + ((rank, step) == (1, 2))):
                 dist.all_reduce(torch.ones(1))
         if "stalls" in sys.argv and rank == 1:
             time.sleep(600)

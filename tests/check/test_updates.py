@@ -82,8 +82,8 @@ def test_weights_may_be_updated_by_hand():
             model.zero_grad()
 
     assert_equal(rankwise.verify(partial(by_hand, 0.1), 2))
-    finding = root_of(rankwise.verify(partial(by_hand, 0.2), 2))
-    assert (finding.kind, finding.factor) == ("update", 2)
+    finding = root_of(rankwise.verify(partial(by_hand, 0.3), 2))
+    assert (finding.kind, finding.factor) == ("update", 3)
 
 
 def test_a_rate_may_depend_on_the_world_size_only_if_the_batch_does():

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS = ["<end>", "<system>", "<user>", "<assistant>", "<think>", *"abcdefghijklmnop"]
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> "
-    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }} <end> {% endgeneration %}"
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }} <end>{% endgeneration %} "
     "{% else %}{{ m.content }} <end> {% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
@@ -74,8 +74,8 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "changes", "layout"),
     [
-        ("gpt2", {}, "dp=2,tp=2,sp=1"),
-        ("qwen3", {}, "pp=2,tp=4,mode=2d"),
+        ("gpt2", {}, "cp=2,tp=2,sp=1"),
+        ("qwen3", {}, "dp=2,tp=4,mode=2d,zero=3"),
         ("mistral", {"sliding_window": 5}, "dp=1"),
     ],
 )
@@ -190,7 +190,7 @@ def test_smollm2_learns_from_a_chat_file(tmp_path, monkeypatch):
     chats = [turns(*lines[i : i + 2]) for i in range(0, 20, 2)]
     data = save_lines(tmp_path / "chat.jsonl", [{"messages": chat} for chat in chats])
     flags = "--seq-len 72 --batch 2 --steps 3 --holdout 0.2 --lr 1e-4 --no-shuffle"
-    flags += f" --layout dp=2,zero=1 --out {tmp_path}/run"
+    flags += f" --layout dp=2,zero=3 --out {tmp_path}/run"
     first, _, last = json_lines("train", "--model", folder, "--data", data, *flags.split())
     assert last["eval_loss"] < first["initial_eval_loss"]
 

@@ -62,8 +62,8 @@ def test_a_bad_config_file(here, text, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--layout tp=5", "Try tp=4"),
-        ("--layout dp=2 --layout pp=9", "Try pp=8"),
+        ("--layout tp=5", "Try dp=5"),
+        ("--layout dp=2 --layout pp=9", "Try dp=3,pp=3"),
         ("--layout dp=500000", "this machine has"),
         ("--seq-len 257", "positions for 1 to 256"),
         ("--batch 0", "batch is 0"),

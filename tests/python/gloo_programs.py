@@ -306,6 +306,7 @@ def another_operation_in_a_later_step(rank):
 
 @fault(4, "mismatch", [0, 1, 2, 3], "ranks", quick=True)
 def ranks_make_only_their_own_groups(rank):
+    dist.barrier()
     dist.new_group([0, 1] if rank < 2 else [2, 3])  # here
 
 
@@ -351,9 +352,11 @@ def two_senders_for_one_receive_from_any_rank(rank):
 def message_taken_by_a_receive_from_any_rank(rank):
     if rank == 0:
         _posted = dist.irecv(ones())
+        dist.barrier()
         dist.recv(ones(), 1)  # here
     else:
         dist.send(ones(), 0)
+        dist.barrier()
         time.sleep(600)
 
 

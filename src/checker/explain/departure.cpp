@@ -7,40 +7,45 @@
 namespace rankwise::collective_log {
 namespace {
 
-/// Outermost first.
-using Stack = std::vector<Frame>;
+/// Innermost first. A deep one lacks its outer frames.
+using Stack = std::span<const Frame>;
 
-Stack stack_of(const Logs& logs, CallRef call) {
-  Stack stack = parse_frames(logs.frames[call->frames]);
-  std::ranges::reverse(stack);
-  return stack;
+/// Whether `other` passes through `lines` of the function of `stack[0]`, under the same callers.
+bool passes_through(Stack other, Stack stack, LineRange lines) {
+  for (; !other.empty(); other = other.subspan(1)) {
+    if (other[0].file != stack[0].file || !lines.contains(other[0].line)) continue;
+    const auto [a, b] =
+        std::ranges::mismatch(other.subspan(1), stack.subspan(1), {}, &Frame::text, &Frame::text);
+    if (a == other.end() || b == stack.end()) return true;
+  }
+  return false;
 }
 
-/// How many of their outer frames are the same.
-size_t shared_depth(const Stack& a, const Stack& b) {
-  return std::ranges::mismatch(a, b, {}, &Frame::text, &Frame::text).in1 - a.begin();
+/// Whether `other` goes out as far as some function of `stack`.
+bool reaches(Stack other, Stack stack) {
+  return std::ranges::find_first_of(other, stack, [](const Frame& a, const Frame& b) {
+           return a.file == b.file && a.function == b.function;
+         }) != other.end();
 }
 
-/// Whether `other` lies in the loop that `stack` has at `depth`.
-bool is_in_loop(const Stack& stack, size_t depth, const Stack& other) {
-  return depth < other.size() && shared_depth(stack, other) >= depth &&
-         other[depth].file == stack[depth].file && stack[depth].loop.contains(other[depth].line);
-}
-
-/// Whether a loop around `call` holds `inside`, and not `outside`.
-bool shares_a_loop(const Stack& call, const Stack& inside, const Stack& outside = {}) {
-  for (size_t depth = 0; depth < call.size(); ++depth) {
-    if (is_in_loop(call, depth, inside) && !is_in_loop(call, depth, outside)) return true;
+/// Whether a loop around `call` holds `inside`, and is seen not to hold `outside`.
+bool shares_a_loop(Stack call, Stack inside, Stack outside = {}) {
+  for (; !call.empty(); call = call.subspan(1)) {
+    const bool is_out =
+        outside.empty() || (reaches(outside, call) && !passes_through(outside, call, call[0].loop));
+    if (is_out && passes_through(inside, call, call[0].loop)) return true;
   }
   return false;
 }
 
 /// Whether they lie in different branches of one `if`, so that the one stands for the other.
-bool are_alternatives(const Stack& a, const Stack& b) {
-  const size_t depth = shared_depth(a, b);
-  return depth < std::min(a.size(), b.size()) && a[depth].file == b[depth].file &&
-         std::ranges::any_of(
-             a[depth].alternatives, [&](LineRange lines) { return lines.contains(b[depth].line); });
+bool are_alternatives(Stack a, Stack b) {
+  for (; !a.empty(); a = a.subspan(1)) {
+    for (const LineRange lines : a[0].alternatives) {
+      if (passes_through(b, a, lines)) return true;
+    }
+  }
+  return false;
 }
 
 /// What the ranks of `odd` did, if it was they that left the way which the `others` kept to.
@@ -51,9 +56,12 @@ std::optional<Cause> departure_of(const Lanes& lanes, const Side& odd, const Sid
   if (now == 0 || odd[0]->frames == others[0]->frames ||
       (!precedent.made_other && odd.size() >= others.size()))
     return std::nullopt;
-  const Stack made = stack_of(lanes.logs(), odd[0]);
-  const Stack expected = stack_of(lanes.logs(), others[0]);
-  const Stack before = stack_of(lanes.logs(), lane[now - 1]);
+  const auto stack_of = [&](CallRef call) {
+    return parse_frames(lanes.logs().frames[call->frames]);
+  };
+  const auto made = stack_of(odd[0]);
+  const auto expected = stack_of(others[0]);
+  const auto before = stack_of(lane[now - 1]);
   if (shares_a_loop(made, before, expected)) return Cause::Extra;
   if (precedent.made_own_later || shares_a_loop(expected, before, made)) return Cause::Absent;
   const bool is_inserted =

@@ -167,9 +167,9 @@ class Collector {
     return std::move(logs_);
   }
 
- private:
   void grow_to(size_t ranks) { logs_.ranks.resize(std::max(ranks, logs_.ranks.size())); }
 
+ private:
   RankLog read(int rank, const json& records, std::map<std::string, std::vector<int>>& members) {
     RankLog log{.state = RankState::Dumped};
     if (!records.empty() && records.at(0).at("record_id") != 0)
@@ -251,7 +251,8 @@ class Collector {
       auto& [name, members] = logs_.groups[id];
       if (!members.empty()) continue;
       for (int rank = 0; rank < std::ssize(logs_.ranks); ++rank) {
-        if (name == "world" || callers[id].contains(rank)) members.push_back(rank);
+        const bool may_belong = name == "world" || logs_.ranks[rank].state == RankState::Unknown;
+        if (may_belong || callers[id].contains(rank)) members.push_back(rank);
       }
       has_inferred = has_inferred || name != "world";
     }
@@ -271,15 +272,21 @@ std::optional<Logs> read_flight_recorder(const fs::path& folder) {
   Collector collector;
   std::map<int, std::string> names;
   std::vector<std::string> notes;
+  // By what stands before the rank in a file's name.
+  std::set<std::string> read;
+  std::multimap<std::string, int> damaged;
   for (const std::string& name : names_in(folder)) {
     std::smatch match;
     if (!std::regex_search(name, match, numbered) || !fs::is_regular_file(folder / name)) continue;
     const int rank = std::stoi(match[1]);
+    const std::string prefix = name.substr(0, match.position(1));
     try {
       const json dump = load(folder / name);
       if (!dump.contains("version") || !dump.contains("pg_config")) continue;
       collector.add(rank, dump);
+      read.insert(prefix);
     } catch (const std::exception& error) {
+      damaged.emplace(prefix, rank);
       notes.push_back(fmt::format("{} is damaged, or is not a dump: {}", printable(name),
                                   printable(error.what())));
       continue;
@@ -292,6 +299,9 @@ std::optional<Logs> read_flight_recorder(const fs::path& folder) {
   if (names.empty() && !notes.empty())
     fail("{} holds no readable trace. {}", printable(folder.string()), notes[0]);
   if (names.empty()) return std::nullopt;
+  for (const auto& [prefix, rank] : damaged) {
+    if (read.contains(prefix)) collector.grow_to(rank + 1);
+  }
   return std::move(collector).finish(std::move(notes));
 }
 

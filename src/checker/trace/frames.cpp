@@ -22,6 +22,8 @@ Frame parse_frame(std::string_view text) {
       frame.alternatives.push_back(lines);
   }
   const std::string_view place = place_of(frame.text);
+  frame.function = frame.text.substr(std::min(place.size() + 4, frame.text.size()));
+  if (frame.function.ends_with(kViaTorch)) frame.function.remove_suffix(kViaTorch.size());
   const size_t colon = place.rfind(':');
   frame.file = place.substr(0, colon);
   const std::string_view number = place.substr(colon + 1);

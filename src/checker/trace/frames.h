@@ -23,6 +23,7 @@ struct Frame {
   std::string_view text;
   std::string_view file;
   int line = 0;
+  std::string_view function;
   /// The innermost loop of its function that the line lies in, if the tracer could tell.
   LineRange loop;
   /// The other branches of the `if` statements that the line lies in.

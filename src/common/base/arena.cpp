@@ -40,13 +40,20 @@ void* Arena::allocate(size_t bytes) {
   remove_gap(gaps_.find(start));
   if (room > size) add_gap(start + size, room - size);
   blocks_.emplace(start, size);
+  peak_ = std::max(peak_, used_ += size);
   return start;
+}
+
+size_t Arena::take_peak() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(peak_, used_);
 }
 
 void Arena::release(void* block) {
   const std::scoped_lock lock(mutex_);
   auto* start = static_cast<std::byte*>(block);
   size_t size = blocks_.extract(block).mapped();
+  used_ -= size;
   if (const auto after = gaps_.find(start + size); after != gaps_.end()) {
     size += after->second;
     remove_gap(after);

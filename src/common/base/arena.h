@@ -24,12 +24,17 @@ class Arena {
   void release(void* block);
   bool owns(const void* block) const { return block >= start_ && block < start_ + capacity_; }
 
+  /// The most bytes that were in use at once since the last call, which begins with those now.
+  size_t take_peak();
+
  private:
   void add_gap(std::byte* start, size_t size);
   void remove_gap(std::map<std::byte*, size_t>::iterator gap);
 
   std::byte* start_ = nullptr;
   size_t capacity_ = 0;
+  size_t used_ = 0;
+  size_t peak_ = 0;
   std::mutex mutex_;
   std::map<std::byte*, size_t> gaps_;
   std::set<std::pair<size_t, std::byte*>> gaps_by_size_;

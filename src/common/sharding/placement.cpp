@@ -28,6 +28,20 @@ void append_part(const std::vector<Range>& ranges, Range local, std::vector<Rang
   }
 }
 
+std::vector<Range> zigzag_of(const std::vector<Range>& ranges, const Split& split, int index) {
+  std::vector<Range> kept;
+  const int64_t length = length_of(ranges);
+  if (length % split.zigzag != 0) {
+    fail("cannot split {} indices in runs of {}: that must divide them", length, split.zigzag);
+  }
+  for (int64_t run = 0; run < length; run += split.zigzag) {
+    for (const Range piece : zigzag_pieces(split.zigzag, split.axis.size, index)) {
+      append_part(ranges, {run + piece.begin, run + piece.end}, kept);
+    }
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::vector<int> Axis::members(int rank) const {
@@ -81,6 +95,10 @@ Shard narrowed(Shard shard, const Split& split, int index) {
         "cannot split {} indices over {} ranks as {} blocks in units of {}: all must be positive, "
         "and blocks times unit must divide the length",
         length, split.axis.size, split.blocks, split.unit);
+  }
+  if (split.zigzag > 0) {
+    ranges = zigzag_of(ranges, split, index);
+    return shard;
   }
   const int64_t block = length / split.blocks;
   const Range part = share(block, split.axis.size, index, split.unit);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -19,6 +20,11 @@ inline std::vector<int64_t> share_sizes(int64_t length, int count, int64_t unit 
   std::vector<int64_t> sizes(count);
   for (int i = 0; i < count; ++i) sizes[i] = share(length, count, i, unit).size();
   return sizes;
+}
+
+/// An early piece and a late one, so that under causal attention all holders have the same work.
+inline std::array<Range, 2> zigzag_pieces(int64_t length, int count, int index) {
+  return {share(length, 2 * count, index), share(length, 2 * count, 2 * count - 1 - index)};
 }
 
 /// What is left of `shard` for holder `index` of `split`.

@@ -39,6 +39,16 @@ int64_t rows_of(const at::Tensor& tensor, std::string_view op) {
   return tensor.size(0);
 }
 
+void check_share(const at::Tensor& part, const at::Tensor& whole, int64_t rows,
+                 std::string_view op) {
+  auto shape = whole.sizes().vec();
+  shape[0] = rows;
+  if (part.sizes() == shape && part.dtype() == whole.dtype()) return;
+  fail("{} needs this rank's part as {} of shape {}, not as {} of shape {}", op,
+       c10::toString(whole.scalar_type()), shape, c10::toString(part.scalar_type()),
+       part.sizes().vec());
+}
+
 collective_log::Arguments reducing(collective_log::Arguments arguments, Reduction op) {
   arguments.reduce_op = collective_log::reduce_op_name(reduce_op_of(op).op_);
   return arguments;
@@ -148,6 +158,28 @@ struct Group::State {
     return start_in_place(std::move(call), site, tensor, [&](Tensors& staged) {
       return backend->allreduce(staged, {.reduceOp = reduce_op_of(op)});
     });
+  }
+
+  Pending all_gather(const at::Tensor& whole, const at::Tensor& tensor, const Rows& shares,
+                     bool async, Site site) const {
+    Tensors inputs = {packed(tensor)};
+    const Call call{
+        .arguments = arguments_by_rank("all_gather", metas_of(whole.split_with_sizes(shares))),
+        .async = async};
+    return start_in_place(call, site, whole, [&](Tensors& staged) {
+      std::vector<Tensors> outputs = {staged[0].split_with_sizes(shares)};
+      return backend->allgather(outputs, inputs);
+    });
+  }
+
+  Pending reduce_scatter(const at::Tensor& own, const at::Tensor& tensor, const Rows& shares,
+                         bool async, Site site) const {
+    std::vector<Tensors> inputs = {packed(tensor).split_with_sizes(shares)};
+    const Call call{.arguments = reducing(arguments_by_rank("reduce_scatter", metas_of(inputs[0])),
+                                          Reduction::Sum),
+                    .async = async};
+    return start_in_place(call, site, own,
+                          [&](Tensors& staged) { return backend->reduce_scatter(staged, inputs); });
   }
 
   Pending send(const at::Tensor& tensor, int peer, int tag, bool async, Site site) const {
@@ -261,24 +293,36 @@ at::Tensor Group::all_gather(const at::Tensor& tensor, const Rows& rows, Site si
   }
   if (size() == 1) return tensor;
   auto whole = with_rows(tensor, total(shares));
-  Tensors inputs = {packed(tensor)};
-  std::vector<Tensors> outputs = {whole.split_with_sizes(shares)};
-  const Call call{.arguments = arguments_by_rank("all_gather", metas_of(outputs[0]))};
-  state_->start(call, site, [&] { return state_->backend->allgather(outputs, inputs); }).wait();
+  state_->all_gather(whole, tensor, shares, false, site).wait();
   return whole;
+}
+
+Pending Group::start_all_gather(const at::Tensor& whole, const at::Tensor& tensor, const Rows& rows,
+                                Site site) const {
+  const Rows shares = state_->deal(whole, rows, "all_gather");
+  check_share(tensor, whole, shares[rank()], "all_gather");
+  if (size() > 1) return state_->all_gather(whole, tensor, shares, true, site);
+  whole.detach().copy_(tensor.detach());
+  return {};
 }
 
 at::Tensor Group::reduce_scatter(const at::Tensor& tensor, const Rows& rows, Site site) const {
   check_reducible(tensor);
   const Rows shares = state_->deal(tensor, rows, "reduce_scatter");
   if (size() == 1) return tensor;
-  std::vector<Tensors> inputs = {packed(tensor).split_with_sizes(shares)};
-  Tensors outputs = {with_rows(tensor, shares[rank()])};
-  const auto post = [&] { return state_->backend->reduce_scatter(outputs, inputs); };
-  const Call call{.arguments = reducing(arguments_by_rank("reduce_scatter", metas_of(inputs[0])),
-                                        Reduction::Sum)};
-  state_->start(call, site, post).wait();
-  return outputs[0];
+  auto own = with_rows(tensor, shares[rank()]);
+  state_->reduce_scatter(own, tensor, shares, false, site).wait();
+  return own;
+}
+
+Pending Group::start_reduce_scatter(const at::Tensor& own, const at::Tensor& tensor,
+                                    const Rows& rows, Site site) const {
+  check_reducible(tensor);
+  const Rows shares = state_->deal(tensor, rows, "reduce_scatter");
+  check_share(own, tensor, shares[rank()], "reduce_scatter");
+  if (size() > 1) return state_->reduce_scatter(own, tensor, shares, true, site);
+  own.detach().copy_(tensor.detach());
+  return {};
 }
 
 at::Tensor Group::all_to_all(const at::Tensor& tensor, const Rows& send_rows,

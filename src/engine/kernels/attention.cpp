@@ -10,9 +10,6 @@
 namespace rankwise {
 namespace {
 
-/// Our kernel keeps the weights for backward. Past this length, ATen's recomputing them wins.
-constexpr int64_t kLongestFused = 256;
-
 Tensors three_of(const Tensors& inputs) {
   return inputs.size() == 1 ? inputs[0].tensor_split(3, 1) : inputs;
 }

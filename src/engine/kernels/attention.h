@@ -7,6 +7,9 @@
 
 namespace rankwise {
 
+/// Our kernel keeps the weights for backward. Past this length, ATen's recomputing them wins.
+inline constexpr int64_t kLongestFused = 256;
+
 struct AttentionPattern {
   int64_t length = 0;
   int64_t head_dim = 0;

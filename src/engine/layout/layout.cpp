@@ -8,6 +8,7 @@
 
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "rankwise/placement.h"
 
 namespace rankwise {
 namespace {
@@ -16,11 +17,12 @@ constexpr int kLargestCount = 1 << 20;
 
 std::vector<std::string> words_for(bool /*unused*/) { return {"0", "1"}; }
 std::vector<std::string> words_for(TensorMode /*unused*/) { return {"1d", "2d", "2.5d", "3d"}; }
-std::vector<std::string> words_for(Schedule /*unused*/) { return {"1f1b", "gpipe"}; }
+std::vector<std::string> words_for(Schedule /*unused*/) { return {"1f1b", "gpipe", "zero_bubble"}; }
 
 /// Calls `visit(key, member)` for every key, in the order in which a layout is written.
 void for_each_key(const auto& visit) {
   visit("dp", &Layout::dp);
+  visit("cp", &Layout::cp);
   visit("pp", &Layout::pp);
   visit("tp", &Layout::tp);
   visit("mode", &Layout::mode);
@@ -33,16 +35,18 @@ void for_each_key(const auto& visit) {
   visit("overlap", &Layout::overlap);
   visit("scatter", &Layout::scatter);
   visit("balance", &Layout::balance);
+  visit("recompute", &Layout::recompute);
   visit("zero", &Layout::zero);
   visit("zero_group", &Layout::zero_group);
 }
 
 void read_value(std::string_view key, std::string_view word, int& value) {
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
-  if (error != std::errc() || end != word.data() + word.size() || value < 1 ||
-      value > kLargestCount) {
-    fail("layout: {}={} is not a count. Give a whole number from 1 to {}.", key, printable(word),
-         with_commas(kLargestCount));
+  const Range allowed = key == "zero" ? Range{0, 4} : Range{1, kLargestCount + 1};
+  if (error != std::errc() || end != word.data() + word.size() || value < allowed.begin ||
+      value >= allowed.end) {
+    fail("layout: {}={} is not a {}. Give a whole number from {} to {}.", key, printable(word),
+         key == "zero" ? "stage" : "count", allowed.begin, with_commas(allowed.end - 1));
   }
 }
 
@@ -97,9 +101,11 @@ Layout Layout::parse(std::string_view text) {
     read_pair(layout, key, trimmed_lower(pair.substr(equals + 1)));
     if (!seen.insert(key).second) fail("layout: {} is given twice. Keep one.", key);
   }
-  if (int64_t{layout.dp} * layout.pp * layout.tp > kLargestCount) {
-    fail("layout: dp={} * pp={} * tp={} is more than the limit of {} ranks. Lower one of them.",
-         layout.dp, layout.pp, layout.tp, with_commas(kLargestCount));
+  if (static_cast<double>(layout.dp) * layout.cp * layout.pp * layout.tp > kLargestCount) {
+    fail(
+        "layout: dp={} * cp={} * pp={} * tp={} is more than the limit of {} ranks. Lower one of "
+        "them.",
+        layout.dp, layout.cp, layout.pp, layout.tp, with_commas(kLargestCount));
   }
   return layout;
 }

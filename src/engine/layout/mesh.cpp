@@ -15,12 +15,14 @@ Mesh::Mesh(const Layout& wanted) : layout(wanted) {
   check_layout(layout);
   const int replica = layout.pp * layout.tp;
   world = {layout.ranks(), 1};
-  data = {layout.dp, replica};
+  data = {layout.dp, replica * layout.cp};
+  context = {layout.cp, replica};
+  replicas = {layout.dp * layout.cp, replica};
   pipeline = {layout.pp, layout.tp};
   tensor = {layout.tp, 1};
   model = {replica, 1};
   expert = {layout.ep, replica};
-  expert_data = {layout.dp / layout.ep, replica * layout.ep};
+  expert_data = {replicas.size / layout.ep, replica * layout.ep};
   zero = {layout.zero_size(), replica};
   expert_zero = {std::gcd(zero.size, expert_data.size), expert_data.stride};
 
@@ -57,6 +59,10 @@ std::vector<std::pair<std::string, std::vector<Axis>>> Mesh::group_kinds() const
   add("pipeline", pipeline);
   add("tensor", tensor);
   add("model", model);
+  if (layout.cp > 1) {
+    add("context", context);
+    add("data_x_context", replicas);
+  }
   switch (layout.mode) {
     case TensorMode::OneD:
       add("1d", tensor);
@@ -83,8 +89,11 @@ std::vector<std::pair<std::string, std::vector<Axis>>> Mesh::group_kinds() const
     add("expert", expert);
     add("expert_data", expert_data);
   }
-  if (layout.zero) add("zero", zero);
-  if (layout.zero && layout.ep > 1) add("expert_zero", expert_zero);
+  if (layout.zero > 0) add("zero", zero);
+  if (layout.zero > 1 && zero.size < replicas.size) {
+    add("zero_replicas", Axis{replicas.size / zero.size, zero.stride * zero.size});
+  }
+  if (layout.zero > 0 && layout.ep > 1) add("expert_zero", expert_zero);
   return kinds;
 }
 

@@ -22,14 +22,16 @@ struct Side {
   bool splits_tokens_along(Axis axis) const;
 };
 
-/// The axes of a layout. Rank = (data * pp + stage) * tp + tensor.
+/// The axes of a layout. Rank = ((data * cp + context) * pp + stage) * tp + tensor.
 struct Mesh {
   /// Throws if the layout cannot work.
   explicit Mesh(const Layout& wanted);
 
   Layout layout;
-  Axis world, data, pipeline, tensor, model;
-  /// `data` again: the ranks that share out the experts, and those that hold the same ones.
+  Axis world, data, context, pipeline, tensor, model;
+  /// `data` and `context` together: the ranks that take other tokens through the same weights.
+  Axis replicas;
+  /// `replicas` again: the ranks that share out the experts, and those that hold the same ones.
   Axis expert, expert_data;
   /// The ranks that share out the optimizer state of a dense weight, and of an expert's.
   Axis zero, expert_zero;

@@ -88,11 +88,11 @@ Violation check_data_keys(Layout& l, const Capacity& model) {
     l.ep = std::gcd(l.ep, *model.experts);
     return fmt::format("ep={} must divide the model's {} experts", asked.ep, *model.experts);
   }
-  if (l.zero_group > 0 && !l.zero) {
-    l.zero = true;
-    return fmt::format("zero_group={} needs zero=1", l.zero_group);
+  if (l.zero_group > 0 && l.zero == 0) {
+    l.zero = 1;
+    return fmt::format("zero_group={} needs zero=1, 2 or 3", l.zero_group);
   }
-  if (l.dp % l.zero_size() != 0) {
+  if (l.zero_group > 0 && l.dp % l.zero_group != 0) {
     l.zero_group = largest_divisor(l.dp, l.zero_group);
     return fmt::format("zero_group={} must divide dp={}", asked.zero_group, l.dp);
   }
@@ -130,7 +130,7 @@ Violation check_schedule(Layout& l) {
     return fmt::format("pp={} * chunks={} * microbatches={} is past the limit of {} forward passes",
                        asked.pp, asked.chunks, count, with_commas(kMostPasses));
   }
-  if (l.chunks > 1 && l.schedule == Schedule::OneFOneB && count % l.pp != 0) {
+  if (l.chunks > 1 && l.schedule != Schedule::GPipe && count % l.pp != 0) {
     l.microbatches = std::max(1, count / l.pp) * l.pp;
     return fmt::format(
         "microbatches={} must be a multiple of the pp={} stages, because interleaving takes them "
@@ -147,6 +147,30 @@ Violation fix_first_violation(Layout& layout, const Capacity& model) {
   if (!violation) violation = check_layers(layout, model);
   if (!violation) violation = check_schedule(layout);
   return violation;
+}
+
+/// Mends the rest, and gives the ranks that this frees to data parallelism.
+void mend(Layout& l, const Layout& asked, const Capacity& model) {
+  const auto fix_all = [&] {
+    while (fix_first_violation(l, model)) {
+    }
+  };
+  const int ranks = asked.ranks() / asked.cp;
+  for (fix_all(); ranks % (int64_t{l.pp} * l.tp) != 0; fix_all()) {
+    if (ranks % l.tp == 0) {
+      l.pp = largest_divisor(ranks / l.tp, l.pp);
+    } else if (l.mode == TensorMode::OneD) {
+      l.tp = largest_divisor(ranks, l.tp);
+    } else if (grid_side(l) > 2) {
+      --l.tp;
+    } else {
+      l.mode = TensorMode::OneD;
+      l.tp = asked.tp;
+    }
+  }
+  if (l.tp == 1) l.mode = TensorMode::OneD;
+  l.dp = ranks / (l.pp * l.tp);
+  fix_all();
 }
 
 }  // namespace
@@ -169,8 +193,7 @@ void check_layout(const Layout& layout, const Capacity& capacity) {
   }
   const Violation violation = fix_first_violation(nearby, capacity);
   if (!violation) return;
-  while (fix_first_violation(nearby, capacity)) {
-  }
+  mend(nearby, layout, capacity);
   fail("the layout {} cannot work: {}. Try {}", layout.text(), *violation, nearby.text());
 }
 

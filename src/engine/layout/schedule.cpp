@@ -1,6 +1,7 @@
 #include "engine/layout/schedule.h"
 
 #include <algorithm>
+#include <deque>
 #include <numeric>
 #include <tuple>
 
@@ -40,15 +41,16 @@ class FinishTimes {
         microbatches = std::max(microbatches, action.microbatch + 1);
       }
     }
-    times_.resize(static_cast<size_t>(parts_) * microbatches * 2);
+    times_.resize(static_cast<size_t>(parts_) * microbatches * 3);
   }
 
   int& at(Pass pass, int part, int microbatch) {
-    return times_[(microbatch * parts_ + part) * 2 + static_cast<int>(pass)];
+    return times_[(microbatch * parts_ + part) * 3 + static_cast<int>(pass)];
   }
 
   /// When the input of a pass is there, or -1 if it is not yet.
   int ready(Pass pass, int part, int microbatch) {
+    if (pass == Pass::Weights) return at(Pass::Backward, part, microbatch);
     const int source = part - direction_of(pass);
     if (source < 0) return 0;
     const int time =
@@ -61,14 +63,39 @@ class FinishTimes {
   std::vector<int> times_;
 };
 
-int peak_activations(const std::vector<Action>& order) {
+int peak_activations(const std::vector<Action>& order, const Layout& layout) {
   int live = 0;
   int peak = 0;
-  for (const Action& action : order) peak = std::max(peak, live += direction_of(action.pass));
+  for (const Action& action : order) {
+    live += (action.pass == Pass::Forward) - (action.pass == weights_pass(layout));
+    peak = std::max(peak, live);
+  }
   return peak;
 }
 
+/// ZB-H1 (Qi et al., arXiv 2401.10241): a stage puts off as many weight passes as there are stages
+/// before it. Those get its gradients sooner, and it has work left while they finish.
+std::vector<Action> with_weights_put_off(const std::vector<Action>& order, size_t most) {
+  std::vector<Action> longer;
+  std::deque<Action> put_off;
+  for (const Action& action : order) {
+    longer.push_back(action);
+    if (action.pass != Pass::Backward) continue;
+    put_off.push_back({Verb::Compute, Pass::Weights, action.chunk, action.microbatch});
+    if (put_off.size() <= most) continue;
+    longer.push_back(put_off.front());
+    put_off.pop_front();
+  }
+  longer.insert(longer.end(), put_off.begin(), put_off.end());
+  return longer;
+}
+
 }  // namespace
+
+int duration_of(Pass pass, const Layout& layout) {
+  if (pass != Pass::Backward) return 1;
+  return 1 + (weights_pass(layout) == pass) + layout.recompute;
+}
 
 Orders training_orders(const Layout& layout) {
   const int passes = layout.microbatch_count() * layout.chunks;
@@ -79,6 +106,9 @@ Orders training_orders(const Layout& layout) {
       if (n < passes) orders[stage].push_back(nth_pass(layout, Pass::Forward, n));
       if (n >= lead) orders[stage].push_back(nth_pass(layout, Pass::Backward, n - lead));
     }
+    if (layout.schedule == Schedule::ZeroBubble) {
+      orders[stage] = with_weights_put_off(orders[stage], stage);
+    }
   }
   return orders;
 }
@@ -86,15 +116,15 @@ Orders training_orders(const Layout& layout) {
 Orders evaluation_orders(const Layout& layout) {
   Orders orders = training_orders(layout);
   for (auto& order : orders) {
-    std::erase_if(order, [](const Action& action) { return action.pass == Pass::Backward; });
+    std::erase_if(order, [](const Action& action) { return action.pass != Pass::Forward; });
   }
   return orders;
 }
 
-Timeline simulate(const Orders& passes, int chunks) {
+Timeline simulate(const Orders& passes, const Layout& layout) {
   const int stages = static_cast<int>(passes.size());
   Timeline timeline{.starts = std::vector<std::vector<int>>(stages)};
-  FinishTimes finish(passes, chunks);
+  FinishTimes finish(passes, layout.chunks);
   std::vector<int> clock(stages);
   int64_t busy = 0;
 
@@ -110,9 +140,9 @@ Timeline simulate(const Orders& passes, int chunks) {
       const int ready = finish.ready(next.pass, part, next.microbatch);
       if (ready < 0) break;
       starts.push_back(std::max(ready, clock[stage]));
-      clock[stage] = starts.back() + duration_of(next.pass);
+      clock[stage] = starts.back() + duration_of(next.pass, layout);
       finish.at(next.pass, part, next.microbatch) = clock[stage];
-      busy += duration_of(next.pass);
+      busy += duration_of(next.pass, layout);
       woken.push_back((stage + stages + direction_of(next.pass)) % stages);
     }
   }
@@ -122,17 +152,17 @@ Timeline simulate(const Orders& passes, int chunks) {
       fail("the schedule deadlocks: stage {} waits for ever for microbatch {} of chunk {}", stage,
            passes[stage][done].microbatch, passes[stage][done].chunk);
     }
-    timeline.peak_activations.push_back(peak_activations(passes[stage]));
+    timeline.peak_activations.push_back(peak_activations(passes[stage], layout));
   }
   timeline.length = std::ranges::max(clock);
   timeline.bubble = 1 - static_cast<double>(busy) / timeline.length / stages;
   return timeline;
 }
 
-Orders with_transfers(const Orders& passes, int chunks) {
+Orders with_transfers(const Orders& passes, const Layout& layout) {
   const int stages = static_cast<int>(passes.size());
   if (stages == 1) return passes;
-  const Timeline timeline = simulate(passes, chunks);
+  const Timeline timeline = simulate(passes, layout);
 
   // The global order is by time, then transfers before passes, then by sender.
   using Place = std::tuple<int, bool, int>;
@@ -143,8 +173,8 @@ Orders with_transfers(const Orders& passes, int chunks) {
       const int start = timeline.starts[stage][i];
       placed[stage].emplace_back(Place{start, true, stage}, pass);
       const int next = pass.chunk * stages + stage + direction_of(pass.pass);
-      if (next < 0 || next == stages * chunks) continue;
-      const Place transfer{start + duration_of(pass.pass), false, stage};
+      if (pass.pass == Pass::Weights || next < 0 || next == stages * layout.chunks) continue;
+      const Place transfer{start + duration_of(pass.pass, layout), false, stage};
       placed[stage].emplace_back(transfer,
                                  Action{Verb::Send, pass.pass, pass.chunk, pass.microbatch});
       placed[next % stages].emplace_back(

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bitset>
+#include <functional>
 
 #include "common/base/fail.h"
 
@@ -10,7 +11,7 @@ namespace rankwise {
 namespace {
 
 constexpr int kLargestSweep = 64;
-constexpr size_t kFactors = 12;
+constexpr size_t kFactors = 15;
 constexpr size_t kLevels = 5;
 
 /// One bit for each pair of (factor, level) that a layout has.
@@ -31,7 +32,10 @@ Pairs pairs_of(const Layout& l) {
                                             l.overlap,
                                             l.scatter,
                                             l.balance,
-                                            none_some_all(l.zero_size())};
+                                            l.zero_group > 0 && l.zero_group < l.dp,
+                                            l.zero,
+                                            l.cp > 1,
+                                            l.recompute};
   Pairs pairs;
   for (size_t a = 0; a < kFactors; ++a) {
     for (size_t b = 0; b < a; ++b) {
@@ -74,11 +78,13 @@ std::vector<Layout> options_of(const Layout& split, const Capacity& capacity) {
   if (split.tp > 1) vary(layouts, &Layout::sp, both, capacity);
   vary(layouts, &Layout::microbatches, {0, 2 * split.pp, split.pp + 2}, capacity);
   vary(layouts, &Layout::chunks, {1, 2}, capacity);
-  vary(layouts, &Layout::schedule, {Schedule::OneFOneB, Schedule::GPipe}, capacity);
+  vary(layouts, &Layout::schedule, {Schedule::OneFOneB, Schedule::GPipe, Schedule::ZeroBubble},
+       capacity);
+  vary(layouts, &Layout::recompute, both, capacity);
   if (split.pp > 1) vary(layouts, &Layout::overlap, both, capacity);
   if (split.pp > 1) vary(layouts, &Layout::balance, both, capacity);
   if (split.pp > 1 && split.tp > 1) vary(layouts, &Layout::scatter, both, capacity);
-  if (split.dp > 1) vary(layouts, &Layout::zero, both, capacity);
+  if (split.dp * split.cp > 1) vary(layouts, &Layout::zero, {0, 1, 2, 3}, capacity);
   if (split.dp > 2) {
     vary(layouts, &Layout::zero_group, {0, 2}, capacity);
     vary(layouts, &Layout::ep, {1, 2, split.dp}, capacity);
@@ -90,18 +96,22 @@ std::vector<Layout> options_of(const Layout& split, const Capacity& capacity) {
 
 class Coverage {
  public:
-  /// Takes the candidate that brings the most new pairs, and tells whether it brought any.
-  bool take_best(const std::vector<Layout>& candidates) {
-    const Pairs wanted = ~covered_;
-    const auto gain = [&](const Layout& layout) { return (pairs_of(layout) & wanted).count(); };
-    taken.push_back(std::ranges::max(candidates, {}, gain));
+  /// Takes the candidate that brings the most new pairs, and drops those that bring no more.
+  void take_best(std::vector<Layout>& candidates) {
+    taken.push_back(std::ranges::max(candidates, {}, std::bind_front(&Coverage::gain, this)));
     covered_ |= pairs_of(taken.back());
-    return gain(taken.back()) > 0;
+    drop_covered(candidates);
+  }
+
+  void drop_covered(std::vector<Layout>& candidates) const {
+    std::erase_if(candidates, [&](const Layout& layout) { return gain(layout) == 0; });
   }
 
   std::vector<Layout> taken;
 
  private:
+  size_t gain(const Layout& layout) const { return (pairs_of(layout) & ~covered_).count(); }
+
   Pairs covered_;
 };
 
@@ -119,16 +129,20 @@ std::vector<Layout> sweep_layouts(int64_t most_ranks, const Capacity& capacity) 
       for (split.pp = 1; split.pp * tp <= most_ranks; ++split.pp) {
         for (split.dp = 1; split.ranks() <= most_ranks; ++split.dp) {
           if (!works(split, capacity)) continue;
-          const auto candidates = options_of(split, capacity);
+          auto candidates = options_of(split, capacity);
           coverage.take_best(candidates);
           all.insert(all.end(), candidates.begin(), candidates.end());
+          // Context parallelism is an option of a split that has replicas to spare.
+          if (split.dp % 2 != 0 || split.dp > 8) continue;
+          Layout halved = split;
+          halved.dp /= 2;
+          halved.cp = 2;
+          std::ranges::copy(options_of(halved, capacity), std::back_inserter(all));
         }
       }
     }
   }
-  while (coverage.take_best(all)) {
-  }
-  coverage.taken.pop_back();
+  for (coverage.drop_covered(all); !all.empty();) coverage.take_best(all);
   std::ranges::stable_sort(coverage.taken, {}, &Layout::ranks);
   return coverage.taken;
 }

@@ -111,6 +111,13 @@ LanguageModel gpt2(const Config& config) {
                        .positions = gpt.positions,
                        .file_prefix = "transformer."};
   if (config.flag("tie_word_embeddings", true)) result.tied_to = "wte";
+  result.block = {.width = gpt.width,
+                  .hidden = gpt.hidden,
+                  .heads = gpt.heads,
+                  .key_heads = gpt.heads,
+                  .head_dim = gpt.width / gpt.heads,
+                  .drops_attention = gpt.attention_dropout > 0,
+                  .drops_stream = gpt.residual_dropout > 0};
   result.model.heads = gpt.heads;
   result.model.stem = [gpt](Builder& builder) { return gpt.stem(builder); };
   for (int64_t i = 0; i < gpt.layers; ++i) {

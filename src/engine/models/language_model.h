@@ -10,7 +10,21 @@
 
 namespace rankwise {
 
-/// A causal language model. Its batches have "tokens" and "labels", both [sequences, length].
+/// What `plan` must know of a transformer block, to count what it keeps and sends.
+struct BlockSizes {
+  int64_t width = 0, hidden = 0, heads = 0, key_heads = 0, head_dim = 0;
+  /// Llama's kind has RMSNorm, a gated MLP and weights stored as [out, in]; GPT-2's does not.
+  bool is_llama = false;
+  bool has_head_norms = false;
+  /// That of the last layer.
+  std::optional<int64_t> window;
+  bool drops_attention = false, drops_stream = false;
+  /// 0 for a dense MLP.
+  int experts_per_token = 0;
+};
+
+/// A causal language model. Its batches have "tokens" and "labels", both [sequences, length],
+/// and "positions" if documents are packed.
 struct LanguageModel {
   Model model;
   nlohmann::json config;
@@ -21,6 +35,7 @@ struct LanguageModel {
   std::optional<std::string> tied_to;
   /// What transformers puts before the names of all parameters but the head's.
   std::string file_prefix;
+  BlockSizes block;
 
   std::string name_in_file(const std::string& parameter) const;
 };

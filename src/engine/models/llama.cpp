@@ -61,10 +61,7 @@ struct Llama {
   Operation prepare(Builder& builder, const std::string& norm_name) const {
     const Operation norm = has_head_norms ? head_norm(builder, norm_name, head_dim, eps) : nullptr;
     return [=, turn = rotary](const at::Tensor& x, const Microbatch& microbatch) {
-      const MicrobatchState& state = microbatch.state();
-      auto positions = state.packed_positions();
-      if (!positions.defined()) positions = at::arange(state.batch.rows_per_example).unsqueeze(0);
-      return turn(norm ? norm(x, microbatch) : x, positions);
+      return turn(norm ? norm(x, microbatch) : x, microbatch.state().inner_positions());
     };
   }
 
@@ -152,6 +149,16 @@ LanguageModel assemble(const Config& config, const Llama& sizes) {
   const auto net = std::make_shared<const Llama>(sizes);
   LanguageModel result{.config = config.json(), .vocabulary = net->vocabulary};
   if (config.flag("tie_word_embeddings", false)) result.tied_to = "model.embed_tokens";
+  result.block = {.width = net->width,
+                  .hidden = net->hidden,
+                  .heads = net->heads,
+                  .key_heads = net->key_heads,
+                  .head_dim = net->head_dim,
+                  .is_llama = true,
+                  .has_head_norms = net->has_head_norms,
+                  .window = net->windows.back(),
+                  .drops_attention = net->attention_dropout > 0,
+                  .experts_per_token = net->experts_per_token};
   result.model.heads = net->key_heads;
   result.model.experts = net->experts;
   result.model.stem = [net](Builder& builder) { return net->stem(builder); };

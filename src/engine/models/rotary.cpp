@@ -91,6 +91,7 @@ Rotary::Rotary(const Config& config, int64_t head_dim, double default_theta) {
 
 at::Tensor Rotary::operator()(const at::Tensor& x, const at::Tensor& positions) const {
   const int64_t length = positions.size(1);
+  if (length == 0) return x;
   const int64_t half = std::ssize(frequencies_);
   const auto input = widened(x).view({x.size(0) / length, length, x.size(1) / (2 * half), 2, half});
   const auto angles =

@@ -12,7 +12,7 @@ class Rotary {
  public:
   Rotary(const Config& config, int64_t head_dim, double default_theta);
 
-  /// Turns `x`, which is [whole sequences * length, heads * head_dim]. `positions` is on the host:
+  /// Turns `x`, which is [sequences * length, heads * head_dim]. `positions` is on the host:
   /// [sequences, length], or [1, length] for all alike.
   at::Tensor operator()(const at::Tensor& x, const at::Tensor& positions) const;
 

@@ -8,8 +8,7 @@
 
 namespace rankwise {
 
-/// Causal attention. Under every layout a rank holds whole heads of whole sequences, so it is
-/// local.
+/// Causal attention. A rank holds whole heads and, but for context parallelism, whole sequences.
 struct Attention {
   /// Names the dropout mask.
   std::string name;
@@ -24,6 +23,11 @@ struct Attention {
   /// `inputs` are inner activations: query, key and value, or the three side by side in one.
   at::Tensor operator()(const Tensors& inputs, const Microbatch& microbatch) const;
 };
+
+/// `attention` where sequences are split over the context group. Keys and values go round it, and
+/// each rank folds what it sees into a running softmax (Liu et al., arXiv 2310.01889).
+at::Tensor ring_attention(const Attention& attention, const Tensors& inputs,
+                          const MicrobatchState& state);
 
 /// RMSNorm over each head of an inner activation, with one weight for all heads.
 Operation head_norm(Builder& builder, const std::string& name, int64_t head_dim, double eps);

@@ -14,6 +14,7 @@ ParameterPtr Builder::declare(const std::string& name, const Shape& shape,
   std::erase_if(splits, [](const Split& split) { return split.axis.size == 1; });
   ParameterPtr& parameter = by_name_[name];
   if (parameter) {
+    if (std::ranges::count(used_, parameter) == 0) used_.push_back(parameter);
     if (parameter->shape == shape && parameter->placement.splits == splits) return parameter;
     fail(
         "{} is declared as {} and again as {}, or split in two ways. Layers of one name share "
@@ -25,16 +26,18 @@ ParameterPtr Builder::declare(const std::string& name, const Shape& shape,
   std::erase_if(unreduced, [&](Axis axis) {
     return axis.size == 1 || std::ranges::count(splits, axis, &Split::axis) > 0;
   });
-  const Axis zero = in_expert_ ? mesh_->expert_zero : mesh_->zero;
+  const Axis zero = shape.empty() ? Axis{} : in_expert_ ? mesh_->expert_zero : mesh_->zero;
   parameter = std::make_shared<Parameter>(
       Parameter{.name = name,
                 .shape = shape,
                 .placement = {std::move(splits)},
                 .unreduced = std::move(unreduced),
-                .replicas = in_expert_ ? mesh_->expert_data : mesh_->data,
-                .zero = shape.empty() ? Axis{} : zero,
+                .replicas = in_expert_ ? mesh_->expert_data : mesh_->replicas,
+                .zero = zero,
                 .stages = {mesh_->pipeline.coordinate(rank_)},
-                .init = std::move(init)});
+                .init = std::move(init),
+                .zero_stage = zero.size > 1 ? mesh_->layout.zero : 0});
+  used_.push_back(parameter);
   parameters_.push_back(parameter);
   return parameter;
 }
@@ -50,18 +53,33 @@ void Builder::as_expert(const std::function<void()>& declare_all) {
   in_expert_ = false;
 }
 
-std::vector<std::vector<Layer>> Builder::build(const Model& model) {
+std::vector<Chunk> Builder::build(const Model& model) {
   check_layout(mesh_->layout, model);
   const int count = static_cast<int>(model.layers.size());
   const auto parts = partition_layers(count, mesh_->layout, model.costs);
-  std::vector<std::vector<Layer>> chunks;
+  std::vector<Chunk> chunks;
+  const auto add = [&](const LayerFactory& make) {
+    Layer layer = make(*this);
+    chunks.back().push_back({std::move(layer), std::exchange(used_, {})});
+  };
   for (const Range& part : parts[mesh_->pipeline.coordinate(rank_)]) {
-    auto& layers = chunks.emplace_back();
-    if (part.begin == 0 && model.stem) layers.push_back(model.stem(*this));
-    for (int64_t i = part.begin; i < part.end; ++i) layers.push_back(model.layers[i](*this));
-    if (part.end == count && model.head) layers.push_back(model.head(*this));
+    chunks.emplace_back();
+    if (part.begin == 0 && model.stem) add(model.stem);
+    for (int64_t i = part.begin; i < part.end; ++i) add(model.layers[i]);
+    if (part.end == count && model.head) add(model.head);
   }
   return chunks;
+}
+
+Chunk fused(const Chunk& chunk) {
+  StageLayer all{[chunk](Tensors tensors, const Microbatch& microbatch) {
+    for (const StageLayer& layer : chunk) tensors = layer.run(tensors, microbatch);
+    return tensors;
+  }};
+  for (const StageLayer& layer : chunk) {
+    all.parameters.insert(all.parameters.end(), layer.parameters.begin(), layer.parameters.end());
+  }
+  return {all};
 }
 
 Capacity capacity_of(const Model& model) {

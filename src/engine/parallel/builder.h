@@ -10,6 +10,16 @@
 
 namespace rankwise {
 
+/// A layer of a stage, and the parameters that it uses.
+struct StageLayer {
+  Layer run;
+  std::vector<ParameterPtr> parameters;
+};
+using Chunk = std::vector<StageLayer>;
+
+/// The same work as one layer, which has one autograd graph.
+Chunk fused(const Chunk& chunk);
+
 /// Collects what one rank's layers declare. It allocates nothing and needs no group, so it can
 /// also describe a rank that does not exist.
 class Builder {
@@ -31,7 +41,7 @@ class Builder {
   void as_expert(const std::function<void()>& declare_all);
 
   /// The layers of each of this rank's chunks.
-  std::vector<std::vector<Layer>> build(const Model& model);
+  std::vector<Chunk> build(const Model& model);
 
   /// In the order of declaration, which is that of the forward pass.
   const std::vector<ParameterPtr>& parameters() const { return parameters_; }
@@ -42,6 +52,8 @@ class Builder {
   uint64_t seed_;
   bool in_expert_ = false;
   std::vector<ParameterPtr> parameters_;
+  /// Those of the layer that is being made.
+  std::vector<ParameterPtr> used_;
   std::map<std::string, ParameterPtr> by_name_;
 };
 

@@ -30,17 +30,22 @@ Tensors forward(const Route& route, const at::Tensor& x, const std::vector<Matri
 // Input and weights are gathered again, not kept, so that memory stays sharded between the passes.
 at::Tensor backward(const Route& route, const at::Tensor& x, const std::vector<Matrix>& matrices,
                     const Tensors& gradients) {
-  const auto input = gather_rows(*route.rank, *route.from, route.from_rows, x);
   at::Tensor term;
+  Tensors dys;
   for (size_t i = 0; i < matrices.size(); ++i) {
-    const bool input_major = matrices[i].input_major;
-    const GatheredWeight weight(*route.rank, *matrices[i].weight);
-    const auto dy = gather_rows(*route.rank, *route.to, route.to_rows, gradients[i]);
-    add_product(term, dy, input_major ? weight.value().t() : weight.value());
-    weight.accumulate([&](at::Tensor gradient) {
-      add_product(gradient, (input_major ? input : dy).t(), input_major ? dy : input);
-    });
+    const auto weight = GatheredWeight(*route.rank, *matrices[i].weight).value();
+    dys.push_back(gather_rows(*route.rank, *route.to, route.to_rows, gradients[i]));
+    add_product(term, dys[i], matrices[i].input_major ? weight.t() : weight);
   }
+  route.rank->for_weights([=, &matrices] {
+    const auto input = gather_rows(*route.rank, *route.from, route.from_rows, x);
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      const bool input_major = matrices[i].input_major;
+      GatheredWeight(*route.rank, *matrices[i].weight).accumulate([&](at::Tensor gradient) {
+        add_product(gradient, (input_major ? input : dys[i]).t(), input_major ? dys[i] : input);
+      });
+    }
+  });
   return sum_terms(*route.rank, *route.from, route.from_rows, term);
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <vector>
 
-#include "engine/parallel/parameter.h"
+#include "engine/parallel/builder.h"
 #include "engine/parallel/rank.h"
 
 namespace rankwise {
@@ -13,6 +15,11 @@ struct Bucket {
   at::Tensor flat;
   /// The ranks on other stages that hold a tied parameter, with this one.
   Group tied;
+  /// How often its parameters occur in layers, and how many of those are done in this step.
+  int uses = 0;
+  int uses_done = 0;
+  /// The sum over data replicas, once that has begun.
+  std::optional<Pending> reduction;
 
   const Parameter& first() const { return *parameters.front(); }
 };
@@ -20,12 +27,22 @@ struct Bucket {
 /// The gradients of one rank's trainable parameters.
 class Gradients {
  public:
-  /// Gives each parameter its `gradient`.
-  Gradients(Rank& rank, const std::vector<ParameterPtr>& parameters);
+  /// Gives each parameter its `kept_gradient`.
+  Gradients(Rank& rank, const std::vector<ParameterPtr>& parameters,
+            const std::vector<Chunk>& chunks);
 
   void zero();
-  /// Takes over what autograd left in a narrower dtype.
-  void take_from_autograd();
+
+  /// These go around the pass that finds a layer's gradients. The second takes over what autograd
+  /// has left in tensors of its own.
+  void open(const StageLayer& layer);
+  static void take_from_autograd(const StageLayer& layer);
+  /// Starts to reduce-scatter the layer's sharded gradients. With `is_final`, also to sum each
+  /// other bucket that no layer will add to again.
+  void start_reduce(const StageLayer& layer, bool is_final);
+  /// Adds the rows that are on their way to the kept gradients.
+  void finish_scatters();
+
   /// Sums the terms: over the tensor grid, then over tied stages, then over data replicas.
   void reduce();
   void scale(double factor);
@@ -35,9 +52,17 @@ class Gradients {
   const std::vector<Bucket>& buckets() const { return buckets_; }
 
  private:
+  struct Scatter {
+    at::Tensor kept, whole, rows;
+    Pending pending;
+  };
+
+  void start_sum(Bucket& bucket);
+
   Rank& rank_;
   std::vector<Bucket> buckets_;
-  std::vector<ParameterPtr> narrower_;
+  std::map<const Parameter*, Bucket*> bucket_of_;
+  std::vector<Scatter> scatters_;
 };
 
 }  // namespace rankwise

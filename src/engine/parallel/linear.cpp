@@ -34,6 +34,7 @@ Linear::Linear(Builder& builder, Direction direction, Features in,
 }
 
 Tensors Linear::operator()(const at::Tensor& x, const Microbatch& microbatch) const {
+  microbatch.state().check_is_declared(matrix().weight);
   return (*this)(x, microbatch.state().rank, microbatch.state().row_counts());
 }
 
@@ -49,7 +50,9 @@ Tensors Linear::operator()(const at::Tensor& x, Rank& rank, const RowCounts& row
   const Matmul* matmul = &matmul_of(mesh);
   Backward backward = [=, matrices = matrices_](const Tensors& gradients) {
     for (size_t i = 0; i < gradients.size(); ++i) {
-      if (const ParameterPtr& bias = (*matrices)[i].bias) add_rows(bias->gradient, gradients[i]);
+      const ParameterPtr& bias = (*matrices)[i].bias;
+      if (bias)
+        route.rank->for_weights([bias, dy = gradients[i]] { add_rows(bias->gradient, dy); });
     }
     return Tensors{matmul->backward(route, x, *matrices, gradients).to(x.scalar_type())};
   };

@@ -28,7 +28,8 @@ struct Route {
 };
 
 /// What a tensor-parallel mode supplies: where a matrix lies, and how to multiply by it. Results
-/// may be wider than the input. `backward` adds to the weights' gradients and returns the input's.
+/// may be wider than the input. `backward` returns the input's gradient, and leaves those of the
+/// weights to `Rank::for_weights`.
 struct Matmul {
   std::vector<Split> (*splits)(const Mesh&, const Side& from, const Side& to, const Matrix&);
   Tensors (*forward)(const Route&, const at::Tensor& x, const std::vector<Matrix>&);

@@ -12,33 +12,57 @@
 namespace rankwise {
 namespace {
 
-Range rows_at(const MicrobatchState& state, const Side& side, int64_t rows_per_example,
-              int position) {
-  const Shape whole{state.examples * rows_per_example, 0};
-  const auto ranges = state.placement(side, rows_per_example).shard(whole, position).ranges[0];
-  return ranges.empty() ? Range{} : ranges.front();
+Placement by_examples(const Mesh& mesh, const Side& side, int64_t rows) {
+  const Axis microbatches{mesh.layout.microbatch_count(), mesh.world.size};
+  Placement placement{{{mesh.data, 0, rows}, {microbatches, 0, rows}}};
+  if (side.cuts_sequences) return placement;
+  for (const Axis axis : side.tokens) placement.splits.push_back({axis, 0, rows});
+  return placement;
+}
+
+Shard rows_at(const MicrobatchState& state, const Side& side, int position) {
+  return state.placement(side).shard({state.whole_rows(), 0}, position);
 }
 
 }  // namespace
 
-Placement MicrobatchState::placement(const Side& side, int64_t rows, int64_t unit) const {
-  const Axis microbatches{mesh().layout.microbatch_count(), mesh().world.size};
-  Placement placement{{{mesh().data, 0, rows}, {microbatches, 0, rows}}};
-  for (const Axis axis : side.tokens) {
-    placement.splits.push_back({axis, 0, side.cuts_sequences ? 1 : rows});
+Placement MicrobatchState::placement(const Side& side) const {
+  Placement placement = by_examples(mesh(), side, batch.rows_per_example);
+  auto& splits = placement.splits;
+  if (mesh().context.size > 1) {
+    splits.push_back({.axis = mesh().context, .zigzag = batch.rows_per_example});
   }
+  if (side.cuts_sequences) {
+    for (const Axis axis : side.tokens) splits.push_back({axis});
+  }
+  if (side.features.size > 1) splits.push_back({side.features, 1});
+  return placement;
+}
+
+Placement MicrobatchState::example_placement(const Side& side, int64_t unit) const {
+  Placement placement = by_examples(mesh(), side, 1);
   if (side.features.size > 1) placement.splits.push_back({side.features, 1, unit});
   return placement;
 }
 
-Range MicrobatchState::rows(const Side& side) const {
-  return rows_at(*this, side, batch.rows_per_example, position());
+Range MicrobatchState::own_examples(const Side& side) const {
+  const auto ranges = by_examples(mesh(), side, 1).shard({examples}, position()).ranges[0];
+  return ranges.empty() ? Range{} : ranges.front();
 }
 
-Range MicrobatchState::rows_within(const Side& side) const {
-  const Range mine = rows(side);
-  const int64_t first = rows(Side{}).begin;
-  return mine.size() == 0 ? Range{} : Range{mine.begin - first, mine.end - first};
+int64_t MicrobatchState::row_count(const Side& side) const {
+  return rows_at(*this, side, position()).local_shape()[0];
+}
+
+at::Tensor MicrobatchState::rows_on(const Side& side, const at::Tensor& rows) const {
+  const int64_t first = own_examples().begin * batch.rows_per_example;
+  const Shard mine = rows_at(*this, side, position());
+  Tensors pieces;
+  for (const Range& range : mine.ranges[0]) {
+    pieces.push_back(rows.narrow(0, range.begin - first, range.size()));
+  }
+  if (pieces.empty()) return rows.narrow(0, 0, 0);
+  return pieces.size() == 1 ? pieces[0] : at::cat(pieces);
 }
 
 RowCounts MicrobatchState::row_counts() const {
@@ -46,7 +70,7 @@ RowCounts MicrobatchState::row_counts() const {
     Shape sizes;
     if (!side.splits_tokens_along(side.exchange)) return sizes;
     for (const int peer : side.exchange.members(position())) {
-      sizes.push_back(rows_at(*this, side, batch.rows_per_example, peer).size());
+      sizes.push_back(rows_at(*this, side, peer).local_shape()[0]);
     }
     return sizes;
   };
@@ -60,15 +84,31 @@ Shape MicrobatchState::stream_shape(int64_t width) const {
 at::Tensor MicrobatchState::packed_positions() const {
   const auto found = batch.tensors.find("positions");
   if (found == batch.tensors.end()) return {};
-  const Range mine = rows(mesh().inner);
-  const int64_t length = batch.rows_per_example;
-  return found->second.narrow(0, mine.begin / length, mine.size() / length);
+  const Range mine = own_examples(mesh().inner);
+  return found->second.narrow(0, mine.begin, mine.size());
+}
+
+at::Tensor MicrobatchState::inner_positions() const {
+  auto all = packed_positions();
+  if (!all.defined()) all = at::arange(batch.rows_per_example).unsqueeze(0);
+  const Axis context = mesh().context;
+  const auto [early, late] =
+      zigzag_pieces(all.size(1), context.size, context.coordinate(rank.index()));
+  return at::cat({all.slice(1, early.begin, early.end), all.slice(1, late.begin, late.end)}, 1);
 }
 
 at::Tensor MicrobatchState::dropout_mask(const std::string& name, const Shape& whole,
                                          const Placement& placed, double probability) const {
   return random_mask(placed.shard(whole, position()), random.with(name), probability)
       .to(rank.device());
+}
+
+void MicrobatchState::check_is_declared(const ParameterPtr& parameter) const {
+  if (std::ranges::count(parameters, parameter) > 0) return;
+  fail(
+      "{} is used by a layer that did not declare it, and {} runs each layer by itself. Make the "
+      "operation again, under the same name, in that layer's factory.",
+      printable(parameter->name), mesh().layout.text());
 }
 
 void MicrobatchState::observe(const std::string& name, const Side& side,
@@ -112,7 +152,7 @@ at::Tensor Microbatch::input(const std::string& name) const {
     fail("the batch has no tensor '{}'. It has: {}.", printable(name),
          fmt::join(std::views::keys(tensors), ", "));
   }
-  const Range mine = rows_at(*state_, Side{}, 1, state_->position());
+  const Range mine = state_->own_examples();
   const auto part = found->second.narrow(0, mine.begin, mine.size());
   return part.to(state_->rank.device(),
                  part.is_floating_point() ? state_->dtype : part.scalar_type());
@@ -122,8 +162,7 @@ at::Tensor Microbatch::local_input(const std::string& name) const {
   const Side& stream = state_->mesh().stream;
   auto whole = input(name);
   if (state_->batch.rows_per_example > 1) whole = whole.flatten(0, 1);
-  const Range rows = state_->rows_within(stream);
-  auto mine = whole.narrow(0, rows.begin, rows.size());
+  auto mine = state_->rows_on(stream, whole);
   if (mine.dim() < 2) return mine;
   const Axis axis = stream.features;
   const Range features = share(mine.size(1), axis.size, axis.coordinate(state_->rank.index()));
@@ -134,7 +173,7 @@ void Microbatch::record(const std::string& name, const at::Tensor& activation) c
   if (state_->probe == nullptr) return;
   const Side& stream = state_->mesh().stream;
   // Anything else has no place in the global batch, so only its consequences can be checked.
-  if (activation.dim() == 0 || activation.size(0) != state_->rows(stream).size()) return;
+  if (activation.dim() == 0 || activation.size(0) != state_->row_count(stream)) return;
   state_->observe(name, stream, activation);
 }
 

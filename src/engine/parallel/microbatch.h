@@ -6,6 +6,7 @@
 
 #include "common/base/random.h"
 #include "engine/parallel/collect.h"
+#include "engine/parallel/parameter.h"
 #include "engine/parallel/rank.h"
 #include "rankwise/model.h"
 
@@ -41,26 +42,35 @@ struct RowCounts {
 struct MicrobatchState : BatchState {
   int chunk;
   int index;
+  /// What the factory of the running layer has declared.
+  const std::vector<ParameterPtr>& parameters;
 
   const Mesh& mesh() const { return rank.mesh(); }
   int position() const { return rank.index() + index * mesh().world.size; }
   int64_t whole_rows() const { return examples * batch.rows_per_example; }
 
-  /// Of a matrix with `rows` for each example, whose features are split in runs of `unit`.
-  Placement placement(const Side& side, int64_t rows, int64_t unit = 1) const;
-  Placement placement(const Side& side) const { return placement(side, batch.rows_per_example); }
-  /// This rank's rows, counted in the global batch, and within this microbatch.
-  Range rows(const Side& side) const;
-  Range rows_within(const Side& side) const;
+  /// Of a matrix with a row for each token.
+  Placement placement(const Side& side) const;
+  /// Of one with a row for each example, whose features are split in runs of `unit`.
+  Placement example_placement(const Side& side, int64_t unit = 1) const;
+  /// This microbatch's examples, or those that this rank has on `side`, in the global batch.
+  Range own_examples(const Side& side = {}) const;
+  int64_t row_count(const Side& side) const;
+  /// This rank's part of `rows`, which has one for each token of the microbatch.
+  at::Tensor rows_on(const Side& side, const at::Tensor& rows) const;
   RowCounts row_counts() const;
   Shape stream_shape(int64_t width) const;
-  /// If documents are packed, [this rank's inner sequences, length]: each token's place in its own.
-  /// Otherwise undefined.
+  /// If documents are packed, [this rank's inner sequences, their whole length]: each token's
+  /// place in its own. Otherwise undefined.
   at::Tensor packed_positions() const;
+  /// The places of this rank's inner tokens: [sequences, its tokens of each], or [1, ...] for all.
+  at::Tensor inner_positions() const;
 
   /// Which elements of its part of a tensor this rank keeps, by their place in the whole.
   at::Tensor dropout_mask(const std::string& name, const Shape& whole, const Placement& placed,
                           double probability) const;
+  /// Throws for another layer's parameter, which is neither gathered nor reduced for this one.
+  void check_is_declared(const ParameterPtr& parameter) const;
   void observe(const std::string& name, const Side& side, const at::Tensor& activation) const;
   /// `own`, unless this is a reference that is told the run's choice.
   at::Tensor choose(const std::string& name, const Side& side, const at::Tensor& own) const;

@@ -50,7 +50,10 @@ void adopt(Builder& builder, const std::string& name,
     }
     parameter->trainable = tensor.requires_grad();
     parameter->value = tensor;
-    if (!parameter->trainable) parameter->zero = {};
+    if (!parameter->trainable) {
+      parameter->zero = {};
+      parameter->zero_stage = 0;
+    }
   }
 }
 

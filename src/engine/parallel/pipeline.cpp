@@ -5,17 +5,13 @@
 #include "common/base/fail.h"
 #include "engine/kernels/differentiable.h"
 #include "engine/parallel/boundary.h"
+#include "engine/parallel/layer_pass.h"
 
 namespace rankwise {
 namespace {
 
 void call(const Hooks::Hook& hook, const Microbatch& microbatch) {
   if (hook) hook(microbatch);
-}
-
-Tensors needing_gradients(Tensors tensors) {
-  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
-  return tensors;
 }
 
 class Executor {
@@ -28,52 +24,74 @@ class Executor {
         loss_weight_(loss_weight) {}
 
   void run(const Action& action) {
-    const MicrobatchState state{batch_, action.chunk, action.microbatch};
+    const StageLayer& layer = stage_.chunks[action.chunk][action.layer];
+    const MicrobatchState state{batch_, action.chunk, action.microbatch, layer.parameters};
     const Microbatch microbatch(state);
-    const int part =
-        action.chunk * layout_.pp + state.mesh().pipeline.coordinate(batch_.rank.index());
-    const MessageKey in{action.pass, part, action.microbatch};
-    const MessageKey out{action.pass, part + (action.pass == Pass::Forward ? 1 : -1),
-                         action.microbatch};
+    const MessageKey in = input_of(action);
     switch (action.verb) {
       case Verb::Receive:
         inbox_[in] = boundary_.receive(in, expected(in, microbatch));
         if (!layout_.overlap) inbox_[in].wait();
         break;
-      case Verb::Compute:
-        outbox_ = action.pass == Pass::Forward ? forward(in, microbatch) : backward(in, microbatch);
-        if (layout_.pp == 1) inbox_[out] = boundary_.send(out, outbox_, false);
-        break;
       case Verb::Send:
         last_send_.wait();
-        last_send_ =
-            boundary_.send(out, outbox_, action.pass == Pass::Forward && !stage_.model.boundary);
+        last_send_ = boundary_.send(output_of(action), std::exchange(carried_, {}),
+                                    action.pass == Pass::Forward && !stage_.model.boundary);
         if (!layout_.overlap) last_send_.wait();
+        break;
+      case Verb::Gather:
+        stage_.weights.start_gather(layer);
+        break;
+      case Verb::Release:
+        stage_.weights.release(layer);
+        break;
+      case Verb::Recompute:
+        stage_.weights.wait_for(layer);
+        live_.at(key_of(action)).recompute(layer, state);
+        break;
+      case Verb::Reduce:
+        stage_.gradients.start_reduce(layer,
+                                      stage_.options.reduce_in_backward &&
+                                          action.microbatch == layout_.microbatch_count() - 1);
+        break;
+      case Verb::Compute:
+        compute(action, layer, microbatch);
         break;
     }
   }
 
   double finish() {
     last_send_.wait();
+    stage_.gradients.finish_scatters();
     return loss_.defined() ? loss_.item<double>() : 0;
   }
 
  private:
-  /// What a forward pass leaves for its backward: only the tensors that carry gradients.
-  struct Live {
-    Tensors inputs, outputs;
-  };
+  /// Chunk, microbatch and layer.
+  using LayerKey = std::array<int, 3>;
+
+  static LayerKey key_of(const Action& a) { return {a.chunk, a.microbatch, a.layer}; }
+  int last_layer(int chunk) const { return static_cast<int>(stage_.chunks[chunk].size()) - 1; }
+
+  MessageKey input_of(const Action& action) const {
+    const int stage = batch_.rank.mesh().pipeline.coordinate(batch_.rank.index());
+    return {action.pass, action.chunk * layout_.pp + stage, action.microbatch};
+  }
+
+  MessageKey output_of(const Action& action) const {
+    MessageKey key = input_of(action);
+    key.part += action.pass == Pass::Forward ? 1 : -1;
+    return key;
+  }
 
   bool is_last(int part) const { return part == layout_.pp * layout_.chunks - 1; }
 
   std::optional<Descriptions> expected(const MessageKey& key, const Microbatch& microbatch) {
-    Descriptions descriptions;
     if (key.pass == Pass::Backward) {
-      for (const auto& output : live_.at({key.part, key.microbatch}).outputs) {
-        descriptions.push_back({output.sizes().vec(), output.scalar_type()});
-      }
-      return descriptions;
+      const int chunk = microbatch.chunk();
+      return live_.at({chunk, key.microbatch, last_layer(chunk)}).expected_gradients();
     }
+    Descriptions descriptions;
     if (!stage_.model.boundary) return std::nullopt;
     for (Shape& shape : stage_.model.boundary(microbatch)) {
       descriptions.push_back({std::move(shape), batch_.dtype, batch_.training});
@@ -104,66 +122,95 @@ class Executor {
   }
 
   at::Tensor loss_of(const Tensors& outputs, const Microbatch& microbatch) {
-    call(stage_.hooks.before_loss, microbatch);
+    call(stage_.options.hooks.before_loss, microbatch);
     auto loss = stage_.model.loss(outputs, microbatch);
     if (loss.numel() != 1) {
       fail("the loss has shape {}. Return one number: the sum over the microbatch.",
            loss.sizes().vec());
     }
-    call(stage_.hooks.after_loss, microbatch);
-    if (stage_.hooks.on_outputs) stage_.hooks.on_outputs(microbatch, outputs, loss);
+    call(stage_.options.hooks.after_loss, microbatch);
+    if (stage_.options.hooks.on_outputs) stage_.options.hooks.on_outputs(microbatch, outputs, loss);
     const auto term = loss.detach().to(at::kDouble);
     loss_ = loss_.defined() ? loss_ + term : term;
     return loss;
   }
 
-  Tensors forward(const MessageKey& key, const Microbatch& microbatch) {
-    Tensors inputs;
-    if (key.part > 0) {
-      inputs = take(key);
-    } else {
-      for (const auto& name : stage_.model.inputs) inputs.push_back(microbatch.local_input(name));
+  void compute(const Action& action, const StageLayer& layer, const Microbatch& microbatch) {
+    if (action.pass != Pass::Weights) stage_.weights.wait_for(layer);
+    if (action.pass == weights_pass(layout_)) stage_.gradients.open(layer);
+    switch (action.pass) {
+      case Pass::Forward:
+        return forward(action, layer, microbatch);
+      case Pass::Backward:
+        return backward(action, layer, microbatch);
+      case Pass::Weights:
+        live_.extract(key_of(action)).mapped().finish_weights();
+        return Gradients::take_from_autograd(layer);
     }
-    call(stage_.hooks.before_forward, microbatch);
-    // Copies, so that a layer may work in place on what is a leaf only because a stage starts here.
-    Tensors outputs;
-    for (const auto& input : inputs) outputs.push_back(input.clone());
-    for (const Layer& layer : stage_.chunks[microbatch.chunk()]) {
-      outputs = layer(outputs, microbatch);
-    }
-    call(stage_.hooks.after_forward, microbatch);
-
-    if (is_last(key.part)) {
-      outputs = {loss_of(outputs, microbatch)};
-    } else {
-      check_declared(outputs, key, microbatch);
-    }
-    if (batch_.training) {
-      live_[{key.part, key.microbatch}] = {needing_gradients(inputs), needing_gradients(outputs)};
-    }
-    return outputs;
   }
 
-  Tensors backward(const MessageKey& key, const Microbatch& microbatch) {
-    const Live live = std::move(live_.extract({key.part, key.microbatch}).mapped());
-    Tensors gradients;
-    if (!is_last(key.part)) {
-      gradients = take(key);
-    } else if (live.outputs.empty()) {
-      fail("the loss does not depend on any parameter. Compute it from the model's outputs.");
-    } else {
-      gradients = {at::full_like(live.outputs[0], loss_weight_)};
+  /// With one stage, nothing is sent: the next chunk finds its input here.
+  void end_pass(const Action& action) {
+    const MessageKey out = output_of(action);
+    if (out.part < 0 || is_last(out.part - 1)) {
+      carried_.clear();
+    } else if (layout_.pp == 1) {
+      inbox_[out] = boundary_.send(out, std::exchange(carried_, {}), false);
     }
-    call(stage_.hooks.before_backward, microbatch);
-    run_backward(live.outputs, gradients);
-    stage_.take_gradients();
-    call(stage_.hooks.after_backward, microbatch);
+  }
 
-    Tensors results;
-    for (const auto& input : live.inputs) {
-      results.push_back(input.grad().defined() ? input.grad() : at::zeros_like(input));
+  void forward(const Action& action, const StageLayer& layer, const Microbatch& microbatch) {
+    const MessageKey key = input_of(action);
+    if (action.layer == 0) {
+      if (key.part > 0) {
+        carried_ = take(key);
+      } else {
+        for (const auto& name : stage_.model.inputs)
+          carried_.push_back(microbatch.local_input(name));
+      }
+      call(stage_.options.hooks.before_forward, microbatch);
     }
-    return results;
+    const bool ends_pass = action.layer == last_layer(action.chunk);
+    const bool has_loss = ends_pass && is_last(key.part);
+    LayerPass pass(std::move(carried_));
+    carried_ = pass.forward(layer, microbatch, batch_.training && layout_.recompute && !has_loss);
+    if (ends_pass) call(stage_.options.hooks.after_forward, microbatch);
+    if (has_loss) {
+      carried_ = {loss_of(carried_, microbatch)};
+    } else if (ends_pass) {
+      check_declared(carried_, key, microbatch);
+    }
+    if (batch_.training) {
+      pass.keep(carried_);
+      live_.emplace(key_of(action), std::move(pass));
+    }
+    if (ends_pass) end_pass(action);
+  }
+
+  void backward(const Action& action, const StageLayer& layer, const Microbatch& microbatch) {
+    const MessageKey key = input_of(action);
+    LayerPass& pass = live_.at(key_of(action));
+    if (action.layer == last_layer(action.chunk)) {
+      carried_ = is_last(key.part) ? Tensors{loss_gradient(pass)} : take(key);
+      call(stage_.options.hooks.before_backward, microbatch);
+    }
+    const bool finds_gradients = weights_pass(layout_) == Pass::Backward;
+    carried_ = pass.backward(std::move(carried_), batch_.rank, !finds_gradients);
+    if (finds_gradients) {
+      Gradients::take_from_autograd(layer);
+      live_.erase(key_of(action));
+    }
+    if (action.layer > 0) return;
+    call(stage_.options.hooks.after_backward, microbatch);
+    end_pass(action);
+  }
+
+  at::Tensor loss_gradient(const LayerPass& pass) const {
+    if (pass.expected_gradients().empty()) {
+      fail("the loss does not depend on any parameter. Compute it from the model's outputs.");
+    }
+    const Description& loss = pass.expected_gradients()[0];
+    return at::full(loss.shape, loss_weight_, at::dtype(loss.dtype).device(batch_.rank.device()));
   }
 
   const Stage& stage_;
@@ -173,9 +220,9 @@ class Executor {
   double loss_weight_;
 
   std::map<MessageKey, PendingTransfer> inbox_;
-  std::map<std::pair<int, int>, Live> live_;
-  /// The last pass's results. Its send comes before the next pass.
-  Tensors outbox_;
+  std::map<LayerKey, LayerPass> live_;
+  /// From one layer to the next and, after a pass, to its send, which comes before the next pass.
+  Tensors carried_;
   PendingTransfer last_send_;
   at::Tensor loss_;
 };

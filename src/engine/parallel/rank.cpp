@@ -39,8 +39,10 @@ std::vector<std::string> texts_of(const at::Tensor& bytes, const Shape& lengths)
 
 Rank::Rank(World& world, const Layout& layout) : world_(&world), mesh_(layout) {
   if (world.size() != layout.ranks()) {
-    fail("the layout {} needs dp * pp * tp = {}, and the job has {}. Change one to fit the other.",
-         layout.text(), counted(layout.ranks(), "rank"), world.size());
+    fail(
+        "the layout {} needs dp * cp * pp * tp = {}, and the job has {}. Change one to fit the "
+        "other.",
+        layout.text(), counted(layout.ranks(), "rank"), world.size());
   }
 }
 
@@ -51,6 +53,11 @@ const Group& Rank::group(const std::vector<Axis>& axes) {
                 .first;
   }
   return found->second;
+}
+
+void Rank::for_weights(std::function<void()> work) {
+  if (put_off_ == nullptr) return work();
+  put_off_->push_back(std::move(work));
 }
 
 std::vector<std::string> all_gather_text(const Group& group, const std::string& text,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -8,6 +9,9 @@
 #include "rankwise/launch.h"
 
 namespace rankwise {
+
+/// Work that adds to the gradients of weights, which nothing else in backward waits for.
+using WeightWork = std::vector<std::function<void()>>;
 
 /// One rank's view of a layout: where it stands, and its groups.
 class Rank {
@@ -24,7 +28,12 @@ class Rank {
   const Group& group(const std::vector<Axis>& axes);
   const Group& everyone() { return group(mesh_.world); }
 
+  /// For a layer's backward: does `work` now, or adds it to the list that `put_off_to` has named.
+  void for_weights(std::function<void()> work);
+  void put_off_to(WeightWork* list) { put_off_ = list; }
+
  private:
+  WeightWork* put_off_ = nullptr;
   World* world_;
   Mesh mesh_;
   std::map<std::vector<Axis>, Group> groups_;

@@ -33,13 +33,13 @@ at::Tensor sum_over_features(const at::Tensor& term, Rank& rank) {
 }
 
 at::Tensor stream_positions(const MicrobatchState& state) {
-  const Range rows = state.rows(state.mesh().stream);
-  if (const auto packed = state.batch.tensors.find("positions");
-      packed != state.batch.tensors.end()) {
-    return packed->second.flatten().narrow(0, rows.begin, rows.size()).to(state.rank.device());
-  }
-  return at::arange(rows.begin, rows.end, at::dtype(at::kLong).device(state.rank.device()))
-      .remainder(state.batch.rows_per_example);
+  const int64_t length = state.batch.rows_per_example;
+  const auto all = state.batch.tensors.contains("positions")
+                       ? Microbatch(state).input("positions").flatten()
+                       : at::arange(state.own_examples().size() * length,
+                                    at::dtype(at::kLong).device(state.rank.device()))
+                             .remainder(length);
+  return state.rows_on(state.mesh().stream, all);
 }
 
 Operation layer_norm(Builder& builder, const std::string& name, int64_t width, double eps) {

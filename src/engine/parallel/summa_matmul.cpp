@@ -97,7 +97,7 @@ at::Tensor backward(const Route& route, const at::Tensor& x, const std::vector<M
     const at::Tensor& dy = gradients[i];
     const auto dx = input_major ? summa.times_transpose(dy) : summa.times(dy);
     sum = sum.defined() ? sum.add_(dx) : dx;
-    summa.accumulate(input_major ? x : dy, input_major ? dy : x);
+    route.rank->for_weights([=] { summa.accumulate(input_major ? x : dy, input_major ? dy : x); });
   }
   return sum;
 }

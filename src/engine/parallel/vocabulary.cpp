@@ -29,18 +29,19 @@ LocalIds local_ids_in(const at::Tensor& ids, int64_t vocabulary, Axis axis, int 
 
 /// The entries of a microbatch's `ids` for the tokens that this rank has on `side`.
 at::Tensor ids_on(const Side& side, const at::Tensor& ids, const MicrobatchState& state) {
-  if (const int64_t tokens = state.rows(Side{}).size(); ids.numel() != tokens) {
+  if (const int64_t tokens = state.own_examples().size() * state.batch.rows_per_example;
+      ids.numel() != tokens) {
     fail("got {} ids for {} rows. Set Batch::rows_per_example to the sequence length.", ids.numel(),
          tokens);
   }
-  const Range rows = state.rows_within(side);
-  return ids.flatten().narrow(0, rows.begin, rows.size()).to(at::kLong);
+  return state.rows_on(side, ids.flatten()).to(at::kLong);
 }
 
 // A lookup is a product with one-hot rows, which every rank can write down for all tokens. So each
 // looks up its part of the vocabulary for the tokens of its whole exchange group, and they sum.
 at::Tensor look_up(const ParameterPtr& table, const at::Tensor& all_ids,
                    std::optional<int64_t> padding_id, const MicrobatchState& state) {
+  state.check_is_declared(table);
   Rank* rank = &state.rank;
   const Side* stream = &state.mesh().stream;
   Side gathered = *stream;
@@ -62,9 +63,11 @@ at::Tensor look_up(const ParameterPtr& table, const at::Tensor& all_ids,
     term.index_copy_(0, local_ids.rows, weight.index_select(0, local_ids.local_ids));
     return Differentiated{
         {sum_terms(*rank, *stream, rows, term)}, [=](const Tensors& gradients) {
-          const auto dy = gather_rows(*rank, *stream, rows, gradients[0]);
-          GatheredWeight(*rank, *table).accumulate([&](const at::Tensor& gradient) {
-            add_to_rows(gradient, trained.local_ids, widened(dy.index_select(0, trained.rows)));
+          rank->for_weights([=] {
+            const auto dy = gather_rows(*rank, *stream, rows, gradients[0]);
+            GatheredWeight(*rank, *table).accumulate([&](const at::Tensor& gradient) {
+              add_to_rows(gradient, trained.local_ids, widened(dy.index_select(0, trained.rows)));
+            });
           });
           return Tensors{};
         }};

@@ -22,10 +22,11 @@ StepResult Engine::step() { return core_->apply(core_->finish_gradients()); }
 
 std::vector<LocalParameter> Engine::parameters() const {
   std::vector<LocalParameter> locals;
-  for (const ParameterPtr& parameter : core_->parameters) {
-    locals.push_back({parameter->name,
-                      parameter->placement.shard(parameter->shape, core_->rank.index()),
-                      parameter->value.detach(), parameter->gradient});
+  const int me = core_->rank.index();
+  for (const ParameterPtr& p : core_->parameters) {
+    locals.push_back({p->name, p->gradient_placement().shard(p->shape, me),
+                      p->shards_gradient() ? p->own_value(me) : p->value.detach(),
+                      p->kept_gradient});
   }
   return locals;
 }

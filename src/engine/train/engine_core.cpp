@@ -6,10 +6,27 @@
 
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "engine/layout/layer_actions.h"
 #include "engine/parallel/pipeline.h"
 #include "engine/parallel/shard_ops.h"
 
 namespace rankwise {
+namespace {
+
+bool reduces_in_backward(const EngineOptions& options) {
+  return options.reduce_in_backward && options.layout.dp * options.layout.cp > 1;
+}
+
+/// A chunk is one layer to the executor, unless something happens between its layers.
+std::vector<Chunk> as_executed(std::vector<Chunk> chunks, const EngineOptions& options) {
+  if (zero_stage(options.layout) < 2 && !options.layout.recompute &&
+      !reduces_in_backward(options)) {
+    for (Chunk& chunk : chunks) chunk = fused(chunk);
+  }
+  return chunks;
+}
+
+}  // namespace
 
 void check_options(const Model& model, const EngineOptions& options) {
   const at::ScalarType type = options.dtype;
@@ -26,15 +43,22 @@ EngineCore::EngineCore(Engine& owner, World& world, Model whole_model, EngineOpt
       rank(world, options.layout),
       owner_(owner),
       builder_(rank.mesh(), rank.index(), options.seed),
-      chunks_(builder_.build(model)),
+      chunks_(as_executed(builder_.build(model), options)),
       parameters(make_parameters()),
-      gradients(rank, parameters),
+      weights(rank, parameters),
+      gradients(rank, parameters, chunks_),
       optimizer(rank, parameters, options.optimizer,
                 std::bind_front(&EngineCore::initialize, this)) {
   const Layout& layout = options.layout;
   const int stage = rank.mesh().pipeline.coordinate(rank.index());
-  training_actions_ = with_transfers(training_orders(layout), layout.chunks)[stage];
-  evaluation_actions_ = with_transfers(evaluation_orders(layout), layout.chunks)[stage];
+  StageOutline outline{.has_loss = stage == layout.pp - 1,
+                       .reduces_in_backward = reduces_in_backward(options)};
+  for (const Chunk& chunk : chunks_) outline.layer_counts.push_back(static_cast<int>(chunk.size()));
+  const auto own_actions = [&](const Orders& passes) {
+    return by_layer(with_transfers(passes, layout)[stage], layout, outline);
+  };
+  training_actions_ = own_actions(training_orders(layout));
+  evaluation_actions_ = own_actions(evaluation_orders(layout));
   if (options.dtype == at::kHalf) {
     loss_scale.value = static_cast<float>(options.loss_scaling.initial);
   }
@@ -63,16 +87,18 @@ std::vector<ParameterPtr> EngineCore::make_parameters() {
   for (const ParameterPtr& parameter : builder_.parameters()) {
     at::Tensor& value = parameter->value;
     const bool is_integer = value.defined() && !value.is_floating_point();
-    const Shard shard = parameter->placement.shard(parameter->shape, rank.index());
+    const Shard shard = parameter->value_placement().shard(parameter->shape, rank.index());
     const auto local = at::empty(
         shard.local_shape(),
         at::dtype(is_integer ? value.scalar_type() : options.dtype).device(rank.device()));
     initialize(*parameter, shard, local);
+    const auto read = parameter->shards_value() ? local.new_empty({0}) : local;
     if (value.defined()) {
-      value.set_data(local);  // an adopted module keeps this handle
+      value.set_data(read);  // an adopted module keeps this handle
     } else {
-      value = local.requires_grad_();
+      value = read.requires_grad_();
     }
+    parameter->kept_value = parameter->shards_value() ? local : value;
   }
   find_ties();
   return builder_.parameters();
@@ -94,18 +120,23 @@ void EngineCore::find_ties() {
 
 void EngineCore::zero_grad() {
   gradients.zero();
-  reduced_ = false;
+  reduced_ = has_batch_ = false;
 }
 
 double EngineCore::run(const Batch& batch, bool training, Probe* probe) {
   if (training && reduced_) fail("the gradients are still the last step's. Call zero_grad first.");
+  if (training && std::exchange(has_batch_, true) && options.reduce_in_backward) {
+    fail(
+        "with reduce_in_backward, a step takes one batch. Call step and zero_grad first, or "
+        "accumulate with the layout's microbatches.");
+  }
   const int64_t examples = count_examples(batch);
   const double terms = batch.loss_terms.value_or(examples);
   const double weight = terms > 0 ? 1 / terms : 0;
   const RandomKey random = RandomKey(options.seed).with("dropout").with(steps).with(batches);
   if (training) ++batches;
 
-  const Stage stage{model, chunks_, options.hooks, [&] { gradients.take_from_autograd(); }};
+  const Stage stage{model, chunks_, options, weights, gradients};
   const double sum = run_actions(training ? training_actions_ : evaluation_actions_, stage,
                                  {rank, batch, examples, options.dtype, training, random, probe},
                                  weight * loss_scale.value);

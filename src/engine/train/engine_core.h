@@ -8,6 +8,7 @@
 #include "engine/layout/schedule.h"
 #include "engine/parallel/builder.h"
 #include "engine/parallel/microbatch.h"
+#include "engine/parallel/weights.h"
 #include "engine/train/optimizer.h"
 #include "engine/train/schedules.h"
 
@@ -45,10 +46,11 @@ class EngineCore {
  private:
   Engine& owner_;
   Builder builder_;
-  std::vector<std::vector<Layer>> chunks_;
+  std::vector<Chunk> chunks_;
 
  public:
   const std::vector<ParameterPtr> parameters;
+  Weights weights;
   Gradients gradients;
   Optimizer optimizer;
   LossScale loss_scale;
@@ -65,6 +67,7 @@ class EngineCore {
 
   std::vector<Action> training_actions_, evaluation_actions_;
   bool reduced_ = false;
+  bool has_batch_ = false;
 };
 
 }  // namespace rankwise

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <map>
+#include <ranges>
 
 #include "common/base/fail.h"
 #include "common/base/shape.h"
@@ -20,9 +21,24 @@ struct Alike {
   int64_t count;
 };
 
-std::vector<Alike> parameters_of(const Model& model, const Mesh& mesh, int rank) {
+struct StageWeights {
+  std::vector<Alike> kinds;
+  /// The most elements of one layer that ZeRO-2 or 3 shards.
+  int64_t largest_layer = 0;
+};
+
+StageWeights parameters_of(const Model& model, const Mesh& mesh, int rank) {
   Builder builder(mesh, rank, 0);
-  builder.build(model);
+  int64_t largest_layer = 0;
+  for (const auto chunks = builder.build(model);
+       const StageLayer& layer : chunks | std::views::join) {
+    int64_t elements = 0;
+    for (const ParameterPtr& p : layer.parameters) {
+      if (p->shards_gradient())
+        elements += element_count(p->placement.shard(p->shape, rank).local_shape());
+    }
+    largest_layer = std::max(largest_layer, elements);
+  }
   std::vector<Alike> kinds;
   for (const ParameterPtr& p : builder.parameters()) {
     const auto same = std::ranges::find_if(kinds, [&](const Alike& kind) {
@@ -36,7 +52,7 @@ std::vector<Alike> parameters_of(const Model& model, const Mesh& mesh, int rank)
       ++same->count;
     }
   }
-  return kinds;
+  return {kinds, largest_layer};
 }
 
 double total_bytes(const Model& model, const Layout& layout, at::ScalarType dtype) {
@@ -55,20 +71,24 @@ std::vector<RankMemory> memory_by_rank(const Model& model, const Layout& layout,
   const auto narrow = static_cast<int64_t>(c10::elementSize(dtype));
   const auto wide = static_cast<int64_t>(c10::elementSize(wide_type(dtype)));
   // Expert ranks hold other experts, but as many and of the same shapes.
-  std::map<int, std::vector<Alike>> by_stage;
+  std::map<int, StageWeights> by_stage;
   std::vector<RankMemory> memory(mesh.world.size);
   for (int rank = 0; rank < mesh.world.size; ++rank) {
     const int stage = mesh.pipeline.coordinate(rank);
     if (!by_stage.contains(stage)) by_stage[stage] = parameters_of(model, mesh, rank);
-    for (const auto& [p, count] : by_stage[stage]) {
+    // Weights: one layer's and the next's. Gradients: its own, and the last one's, sent and
+    // received.
+    memory[rank].gathered =
+        by_stage[stage].largest_layer * ((layout.zero == 3 ? 2 * narrow : 0) + 3 * wide);
+    for (const auto& [p, count] : by_stage[stage].kinds) {
       const int64_t held = count * element_count(p->placement.shard(p->shape, rank).local_shape());
-      memory[rank].parameters += held * narrow;
-      if (!p->trainable) continue;
       const int64_t updated =
           p->zero.size == 1
               ? held
               : count * element_count(p->state_placement().shard(p->shape, rank).local_shape());
-      memory[rank].gradients += held * wide;
+      memory[rank].parameters += (p->shards_value() ? updated : held) * narrow;
+      if (!p->trainable) continue;
+      memory[rank].gradients += (p->shards_gradient() ? updated : held) * wide;
       memory[rank].optimizer += updated * wide * (narrow < wide ? 3 : 2);
     }
   }
@@ -84,7 +104,7 @@ void check_memory(const Model& model, const EngineOptions& options, const Launch
   if (needed <= static_cast<double>(installed)) return;
   fail(
       "under {}, weights, gradients and optimizer state alone take {}, and this machine has {}. "
-      "Use fewer data replicas, zero=1, a smaller model or more hosts.",
+      "Use fewer data replicas, zero=1 to 3, a smaller model or more hosts.",
       options.layout.text(), human_bytes(static_cast<int64_t>(std::min(needed, 9e18))),
       human_bytes(installed));
 }

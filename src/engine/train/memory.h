@@ -13,6 +13,8 @@ struct RankMemory {
   int64_t gradients = 0;
   /// Moments, and master weights where those are apart from the parameters.
   int64_t optimizer = 0;
+  /// Under ZeRO-2 and 3, the most that it holds beside those, of the layers that are at work.
+  int64_t gathered = 0;
 };
 
 /// For every rank, without starting any or allocating anything.

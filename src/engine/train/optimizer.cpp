@@ -3,7 +3,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "common/sharding/shares.h"
 #include "engine/kernels/optimizer.h"
 #include "engine/kernels/precision.h"
 #include "engine/train/schedules.h"
@@ -37,7 +36,7 @@ Optimizer::Optimizer(
     const std::function<void(const Parameter&, const Shard&, const at::Tensor&)>& initialize)
     : rank_(rank), options_(options) {
   for (const ParameterPtr& parameter : parameters) {
-    auto master = own_rows(*parameter, parameter->value);
+    auto master = parameter->own_value(rank.index());
     if (parameter->trainable && master.scalar_type() != wide_type(master.scalar_type())) {
       master = at::empty_like(master, at::kFloat);
       initialize(*parameter, parameter->state_placement().shard(parameter->shape, rank.index()),
@@ -45,16 +44,6 @@ Optimizer::Optimizer(
     }
     slots_.push_back({parameter, master});
   }
-}
-
-at::Tensor Optimizer::rows_of(const Parameter& parameter, const at::Tensor& local, int index) {
-  if (parameter.zero.size == 1) return local.detach();
-  const Range rows = share(local.size(0), parameter.zero.size, index);
-  return local.detach().narrow(0, rows.begin, rows.size());
-}
-
-at::Tensor Optimizer::own_rows(const Parameter& parameter, const at::Tensor& local) const {
-  return rows_of(parameter, local, parameter.zero.coordinate(rank_.index()));
 }
 
 void Optimizer::update(OptimizerSlot& slot, int64_t updates, double grad_norm) const {
@@ -72,7 +61,7 @@ void Optimizer::update(OptimizerSlot& slot, int64_t updates, double grad_norm) c
       .decay = parameter.shape.size() >= 2 ? 1 - lr * options_.weight_decay : 1,
       .step_size = lr / (1 - std::pow(options_.beta1, t)),
       .root_correction = std::sqrt(1 - std::pow(second, t))};
-  adamw_update(step, own_rows(parameter, parameter.gradient), slot.master, slot.exp_avg,
+  adamw_update(step, parameter.own_gradient(rank_.index()), slot.master, slot.exp_avg,
                slot.exp_avg_sq);
 }
 
@@ -80,10 +69,10 @@ void Optimizer::publish(const std::vector<Bucket>& buckets) {
   for (const OptimizerSlot& slot : slots_) {
     const Parameter& parameter = *slot.parameter;
     if (slot.master.scalar_type() == parameter.value.scalar_type()) continue;
-    own_rows(parameter, parameter.value).copy_(slot.master);
+    parameter.own_value(rank_.index()).copy_(slot.master);
   }
   for (const Bucket& bucket : buckets) {
-    if (bucket.first().zero.size > 1) share_rows(bucket);
+    if (bucket.first().zero.size > 1 && !bucket.first().shards_value()) share_rows(bucket);
   }
 }
 
@@ -93,13 +82,13 @@ void Optimizer::share_rows(const Bucket& bucket) {
   const int members = group.size();
   Shape lengths;
   for (const ParameterPtr& parameter : bucket.parameters) {
-    lengths.push_back(rows_of(*parameter, parameter->value, 0).numel());
+    lengths.push_back(parameter->own_value(group.members()[0]).numel());
   }
   const auto mine =
       bucket.first().value.new_zeros({1, std::reduce(lengths.begin(), lengths.end())});
   for (size_t i = 0; const at::Tensor& place : mine.split_with_sizes(lengths, 1)) {
     const Parameter& parameter = *bucket.parameters[i++];
-    const auto rows = own_rows(parameter, parameter.value).view(-1);
+    const auto rows = parameter.own_value(rank_.index()).view(-1);
     place.narrow(1, 0, rows.numel()).copy_(rows);
   }
   for (size_t i = 0;

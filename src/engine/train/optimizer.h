@@ -21,7 +21,7 @@ struct OptimizerSlot {
   std::vector<std::pair<std::string, at::Tensor>> tensors();
 };
 
-/// AdamW, with its state sharded as ZeRO-1 asks.
+/// AdamW, with its state sharded as ZeRO asks.
 class Optimizer {
  public:
   /// `initialize(parameter, shard, local)` writes a shard's starting values.
@@ -37,9 +37,6 @@ class Optimizer {
   std::vector<OptimizerSlot>& slots() { return slots_; }
 
  private:
-  /// The view of `local` on the rows that member `index` of the parameter's ZeRO group updates.
-  static at::Tensor rows_of(const Parameter& parameter, const at::Tensor& local, int index);
-  at::Tensor own_rows(const Parameter& parameter, const at::Tensor& local) const;
   void share_rows(const Bucket& bucket);
 
   Rank& rank_;

@@ -172,7 +172,8 @@ EngineOptions Settings::engine_options(const Layout& chosen) const {
                                            {"bf16", at::kBFloat16},
                                            {"fp16", at::kHalf}}),
           .seed = static_cast<uint64_t>(seed),
-          .optimizer = optimizer};
+          .optimizer = optimizer,
+          .reduce_in_backward = true};
 }
 
 LaunchOptions Settings::launch_options() const {

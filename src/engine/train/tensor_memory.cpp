@@ -39,4 +39,11 @@ void keep_tensor_memory() {
   c10::SetCPUAllocator(allocator);
 }
 
+int64_t peak_tensor_memory(const std::function<void()>& work) {
+  arena().take_peak();
+  const size_t before = arena().take_peak();
+  work();
+  return static_cast<int64_t>(arena().take_peak() - before);
+}
+
 }  // namespace rankwise

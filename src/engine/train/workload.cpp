@@ -69,6 +69,8 @@ TokenStream::Tokens tokens_of(const Settings& settings, const std::optional<fs::
   return with_unix_line_ends(text);
 }
 
+}  // namespace
+
 int64_t sequence_length(const Settings& settings, const LanguageModel& model) {
   const int64_t longest = model.positions.value_or(1 << 24);
   const int64_t length = settings.seq_len.value_or(std::min<int64_t>(64, longest));
@@ -84,8 +86,6 @@ int64_t sequence_length(const Settings& settings, const LanguageModel& model) {
   }
   return length;
 }
-
-}  // namespace
 
 LanguageModel open_architecture(const std::string& model) {
   return architecture_in(folder_of(model, false));

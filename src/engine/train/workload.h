@@ -12,6 +12,9 @@ namespace rankwise {
 /// The architecture of `--model`, without downloading or reading weights.
 LanguageModel open_architecture(const std::string& model);
 
+/// That of `settings`, or the default. Throws unless it and the batch suit the model.
+int64_t sequence_length(const Settings& settings, const LanguageModel& model);
+
 /// The model and the data that settings name, both checked.
 struct Workload {
   LanguageModel language_model;

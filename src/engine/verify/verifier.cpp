@@ -15,6 +15,7 @@ CheckerOptions checker_options(const EngineOptions& options) {
   const Layout& l = options.layout;
   return {.precision = dtype_of(options.dtype),
           .degrees = {{"the data-parallel degree", l.dp},
+                      {"the context-parallel degree", l.cp},
                       {"the tensor-parallel degree", l.tp},
                       {"the tensor grid's side", grid_side(l)},
                       {"the expert-parallel degree", l.ep},

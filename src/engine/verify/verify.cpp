@@ -113,7 +113,7 @@ class VerifiedRun {
     std::vector<LocalTensor> locals;
     locals.reserve(run_.parameters.size());
     for (const ParameterPtr& p : run_.parameters) {
-      locals.push_back({working_copy(p->name), p->placement, me_, p->value});
+      locals.push_back({working_copy(p->name), p->value_placement(), me_, p->kept_value});
     }
     return locals;
   }
@@ -130,7 +130,8 @@ class VerifiedRun {
     locals.push_back({key_of(Kind::GradNorm, "grad_norm"), {}, me_, scalar(norm)});
     for (const ParameterPtr& p : run_.parameters) {
       if (p->trainable) {
-        locals.push_back({key_of(Kind::Gradient, p->name), p->placement, me_, p->gradient});
+        locals.push_back(
+            {key_of(Kind::Gradient, p->name), p->gradient_placement(), me_, p->kept_gradient});
       }
     }
     return locals;

@@ -30,8 +30,9 @@ Layout random_layout(std::mt19937& random) {
           .sp = upto(2) == 1,
           .microbatches = upto(7) - 1,
           .chunks = upto(3),
-          .zero = upto(2) == 1,
-          .zero_group = upto(4) - 1};
+          .zero = upto(4) - 1,
+          .zero_group = upto(4) - 1,
+          .cp = upto(2)};
 }
 
 TEST(Layout, ReadsWhatItWritesAndWhatPeopleType) {
@@ -54,9 +55,11 @@ TEST(Layout, NamesWhatIsWrongWithAString) {
 
 TEST(Layout, ARefusalGivesNumbersRuleAndANeighbour) {
   EXPECT_CONTAINS(refusal("dp=2,tp=5"), "24 key-value heads 5 ways");
-  EXPECT_CONTAINS(refusal("dp=2,tp=5"), "Try dp=2,tp=4");
-  EXPECT_CONTAINS(refusal("tp=6,mode=2d"), "needs a square. Try tp=4,mode=2d");
-  EXPECT_CONTAINS(refusal("pp=9"), "Try pp=8");
+  EXPECT_CONTAINS(refusal("dp=2,tp=5"), "Try dp=5,tp=2");
+  EXPECT_CONTAINS(refusal("tp=6,mode=2d"), "needs a square. Try tp=6");
+  EXPECT_CONTAINS(refusal("pp=9"), "Try dp=3,pp=3");
+  EXPECT_CONTAINS(refusal("zero=4"), "from 0 to 3");
+  EXPECT_CONTAINS(refusal("tp=2", {.heads = 3}), "Try dp=2");
   EXPECT_CONTAINS(refusal("dp=2,ep=2"), "has none");
   EXPECT_CONTAINS(refusal("dp=6,ep=3", {.experts = 4}), "4 experts");
   EXPECT_CONTAINS(refusal("dp=4,zero_group=2"), "needs zero=1");
@@ -65,14 +68,17 @@ TEST(Layout, ARefusalGivesNumbersRuleAndANeighbour) {
   EXPECT_CONTAINS(refusal("pp=100000", {}), "limit");
 }
 
-TEST(Layout, TheSuggestedNeighbourAlwaysWorks) {
+TEST(Layout, TheSuggestedNeighbourAlwaysWorksOnAsManyRanks) {
   std::mt19937 random(2);
   int refused = 0;
   for (int round = 0; round < 500; ++round) {
-    const std::string message = refusal(random_layout(random).text());
+    const Layout asked = random_layout(random);
+    const std::string message = refusal(asked.text());
     if (message == "no error") continue;
     ++refused;
-    EXPECT_EQ(refusal(message.substr(message.rfind("Try ") + 4)), "no error") << message;
+    const std::string nearby = message.substr(message.rfind("Try ") + 4);
+    EXPECT_EQ(refusal(nearby), "no error") << message;
+    EXPECT_EQ(Layout::parse(nearby).ranks(), asked.ranks()) << message;
   }
   EXPECT_GT(refused, 300);
 }
@@ -126,16 +132,17 @@ TEST(Sweep, HasEverySplitAndPairsOfOptions) {
     EXPECT_TRUE(splits.contains(split)) << split;
   }
   const auto switches = [](const Layout& l) {
-    return std::array{l.sp,   l.overlap,    l.scatter, l.balance,
-                      l.zero, l.chunks > 1, l.ep > 1,  l.schedule == Schedule::GPipe};
+    return std::array{l.sp,        l.overlap,    l.scatter, l.balance,
+                      l.zero == 3, l.chunks > 1, l.ep > 1,  l.schedule == Schedule::ZeroBubble,
+                      l.cp > 1,    l.recompute};
   };
   std::set<std::array<int, 4>> pairs;
   for (const Layout& layout : layouts) {
-    for (int a = 0; a < 8; ++a) {
+    for (int a = 0; a < 10; ++a) {
       for (int b = 0; b < a; ++b) pairs.insert({a, b, switches(layout)[a], switches(layout)[b]});
     }
   }
-  EXPECT_EQ(pairs.size(), 28 * 4);
+  EXPECT_EQ(pairs.size(), 45 * 4);
 }
 
 }  // namespace

@@ -47,9 +47,11 @@ void inject(Fault fault, const TappedCall& call) {
 
 class Experiment {
  public:
-  Experiment(const std::string& layout, LanguageModel model)
+  Experiment(const std::string& layout, LanguageModel model, bool is_early = false)
       : model_(std::move(model)),
-        options_{.engine = {.layout = Layout::parse(layout), .optimizer = {.lr = 0.01}},
+        options_{.engine = {.layout = Layout::parse(layout),
+                            .optimizer = {.lr = 0.01},
+                            .reduce_in_backward = is_early},
                  .steps = 1} {}
 
   Report verdict(const CallSite& site, Fault fault) const {
@@ -113,9 +115,9 @@ class Experiment {
       at::Tensor& all = seen[{Kind::Activation, activation.name}];
       all = all.defined() ? at::cat({all, activation.values}) : activation.values;
     }
-    for (const LocalParameter& parameter : engine.parameters()) {
-      seen[{Kind::Gradient, parameter.name}] = parameter.gradient;
-      seen[{Kind::Update, parameter.name}] = parameter.value;
+    for (const ParameterPtr& parameter : engine.core().parameters) {
+      seen[{Kind::Gradient, parameter->name}] = parameter->kept_gradient;
+      seen[{Kind::Update, parameter->name}] = parameter->kept_value.detach();
     }
     return seen;
   }
@@ -143,7 +145,7 @@ size_t first_change(const std::vector<Measurement>& order,
 }
 
 void expect_every_fault_found(const std::string& layout, const LanguageModel& model) {
-  const Experiment experiment(layout, model);
+  const Experiment experiment(layout, model, true);
   const Report clean = experiment.verdict({}, Fault::None);
   EXPECT_EQUAL_VERDICT(clean);
   const auto honest = experiment.snapshots({}, Fault::None);
@@ -220,6 +222,13 @@ TEST(SlowFaults, EveryOneIsFoundWithInterleavingZeroAndExperts) {
   expect_every_fault_found("pp=2,tp=2,chunks=2,overlap=1,scatter=1", tiny_model("gpt2", 4));
   expect_every_fault_found("dp=4,zero=1,zero_group=2", tiny_model("llama", 1));
   expect_every_fault_found("dp=4,ep=2,zero=1", tiny_model("mixtral", 1));
+}
+
+TEST(SlowFaults, EveryOneIsFoundWithShardedLayersARingAndWeightPasses) {
+  expect_every_fault_found("dp=4,zero=2,zero_group=2", tiny_model("llama", 1));
+  expect_every_fault_found("dp=2,zero=3", tiny_model("llama", 1));
+  expect_every_fault_found("cp=3,recompute=1", tiny_model("llama", 1));
+  expect_every_fault_found("pp=2,tp=2,sp=1,schedule=zero_bubble", tiny_model("llama", 2));
 }
 
 }  // namespace

@@ -18,8 +18,9 @@ void expect_equal_under(const std::vector<std::string>& layouts, const LanguageM
 }
 
 std::vector<std::string> one_of_each_mode() {
-  return {"dp=2,pp=2,tp=2,zero=1", "tp=3,sp=1,microbatches=2", "pp=2,tp=4,mode=2d",
-          "tp=8,mode=2.5d,depth=2", "tp=8,mode=3d"};
+  return {"dp=2,pp=2,tp=2,zero=1", "tp=3,sp=1,microbatches=2",
+          "pp=2,tp=4,mode=2d",     "tp=8,mode=2.5d,depth=2",
+          "tp=8,mode=3d",          "dp=2,cp=2,pp=2,zero=3,recompute=1,schedule=zero_bubble"};
 }
 
 class Architecture : public testing::TestWithParam<const char*> {};
@@ -36,7 +37,7 @@ TEST_P(Architecture, EveryLayoutOfUpToEightRanksIsEqual) {
   for (const Layout& layout : sweep_layouts(8, capacity_of(model.model))) {
     layouts.push_back(layout.text());
   }
-  expect_equal_under(layouts, model);
+  expect_equal_under(layouts, model, {.engine = {.reduce_in_backward = true}});
 }
 
 TEST_P(Architecture, GridsOfSideThreeAreEqual) {
@@ -57,6 +58,33 @@ TEST(Verify, ProcessesOnGlooAreEqual) {
                       "pp=2,tp=2,chunks=2,microbatches=4,overlap=1,scatter=1", "tp=4,mode=2d"},
                      tiny_model("gpt2", 4), gloo);
   expect_equal_under({"dp=2,ep=2,tp=2,sp=1", "tp=8,mode=3d"}, tiny_model("mixtral", 1), gloo);
+}
+
+TEST(Verify, ShardsTravelOnGlooWhileLayersCompute) {
+  expect_equal_under(
+      {"dp=3,zero=3,microbatches=2", "dp=2,pp=2,schedule=zero_bubble,overlap=1",
+       "dp=2,cp=2,zero=2,zero_group=1"},
+      tiny_model("gpt2"),
+      {.engine = {.reduce_in_backward = true}, .launch = {.transport = Transport::Gloo}});
+}
+
+TEST(Verify, ARingTakesLongShortAndPackedSequencesAndAWindow) {
+  nlohmann::json config = tiny_model("mistral", 1).config;
+  config["sliding_window"] = 300;
+  const Model model = language_model({config, "a tiny config"}).model;
+  for (const int64_t length : {1, 5, 1100}) {
+    for (const bool is_packed : {false, true}) {
+      const auto batches = [=](int64_t step) {
+        Batch batch = random_batches(31, length > 5 ? 1 : 9, length)(step);
+        const auto positions = at::arange(length).remainder(1 + length * 2 / 5);
+        if (is_packed) batch.tensors["positions"] = positions.expand_as(batch.tensors["tokens"]);
+        return batch;
+      };
+      SCOPED_TRACE(fmt::format("{} tokens, packed: {}", length, is_packed));
+      const Layout layout{.cp = length > 5 ? 2 : 3};
+      EXPECT_EQUAL_VERDICT(verify(model, batches, {.engine = {.layout = layout}, .steps = 1}));
+    }
+  }
 }
 
 TEST(Verify, ExpertsCombineWithEveryMode) {

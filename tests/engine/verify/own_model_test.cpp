@@ -73,6 +73,59 @@ TEST(OwnModel, OurLayersRunUnderEveryMode) {
   }
 }
 
+TEST(OwnModel, BothKindsRunShardedRecomputedAndWithWeightPasses) {
+  for (const char* layout : {"dp=2,zero=2", "dp=3,zero=3,microbatches=2", "cp=2,recompute=1",
+                             "dp=2,pp=2,zero=3,recompute=1,schedule=zero_bubble"}) {
+    SCOPED_TRACE(layout);
+    EXPECT_EQUAL_VERDICT(check(of_modules(2), layout));
+    EXPECT_EQUAL_VERDICT(check(of_our_layers(), layout, {.dtype = at::kBFloat16}));
+  }
+}
+
+TEST(OwnModel, ALayerThatCannotBeRepeatedIsNotRecomputed) {
+  Model model = of_modules(1);
+  model.stem = [](Builder&) -> Layer {
+    return
+        [](const Tensors& in, const Microbatch&) { return Tensors{at::dropout(in[0], 0.5, true)}; };
+  };
+  EXPECT_CONTAINS(error_of([&] { check(model, "recompute=1"); }), "global random generator");
+  model.stem = [](Builder& builder) -> Layer {
+    std::shared_ptr<Net> net;
+    adopt(builder, "stem", [&] { return net = std::make_shared<Net>(); });
+    return
+        [=](const Tensors& in, const Microbatch&) { return Tensors{in[0] + net->shift.mul_(2)}; };
+  };
+  EXPECT_CONTAINS(error_of([&] { check(model, "recompute=1"); }), "stem.shift twice");
+}
+
+thread_local Operation shared;
+thread_local at::Tensor skipped;
+
+TEST(OwnModel, LayersMayShareAGraphAndAnOperationUnlessTheLayoutPartsThem) {
+  Model model{.inputs = {"x"}, .loss = squared_error};
+  model.stem = [](Builder& builder) -> Layer {
+    shared = expand(builder, "shared", 6, {6});
+    return [op = shared](const Tensors& in, const Microbatch& m) {
+      return Tensors{skipped = op(in[0], m)};
+    };
+  };
+  model.layers.emplace_back([](Builder&) -> Layer {
+    return [op = std::exchange(shared, {})](const Tensors& in, const Microbatch& m) {
+      return Tensors{op(in[0], m) + std::exchange(skipped, {})};
+    };
+  });
+  EXPECT_EQUAL_VERDICT(check(model, "dp=2,zero=1"));
+  EXPECT_CONTAINS(error_of([&] { check(model, "dp=2,zero=3"); }), "did not declare it");
+  EXPECT_CONTAINS(error_of([&] { check(model, "dp=2,zero=2"); }), "did not declare it");
+}
+
+TEST(OwnModel, AStepThatReducesInBackwardTakesOneBatch) {
+  on_engines(of_modules(1), {.reduce_in_backward = true}, [](Engine& engine, World&) {
+    engine.forward_backward(regression_batch(1));
+    EXPECT_CONTAINS(error_of([&] { engine.forward_backward(regression_batch(2)); }), "one batch");
+  });
+}
+
 TEST(OwnModel, ALossThatIsAMeanIsCaught) {
   Model model = of_modules(1);
   model.loss = [](const Tensors& outputs, const Microbatch& m) {

@@ -27,7 +27,10 @@ using Vector = hn::Vec<Doubles>;
 
 template <typename T>
 HWY_INLINE auto load_lanes(const std::byte* at) {
-  return hn::LoadU(hn::Rebind<T, Doubles>(), reinterpret_cast<const T*>(at));
+  // As bytes, since a tensor in a file may start at any address.
+  const hn::Rebind<T, Doubles> tag;
+  const hn::Repartition<uint8_t, decltype(tag)> bytes;
+  return hn::BitCast(tag, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(at)));
 }
 
 struct Fp64 {

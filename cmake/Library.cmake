@@ -54,7 +54,7 @@ rankwise_sources(rankwise "${engine_folders}" "${torch_headers}")
 target_link_libraries(rankwise PUBLIC rankwise_core rankwise_torch)
 
 # The library carries its Python steps as text, so that it works wherever it is installed.
-foreach(module files hub text records documents main) # each after those that it imports
+foreach(module files hub text records chats documents main) # each after those that it imports
   set(file ${PROJECT_SOURCE_DIR}/src/engine/data/python_steps/${module}.py)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
   file(READ ${file} source)

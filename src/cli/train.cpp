@@ -31,8 +31,8 @@ std::string line_of(const StepMetrics& m) {
 
 int run_train(const RunArguments& arguments) {
   Settings settings = arguments.over({});
-  if (settings.steps && settings.epochs != 0) {
-    fail("steps is {} and epochs is {}. Give one of them.", *settings.steps, settings.epochs);
+  if (settings.steps && settings.epochs) {
+    fail("steps is {} and epochs is {}. Give one of them.", *settings.steps, *settings.epochs);
   }
   std::optional<Checkpoint> resumed;
   if (!settings.resume.empty()) {

@@ -121,12 +121,50 @@ def test_what_is_learned_of_each_kind_of_record(tmp_path):
     )
 
 
-def test_a_template_that_thinks_only_before_the_last_answer(tmp_path):
-    thought = "{% generation %}{% if loop.last %}<think> {% endif %}"
-    save_tokenizer(tmp_path, TEMPLATE.replace("{% generation %}", thought))
-    assert encoded(tmp_path, {"messages": turns("a", "b", "c", "d")}) == (
-        "<user> a <end> <assistant> B <END> <user> c <end> <assistant> <THINK> D <END>"
+THINKS_LAST = TEMPLATE.replace(
+    "{% generation %}", "{% generation %}{% if loop.last %}<think> {% endif %}"
+)
+SYSTEM_LAST = TEMPLATE.replace("{% else %}", "{% else %}{% if loop.last %}<system> {% endif %}")
+ENDS_ALL = TEMPLATE.replace("<assistant> {% endif %}", "<assistant> {% else %}p{% endif %}")
+
+
+@pytest.mark.parametrize(
+    ("template", "last"),
+    [(THINKS_LAST, "<THINK> B <END>"), (SYSTEM_LAST, "B <END>"), (ENDS_ALL, "B <END> P")],
+    ids=["a thought", "a system message", "an ending"],
+)
+def test_a_template_that_treats_the_last_turn_otherwise(template, last, tmp_path):
+    save_tokenizer(tmp_path, template)
+    assert encoded(tmp_path, {"messages": turns("a", "b", "c", "b")}) == (
+        f"<user> a <end> <assistant> B <END> <user> c <end> <assistant> {last}"
     )
+
+
+def test_a_template_that_hides_an_answer_is_refused(tmp_path):
+    save_tokenizer(tmp_path, THINKS_LAST.replace("{{ m.content }} <end>{% endg", "<end>{% endg"))
+    with pytest.raises(Refusal, match="hides where message 2 is"):
+        encoded(tmp_path, {"messages": turns("a", "b", "c", "d")})
+
+
+def test_messages_with_tool_calls_parts_and_weights(tmp_path):
+    calls = "{% for call in m.tool_calls %}{{ call.keys() | join(' ') }} {% endfor %}"
+    save_tokenizer(
+        tmp_path,
+        THINKS_LAST.replace("{{ m.content }} <end>{% endg", calls + "{{ m.content }} <end>{% endg"),
+    )
+    messages = turns("a", None, "b", None, "c", "")
+    messages[1]["tool_calls"], messages[3]["tool_calls"] = [{"d": 1}], [{"e": 1}]
+    messages[5]["weight"] = 0
+    expected = "<user> a <end> <assistant> D <END> <user> b <end> <assistant> E <END> <user> c"
+    table = pa.Table.from_pylist([{"messages": messages, "at": 1}])
+    times = pa.array([1], pa.timestamp("ns"))
+    pa.parquet.write_table(table.set_column(1, "at", times), tmp_path / "one.parquet")
+    messages[0]["content"] = [{"type": "text", "text": "a"}]
+    assert (
+        encoded(tmp_path, {"messages": messages}) == f"{expected} <end> <assistant> <think> <end>"
+    )
+    jsonl, parquet = (list(encode_documents(file, tmp_path)) for file in tmp_path.glob("one.*"))
+    assert jsonl == parquet
 
 
 def test_every_way_to_save_records_gives_one_loss(tmp_path):
@@ -134,12 +172,12 @@ def test_every_way_to_save_records_gives_one_loss(tmp_path):
     lines = "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
     save_lines(tmp_path / "plain.jsonl", records)
     (tmp_path / "windows.txt").write_text(lines, "utf-8-sig", newline="")
-    (tmp_path / "wide.jsonl").write_text(lines, "utf-16", newline="")
-    (tmp_path / "array").write_text(json.dumps(records, indent=2))
+    (tmp_path / "wide.txt").write_text(lines, "utf-16", newline="")
+    (tmp_path / "array").write_text(json.dumps(records[:9], indent=2) + json.dumps(records[9:]))
     pa.parquet.write_table(pa.Table.from_pylist(records), tmp_path / "table")
     reports = [
         json_lines("train", "--data", file, "--steps", 0, "--holdout", 0.5, cwd=tmp_path)
-        for file in ("plain.jsonl", "windows.txt", "wide.jsonl", "array", "table")
+        for file in ("plain.jsonl", "windows.txt", "wide.txt", "array", "table")
     ]
     assert reports[0][0]["eval_loss"] > 0 and reports == reports[:1] * 5
 
@@ -160,7 +198,7 @@ def test_a_long_document_is_cut_with_a_note(tmp_path):
         ('{"instruction": "a"}', "{instruction: str}"),
         ('{"text": null}', "{text: null}"),
         ('{"text": "\\ud83d"}', "half of a character"),
-        ('["a"]', "it is list"),
+        ("7", "it is int"),
         ('{"messages": [{"from": "human"}]}', "message 1 is {from: str}"),
         (json.dumps({"messages": turns("a")}), "role `assistant`"),
         (json.dumps({"messages": turns("a", "b")}), "chat template"),
@@ -180,6 +218,11 @@ def test_a_bad_line_is_named(line, message, tmp_path):
 def test_structured_data_is_never_taken_for_text(name, message, tmp_path):
     (tmp_path / name).write_text("a,b\n" * 999)
     assert message in refusal("train", "--data", name, cwd=tmp_path)
+
+
+def test_documents_with_nothing_to_learn_are_refused(tmp_path):
+    save_lines(tmp_path / "d.jsonl", [{"prompt": "abc", "completion": ""}] * 9)
+    assert "no sequence" in refusal("train", "--data", "d.jsonl", cwd=tmp_path)
 
 
 @pytest.mark.slow

@@ -267,4 +267,5 @@ def test_epochs_count_from_the_start_of_the_run(tmp_path):
     assert steps(*flags, "--epochs", 1) == [1, 2, 3]
     assert steps("--resume", "run") == []
     assert steps("--resume", "run", "--epochs", 2, "--batch", 8) == [4]
+    assert steps("--resume", "run", "--epochs", 3, "--batch", 2, "--seq-len", 8) == [5, 6, 7]
     assert "Give one of them" in refusal("train", "--epochs", 1, "--steps", 1, cwd=tmp_path)

@@ -85,7 +85,9 @@ class Sources:
                     ],
                     tables=[self._log.describe(table.detach())["digest"] for table, _ in tables],
                     # A table that has a row for each of the rank's examples is rightly its own.
-                    may_be_by_example=all(len(ids.unique()) == ids.numel() for _, ids in tables)
+                    may_be_by_example=all(
+                        len(torch.unique(ids)) == ids.numel() for _, ids in tables
+                    )
                     and not any(o.is_drawn for o in lookups),
                     is_drawn=source.is_drawn,
                     use=use.label,

@@ -14,7 +14,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 @functools.lru_cache(maxsize=4096)
 def around(file: str, line: int) -> str:
     """The end of a frame's line, as src/checker/trace/frames.h describes it."""
-    loop, alternatives = (0, 0), []
+    loop = (0, 0)
+    alternatives: list[int] = []
     node = _tree_of(file)
     while node := node and next((n for n in _parts_of(node) if _holds([n], line)), None):
         if isinstance(node, _FUNCTIONS):

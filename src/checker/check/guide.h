@@ -54,7 +54,7 @@ class Guide {
   TensorView values(const RunLog& reference, const Entry& own) const;
 
  private:
-  bool is_free(const std::string& setting) const;
+  bool is_free(const std::string& key) const;
 
   mutable std::map<std::string, bool> free_settings_;
 };

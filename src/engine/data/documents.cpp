@@ -1,7 +1,6 @@
 #include "engine/data/documents.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "common/base/fail.h"
@@ -10,19 +9,14 @@
 namespace rankwise {
 namespace {
 
+/// As an object with a key, perhaps in a list. The zeros of UTF-16 and the marks count as blanks.
 bool starts_as_json(std::string_view text) {
-  const auto skip_blanks = [&] {
-    text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n\xef\xbb\xbf"), text.size()));
-  };
-  skip_blanks();
-  if (text.starts_with('{')) return nlohmann::json::accept(text.substr(0, text.find('\n')));
-  if (!text.starts_with('[')) return false;
-  text.remove_prefix(1);
-  skip_blanks();
-  if (!text.starts_with('{')) return false;
-  text.remove_prefix(1);
-  skip_blanks();
-  return text.starts_with('"');
+  using namespace std::string_view_literals;
+  std::string start(text.substr(0, 1024));
+  std::erase_if(start, [](char c) {
+    return " \t\r\n\0\xef\xbb\xbf\xfe\xff"sv.find(c) != std::string_view::npos;
+  });
+  return start.starts_with("{\"") || start.starts_with("[{\"");
 }
 
 }  // namespace

@@ -16,7 +16,8 @@ int warm_up(const Layout& layout, int stage) {
   const int later_stages = layout.pp - 1 - stage;
   if (layout.schedule == Schedule::GPipe) return passes;
   if (layout.chunks == 1) return std::min(later_stages, passes);
-  if (layout.microbatch_count() == layout.pp) return passes;
+  if (layout.microbatch_count() == layout.pp && layout.schedule == Schedule::OneFOneB)
+    return passes;
   return std::min(2 * later_stages + (layout.chunks - 1) * layout.pp, passes);
 }
 

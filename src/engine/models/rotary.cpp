@@ -1,6 +1,7 @@
 #include "engine/models/rotary.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -58,7 +59,9 @@ double scale_by_yarn(std::vector<double>& frequencies, double theta, const Confi
         std::lerp(frequencies[i], frequencies[i] / factor, std::clamp(blend, 0.0, 1.0));
   }
   const auto gain = [&](double slope) { return 1 + 0.1 * slope * std::log(std::max(factor, 1.0)); };
-  const bool has_slopes = rope.has("mscale") && rope.has("mscale_all_dim");
+  const bool has_slopes = std::ranges::all_of(
+      std::array{"mscale", "mscale_all_dim"},
+      [&](const char* key) { return rope.has(key) && rope.number(key, {}) != 0; });
   return given("attention_factor",
                has_slopes ? gain(given("mscale", 1)) / gain(given("mscale_all_dim", 1)) : gain(1));
 }

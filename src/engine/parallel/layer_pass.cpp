@@ -59,7 +59,14 @@ Tensors LayerPass::run(const StageLayer& layer, const Microbatch& microbatch) co
   // Copies, so that a layer may work in place on what is a leaf only because a graph starts here.
   Tensors copies;
   for (const at::Tensor& input : inputs_) copies.push_back(input.defined() ? input.clone() : input);
-  return layer.run(copies, microbatch);
+  Tensors outputs = layer.run(copies, microbatch);
+  for (at::Tensor& output : outputs) {
+    const auto will_be_freed = [&](const ParameterPtr& parameter) {
+      return parameter->shards_value() && output.defined() && output.is_alias_of(parameter->value);
+    };
+    if (std::ranges::any_of(layer.parameters, will_be_freed)) output = output.clone();
+  }
+  return outputs;
 }
 
 Tensors LayerPass::forward(const StageLayer& layer, const Microbatch& microbatch,

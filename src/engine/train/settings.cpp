@@ -8,6 +8,7 @@
 
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "common/launcher/job.h"
 
 namespace rankwise {
 namespace {
@@ -42,10 +43,6 @@ const char* take(const Json& json, int64_t& value) {
   return nullptr;
 }
 
-const char* take(const Json& json, std::optional<int64_t>& value) {
-  return take(json, value.emplace());
-}
-
 const char* take(const Json& json, double& value) {
   if (!json.is_number()) return "a number";
   value = json;
@@ -59,12 +56,20 @@ const char* take(const Json& json, bool& value) {
 }
 
 template <typename T>
+const char* take(const Json& json, std::optional<T>& value) {
+  return take(json, value.emplace());
+}
+
+template <typename T>
 bool parses(const std::string& word, T& number) {
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
   return error == std::errc() && end == word.data() + word.size();
 }
 
-Json to_json(const std::optional<int64_t>& value) { return value ? Json(*value) : Json(); }
+template <typename T>
+Json to_json(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
 Json to_json(const auto& value) { return value; }
 
 }  // namespace
@@ -173,7 +178,8 @@ EngineOptions Settings::engine_options(const Layout& chosen) const {
                                            {"fp16", at::kHalf}}),
           .seed = static_cast<uint64_t>(seed),
           .optimizer = optimizer,
-          .reduce_in_backward = true};
+          // Threads reduce on the cores that backward needs, so they would gain nothing.
+          .reduce_in_backward = backend != "threads" || current_job().has_value()};
 }
 
 LaunchOptions Settings::launch_options() const {

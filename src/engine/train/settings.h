@@ -38,7 +38,7 @@ struct Settings {
   bool overwrite = false;
   int64_t save_every = 0;
   int64_t keep = 3;
-  double epochs = 0;
+  std::optional<double> epochs;
   double holdout = 0;
   int64_t eval_every = 0;
 
@@ -52,7 +52,7 @@ enum class Command { Verify, Train };
 struct Setting {
   std::string name;
   std::variant<std::string*, std::vector<std::string>*, int64_t*, std::optional<int64_t>*, double*,
-               bool*>
+               std::optional<double>*, bool*>
       value;
   std::string help;
   /// The one command that takes it, if not both.

@@ -82,8 +82,8 @@ void check_counts(const Settings& s) {
       fail("{} is {}. Give a count from 0 to {}.", name, count, with_commas(INT32_MAX));
     }
   }
-  if (!(s.epochs >= 0 && s.epochs <= 1e6)) {
-    fail("epochs is {}. Give a positive number, up to a million.", s.epochs);
+  if (s.epochs && !(*s.epochs >= 0 && *s.epochs <= 1e6)) {
+    fail("epochs is {}. Give a number from 0 to a million.", *s.epochs);
   }
   if (s.layout.size() > 1) fail("train got {} layouts. Give one.", s.layout.size());
   if (s.eval_every > 0 && s.holdout == 0) {
@@ -109,6 +109,7 @@ class Training {
     core_.load(checkpoint);
     const Json& saved = run_state(checkpoint);
     position_ = saved["position"];
+    epochs_offset_ = saved.value("epochs", epochs_in(position_)) - epochs_in(position_);
     tell(fmt::format("resuming after step {} from {}", core_.steps,
                      printable(checkpoint.folder().string())));
     const Json now = state();
@@ -133,6 +134,8 @@ class Training {
       return core_.steps == last || (every > 0 && core_.steps % every == 0);
     };
     std::optional<double> initial_eval_loss = core_.steps == 0 ? held_out_loss() : std::nullopt;
+    if (last == core_.steps && last > 0)
+      tell("no step is left to take. Give more --steps or --epochs");
     if (last == 0 && initial_eval_loss) {
       report({.initial_eval_loss = initial_eval_loss, .eval_loss = initial_eval_loss}, last);
     }
@@ -169,18 +172,22 @@ class Training {
     listener_.on_step(metrics, last);
   }
 
+  double epochs_in(int64_t sequences) const {
+    return static_cast<double>(sequences) / static_cast<double>(workload_.corpus.training_count());
+  }
+  double epochs_done() const { return epochs_in(position_) + epochs_offset_; }
+
   int64_t last_step() const {
-    if (settings_.epochs == 0) return settings_.steps.value_or(100);
-    const double wanted = settings_.epochs * static_cast<double>(workload_.corpus.training_count());
-    const double left = std::max(std::ceil(wanted) - static_cast<double>(position_), 0.0);
-    return core_.steps +
-           static_cast<int64_t>(std::ceil(left / static_cast<double>(settings_.batch)));
+    if (!settings_.epochs) return settings_.steps.value_or(100);
+    const double steps = (*settings_.epochs - epochs_done()) / epochs_in(settings_.batch);
+    return core_.steps + static_cast<int64_t>(std::ceil(std::max(steps - 1e-6, 0.0)));
   }
 
   Json state() const {
     Settings settings = anchored(settings_, workload_.seq_len);
-    if (settings.epochs > 0) settings.steps = last_step();
+    if (settings.epochs) settings.steps = last_step();
     return {{"position", position_},
+            {"epochs", epochs_done()},
             {"config", workload_.language_model.config},
             {"settings", saved_settings(settings)}};
   }
@@ -235,6 +242,8 @@ class Training {
   bool leads_;
   /// The sequences that training has seen.
   int64_t position_ = 0;
+  /// Not 0 if the data, or how it is cut, has changed since the run began.
+  double epochs_offset_ = 0;
   /// Skipped in a row.
   int lost_steps_ = 0;
 };

@@ -20,6 +20,21 @@ TEST(OnADevice, ThreadRanksShareItUnderAnyLayout) {
   EXPECT_EQUAL_VERDICT(verify_under("dp=2,pp=2,tp=2,zero=1", tiny_model("gpt2"), options));
   EXPECT_EQUAL_VERDICT(verify_under("tp=4,mode=2d", tiny_model("llama"), options));
   EXPECT_EQUAL_VERDICT(verify_under("dp=2,ep=2,tp=2", mixture(3), options));
+  EXPECT_EQUAL_VERDICT(verify_under("cp=2,pp=2,zero=3,recompute=1,schedule=zero_bubble",
+                                    tiny_model("gpt2"), options));
+}
+
+TEST(OnADevice, DocumentsArePacked) {
+  const auto batches = [](int64_t step) {
+    Batch batch = random_batches(31, 2, 8)(step);
+    batch.tensors["positions"] = at::arange(8).remainder(3).repeat({2, 1});
+    return batch;
+  };
+  for (const char* type : {"gpt2", "qwen3"}) {
+    const VerifyOptions options{
+        .engine = {.layout = {.cp = 2}}, .launch = {.device = kMockDevice}, .steps = 1};
+    EXPECT_EQUAL_VERDICT(verify(tiny_model(type, 1).model, batches, options));
+  }
 }
 
 TEST(OnADevice, SixteenBitsAreVerified) {

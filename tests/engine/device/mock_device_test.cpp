@@ -95,6 +95,7 @@ Tensor copy_across(const Tensor& from, const Tensor& to, bool /*non_blocking*/) 
   return to;
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator's own signature
 const Tensor& reallocate(const Tensor& tensor, Sizes sizes, Maybe<at::MemoryFormat> /*format*/) {
   if (tensor.sizes() == sizes) return tensor;
   auto* impl = tensor.unsafeGetTensorImpl();
@@ -103,6 +104,7 @@ const Tensor& reallocate(const Tensor& tensor, Sizes sizes, Maybe<at::MemoryForm
   impl->set_sizes_contiguous(sizes);
   return tensor;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 Tensor resize_and_copy(const Tensor& from, const Tensor& to) {
   return copy_across(from, reallocate(to, from.sizes(), {}), false);

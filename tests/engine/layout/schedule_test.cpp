@@ -115,7 +115,7 @@ TEST(Schedule, TheSimulatorFindsBubblePeakAndDeadlock) {
 
 TEST(Schedule, ZeroBubbleHalvesTheBubbleWithNoMoreMicrobatchesAlive) {
   for (const int pp : {2, 3, 4, 8}) {
-    for (const auto [rounds, chunks] : {std::pair{1, 1}, {2, 1}, {4, 1}, {2, 2}, {4, 3}}) {
+    for (const auto [rounds, chunks] : {std::pair{1, 1}, {2, 1}, {4, 1}, {1, 2}, {2, 2}, {4, 3}}) {
       Layout layout{.pp = pp, .microbatches = rounds * pp, .chunks = chunks};
       const Timeline plain = timeline_of(layout);
       layout.schedule = Schedule::ZeroBubble;

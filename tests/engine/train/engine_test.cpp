@@ -58,6 +58,8 @@ TEST(Engine, ResumingUnderAnotherLayoutContinuesTheCurve) {
   for (const auto& [type, before, after] :
        {std::array<const char*, 3>{"gpt2", "dp=2,tp=2,zero=1", "pp=2,tp=4,mode=2d"},
         {"llama", "tp=8,mode=3d", "dp=3,tp=3,zero=1"},
+        {"gpt2", "dp=3,cp=2,zero=3", "dp=2,pp=2,zero=2,schedule=zero_bubble"},
+        {"qwen3", "dp=2,zero=2", "dp=2,tp=2,zero=3,recompute=1"},
         {"mixtral", "dp=4,ep=2,zero=1", "dp=4,ep=4,pp=2"}}) {
     const Model model = tiny_model(type).model;
     const Scratch folder;

@@ -82,6 +82,21 @@ TEST(OwnModel, BothKindsRunShardedRecomputedAndWithWeightPasses) {
   }
 }
 
+TEST(OwnModel, ALayerMayHandOnAViewOfItsWeight) {
+  Model model = of_modules(1);
+  model.stem = [](Builder& builder) -> Layer {
+    std::shared_ptr<Net> net;
+    adopt(builder, "stem", [&] { return net = std::make_shared<Net>(); });
+    return [=](const Tensors& in, const Microbatch&) {
+      return Tensors{net->first->bias.expand_as(in[0])};
+    };
+  };
+  model.layers.insert(model.layers.begin(), [](Builder&) -> Layer {
+    return [](const Tensors& in, const Microbatch& m) { return Tensors{in[0] * m.input("x")}; };
+  });
+  EXPECT_EQUAL_VERDICT(check(model, "dp=2,zero=3"));
+}
+
 TEST(OwnModel, ALayerThatCannotBeRepeatedIsNotRecomputed) {
   Model model = of_modules(1);
   model.stem = [](Builder&) -> Layer {

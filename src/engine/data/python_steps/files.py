@@ -18,7 +18,10 @@ def read_text(path: Path) -> str:
     try:
         return data.decode(json.detect_encoding(data)).lstrip("\ufeff").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise Refusal(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
+        line = 1 + data.count(b"\n", 0, error.start)
+        raise Refusal(
+            f"{path} is not UTF-8 at byte {error.start}, in line {line}: save it as UTF-8"
+        ) from None
 
 
 def read_json(path: Path) -> Any:

@@ -1,23 +1,17 @@
 """Training beside PyTorch on two cores: median ratios of runs in alternation, with their range."""
 
-import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
-from baselines.torch_train import MODELS, WARMUP
-from step_runs import gpt2_config
+from baselines.torch_train import MODELS
+from training_runs import ROUNDS, Speed, ours, prepare, spread, theirs
 
-BASELINE = Path(__file__).parent / "baselines" / "torch_train.py"
-ROUNDS = int(os.environ.get("ROUNDS", "3"))
 PIPELINE = "pp=2,microbatches=4"
 
 # model, our flags, PyTorch's modes (of which the best counts), target
@@ -33,49 +27,6 @@ RACES = [
     ("medium", "--layout dp=2 --backend gloo", ["ddp"], 1.0),
     ("medium", "--layout tp=2 --backend gloo", ["tp"], 1.0),
 ]
-
-
-@dataclass
-class Speed:
-    tokens_per_s: float
-    peak_mb: float
-
-
-def prepare(folder: Path, model: str) -> list[str]:
-    """Writes the baseline's model and kind of data, and returns the flags that name them."""
-    c = MODELS[model]
-    (folder / model).mkdir()
-    (folder / model / "config.json").write_text(json.dumps(gpt2_config(c)))
-    np.save(folder / f"{model}.npy", np.random.default_rng(0).integers(c["vocab"], size=100_000))
-    files = ["--model", str(folder / model), "--data", str(folder / f"{model}.npy")]
-    return [*files, "--seq-len", str(c["seq"]), "--batch", str(c["batch"]), "--clip", "0", "--json"]
-
-
-def ours(job: list[str], steps: int, flags: str) -> Speed:
-    with tempfile.TemporaryDirectory() as out:
-        command = [
-            "rankwise",
-            "train",
-            *job,
-            *flags.split(),
-            f"--steps={WARMUP + steps}",
-            f"--out={out}",
-        ]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
-            assert child.stdout is not None
-            speeds, peak_kb = [], 0
-            for line in child.stdout:
-                speeds.append(json.loads(line)["tokens_per_s"])
-                # Not from rusage, where a child starts with the high-water mark of this process.
-                status = Path(f"/proc/{child.pid}/status").read_text().partition("VmHWM:")[2]
-                peak_kb = max(peak_kb, int(status.split()[0]) if status else 0)
-    return Speed(statistics.median(speeds[WARMUP:]), peak_kb / 1024)
-
-
-def theirs(model: str, mode: str) -> Speed:
-    output = subprocess.check_output([sys.executable, BASELINE, "--model", model, "--mode", mode])
-    result = json.loads(output.splitlines()[-1])
-    return Speed(result["tokens_per_s"], result["peak_rss_mb"])
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -104,10 +55,6 @@ def flops_per_token(model: str) -> float:
     c = MODELS[model]
     weights = 12 * c["layers"] * c["width"] ** 2 + c["vocab"] * c["width"]
     return float(6 * weights + 6 * c["layers"] * c["seq"] * c["width"])
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):6.2f} ({min(values):.2f}-{max(values):.2f})"
 
 
 def one_round(jobs: dict[str, list[str]]) -> dict[str, float]:
@@ -141,7 +88,7 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     torch.set_num_threads(2)
     with tempfile.TemporaryDirectory() as folder:
-        jobs = {model: prepare(Path(folder), model) for model in MODELS}
+        jobs = {model: prepare(Path(folder), model) for model in ("small", "medium")}
         rounds = [one_round(jobs) for _ in range(ROUNDS)]
 
     def of(name: str) -> list[float]:

@@ -154,6 +154,7 @@ def main(seconds: str | None = None) -> int:
         *length,
         *limits,
         "-verbosity=0",
+        "-print_funcs=0",
         "-print_final_stats=1",
     ]
     return subprocess.run(command, cwd=BUILD, check=False).returncode

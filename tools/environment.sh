@@ -56,9 +56,33 @@ provide_packages() {
   ) 9>"$state/setup.lock" >&2
 }
 
-enter_environment() {
+# The C++ libraries alone, a few megabytes, to copy to a machine that has no network.
+fetch_libraries() {
+  local tool packages folder=${root:?}/.dev/libraries
+  tool=$(find_conda) || die "fetching the libraries needs micromamba, mamba or conda"
+  mapfile -t packages < <(grep -oE '(cli11|libhwy|nlohmann_json|tomlplusplus|xxhash)=[0-9.]+' \
+    "$root/environment.yml")
+  rm -rf "$folder"
+  "$tool" create --yes --quiet --no-deps --prefix "$folder" --override-channels \
+    --channel conda-forge "${packages[@]}"
+  echo "Copy the checkout with $folder to the other machine, and run ./dev gpu there."
+}
+
+make_state_folder() {
   mkdir -p "${root:?}/.dev"
   state=$(cd "$root/.dev" && pwd -P)
+}
+
+# Installs nothing: the caller's Python and compiler, and the libraries that were fetched, if any.
+enter_own_environment() {
+  make_state_folder
+  python=$(type -P python3) || die "no python3 on PATH: activate the environment that has your torch"
+  export CXX=${RANKWISE_CXX:-c++}
+  export CMAKE_PREFIX_PATH=$state/libraries${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+}
+
+enter_environment() {
+  make_state_folder
   toolchain=${RANKWISE_TOOLCHAIN:-}
   if [[ -z $toolchain ]]; then
     toolchain=conda
@@ -72,6 +96,7 @@ enter_environment() {
     *) die "RANKWISE_TOOLCHAIN is '$toolchain': set it to conda or venv" ;;
   esac
   provide_packages
+  python=$prefix/bin/python
   export PATH=$prefix/bin:$PATH CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   export CXX PYTHONNOUSERSITE=1 # a torch in ~/.local would hide ours
   export CCACHE_DIR=$state/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1

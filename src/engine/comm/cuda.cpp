@@ -23,6 +23,8 @@ c10::Device claim_device(c10::DeviceType type, int local_rank) {
   if (type == c10::kCPU) return c10::kCPU;
   const c10::impl::VirtualGuardImpl devices(type);
   const int count = static_cast<uint8_t>(devices.deviceCount());
+  if (count == 0)
+    fail("this host shows no GPU: check its driver and CUDA_VISIBLE_DEVICES, or use the CPU");
   // Slurm can give each task a GPU of its own, which is then the only one that it sees.
   const bool bound_by_launcher = count == 1 && std::getenv("SLURM_STEP_GPUS") != nullptr;
   if (local_rank >= count && !bound_by_launcher) {

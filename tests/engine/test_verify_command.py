@@ -101,7 +101,7 @@ def test_thirty_two_ranks_and_grids_of_side_three():
 
 @pytest.mark.slow
 def test_the_sweep_of_the_built_in_model():
-    reports = json_lines("verify", "--sweep", 8, "--seq-len", 16, "--steps", 1)
+    reports = json_lines("verify", "--sweep", 8, *SHORT)
     assert len(reports) >= 40
     assert {report["verdict"] for report in reports} == {"equal"}
 

@@ -131,18 +131,26 @@ TEST(Sweep, HasEverySplitAndPairsOfOptions) {
   for (const char* split : {"pp=2,tp=4,mode=2d", "tp=8,mode=2.5d,depth=2", "tp=8,mode=3d"}) {
     EXPECT_TRUE(splits.contains(split)) << split;
   }
-  const auto switches = [](const Layout& l) {
-    return std::array{l.sp,        l.overlap,    l.scatter, l.balance,
-                      l.zero == 3, l.chunks > 1, l.ep > 1,  l.schedule == Schedule::ZeroBubble,
-                      l.cp > 1,    l.recompute};
-  };
-  std::set<std::array<int, 4>> pairs;
-  for (const Layout& layout : layouts) {
-    for (int a = 0; a < 10; ++a) {
-      for (int b = 0; b < a; ++b) pairs.insert({a, b, switches(layout)[a], switches(layout)[b]});
+  for (const auto [stage, schedule] :
+       {std::pair{1, Schedule::GPipe}, {2, Schedule::GPipe}, {3, Schedule::ZeroBubble}}) {
+    std::set<std::array<int, 4>> pairs;
+    for (const Layout& l : layouts) {
+      const std::array on = {l.sp,
+                             l.overlap,
+                             l.scatter,
+                             l.balance,
+                             l.zero == stage,
+                             l.chunks > 1,
+                             l.ep > 1,
+                             l.schedule == schedule,
+                             l.cp > 1,
+                             l.recompute};
+      for (int a = 0; a < 10; ++a) {
+        for (int b = 0; b < a; ++b) pairs.insert({a, b, on[a], on[b]});
+      }
     }
+    EXPECT_EQ(pairs.size(), 45 * 4) << "zero=" << stage;
   }
-  EXPECT_EQ(pairs.size(), 45 * 4);
 }
 
 }  // namespace

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 from baselines.torch_train import MODELS
-from training_runs import ROUNDS, ours, prepare, spread, theirs
+from step_runs import ROUNDS
+from training_runs import ours, prepare, spread, theirs
 
 PEER_FLAGS = {"fp32": [], "bf16": ["--bf16"]}
 

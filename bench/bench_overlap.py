@@ -10,12 +10,11 @@ import statistics
 import subprocess
 from collections.abc import Iterator
 
-from step_runs import gpt2_config, step_command
+from step_runs import ROUNDS, gpt2_config, step_command
 
 SIZES = {"layers": 12, "width": 384, "heads": 6, "vocab": 2048, "seq": 128}
 GRADIENT_BITS = 32 * SIZES["width"] * (12 * SIZES["layers"] * SIZES["width"] + 2 * SIZES["vocab"])
 HOSTS = [f"rankwise-{os.getpid()}-{i}" for i in (1, 2)]
-ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 
 def shell(line: str) -> None:

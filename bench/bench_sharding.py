@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from baselines.torch_train import MALLOC_ENV, build_model
-from step_runs import gpt2_config, run_step
+from step_runs import ROUNDS, gpt2_config, run_step
 from torch.distributed.fsdp import fully_shard
 
 LARGE = {"layers": 24, "width": 768, "heads": 12, "vocab": 8192, "seq": 64}
@@ -22,7 +22,6 @@ LONG |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size"
 # malloc either keeps what is freed, which is fastest, or returns it at once, which is smallest.
 RETURNS_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 RANKS, BATCH, STEPS = 4, 4, 3
-ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 
 def fsdp2_rank(rank: int, folder: str) -> None:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 from baselines.torch_train import MODELS
-from training_runs import ROUNDS, Speed, ours, prepare, spread, theirs
+from step_runs import ROUNDS
+from training_runs import Speed, ours, prepare, spread, theirs
 
 PIPELINE = "pp=2,microbatches=4"
 

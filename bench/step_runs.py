@@ -1,8 +1,11 @@
 """Runs the executable of step.cpp."""
 
 import json
+import os
 import subprocess
 from typing import Any
+
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 
 def gpt2_config(sizes: dict[str, int]) -> dict[str, Any]:

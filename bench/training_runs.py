@@ -1,7 +1,6 @@
 """Trains the baseline's models with `rankwise train` and with PyTorch."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -14,7 +13,6 @@ from baselines.torch_train import MODELS, WARMUP
 from step_runs import gpt2_config
 
 BASELINE = Path(__file__).parent / "baselines" / "torch_train.py"
-ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 
 @dataclass

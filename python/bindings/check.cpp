@@ -8,7 +8,7 @@
 #include "common/files/text_file.h"
 #include "common/numeric/convert.h"
 #include "common/numeric/digest.h"
-#include "common/weights/torch_objects.h"
+#include "common/weights/torch_types.h"
 
 namespace rankwise::abi {
 

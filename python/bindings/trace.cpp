@@ -72,11 +72,7 @@ Reply rankwise_call_announce(const ParsedCall* parsed, const char* frames) {
   });
 }
 
-Reply rankwise_call_mark(const TracedCall* call, int status) {
-  return guarded([&] { call->mark(static_cast<collective_log::Status>(status)); });
-}
-
-Reply rankwise_call_fail(const TracedCall* call, int status, const char* error) {
+Reply rankwise_call_mark(const TracedCall* call, int status, const char* error) {
   return guarded([&] { call->mark(static_cast<collective_log::Status>(status), error); });
 }
 

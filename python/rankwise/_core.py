@@ -305,8 +305,7 @@ _trace_close = _function("trace_close", c_void_p, c_bool)
 _call_parse = _function("call_parse", c_char_p)
 _parsed_call_free = _function("parsed_call_free", c_void_p)
 _call_announce = _function("call_announce", c_void_p, c_char_p)
-_call_mark = _function("call_mark", c_void_p, c_int)
-_call_fail = _function("call_fail", c_void_p, c_int, c_char_p)
+_call_mark = _function("call_mark", c_void_p, c_int, c_char_p)
 _call_set_source = _function("call_set_source", c_void_p, c_int)
 _call_free = _function("call_free", c_void_p)
 _call_describe = _function("call_describe", c_void_p, c_char_p)
@@ -365,11 +364,8 @@ class TracedCall:
     def __del__(self, free: Callable[..., object] = _call_free) -> None:
         free(self._handle)
 
-    def mark(self, status: Status) -> None:
-        _call_mark(self._handle, status)
-
-    def fail(self, status: Status, error: Exception) -> None:
-        _call_fail(self._handle, status, _bytes(str(error).strip()))
+    def mark(self, status: Status, error: Exception | None = None) -> None:
+        _call_mark(self._handle, status, b"" if error is None else _bytes(str(error).strip()))
 
     def set_source(self, local_rank: int) -> None:
         _call_set_source(self._handle, local_rank)

@@ -139,12 +139,10 @@ class Completion:
     def _end_with(self, call: PendingCall, error: Exception) -> None:
         # Gloo turns down a dtype or a reduce op only once the call has its number. That ends the
         # call and leaves the group whole, so a program may catch the error and go on.
-        status = Status.DONE if is_argument_check(error) else Status.FAILED
-        call.traced.fail(status, error)
-        self._end(call, status)
+        self._end(call, Status.DONE if is_argument_check(error) else Status.FAILED, error)
 
-    def _end(self, call: PendingCall, status: Status) -> None:
-        call.traced.mark(status)
+    def _end(self, call: PendingCall, status: Status, error: Exception | None = None) -> None:
+        call.traced.mark(status, error)
         call.has_ended = True
         for address in call.outputs:
             if self._by_output.get(address) is call:

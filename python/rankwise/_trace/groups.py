@@ -22,7 +22,7 @@ def trace_new_group(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     try:
         group = make(*args, **kwargs)
     except Exception as error:
-        traced.fail(Status.REFUSED if is_argument_check(error) else Status.FAILED, error)
+        traced.mark(Status.REFUSED if is_argument_check(error) else Status.FAILED, error)
         raise
     traced.mark(Status.DONE)
     return group

@@ -99,7 +99,7 @@ def _start_call(
         result = op.redispatch(keys, *args, **kwargs)
     except Exception as error:
         is_refused = op.returns_work and is_argument_check(error)
-        traced.fail(Status.REFUSED if is_refused else Status.FAILED, error)
+        traced.mark(Status.REFUSED if is_refused else Status.FAILED, error)
         raise
     boxed = result[-1] if isinstance(result, tuple) else result
     work = None if boxed is None else _torch.unboxed_work(boxed)

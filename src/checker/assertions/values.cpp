@@ -13,7 +13,7 @@
 #include "common/base/text.h"
 #include "common/numeric/convert.h"
 #include "common/numeric/element.h"
-#include "common/weights/torch_objects.h"
+#include "common/weights/torch_types.h"
 
 namespace rankwise::test {
 namespace {

@@ -10,7 +10,7 @@
 #include "common/numeric/compare.h"
 #include "common/numeric/convert.h"
 #include "common/weights/names.h"
-#include "common/weights/torch_objects.h"
+#include "common/weights/torch_types.h"
 
 namespace rankwise::check {
 namespace {

@@ -81,9 +81,13 @@ std::optional<Guide::Scaled> Guide::gradient(const WholeTensor& whole, int step)
   return Scaled{*values, map.entries(whole, Role::Gradient, step).front()->scale()};
 }
 
+bool Guide::has_other_global_batch() const {
+  return data.replica_ratio != 1 && !data.is_same_batch && probe.header().at("skipped_steps") == 0;
+}
+
 bool Guide::may_scale_by(double factor) const {
   const double n = data.replica_ratio;
-  return n != 1 && !data.is_same_batch && probe.header().at("skipped_steps") == 0 &&
+  return has_other_global_batch() &&
          std::ranges::any_of(std::array{n, 1 / n, std::sqrt(n), 1 / std::sqrt(n)},
                              [&](double rule) { return std::abs(factor / rule - 1) < 1e-3; });
 }
@@ -115,7 +119,7 @@ bool Guide::is_free(const std::string& key) const {
 
 nlohmann::json Guide::settings(const WholeTensor& whole, int step) const {
   auto followed = nlohmann::json::object();
-  if (!may_scale_by(data.replica_ratio)) return followed;
+  if (!has_other_global_batch()) return followed;
   for (const Entry* gradient : map.entries(whole, Role::Gradient, step)) {
     for (const auto& [key, value] : numbers_of(*gradient).items()) {
       if (key != "step" && is_free(key)) followed.emplace(key, value);

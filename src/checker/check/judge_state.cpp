@@ -6,7 +6,7 @@
 #include "checker/check/comparison.h"
 #include "common/numeric/convert.h"
 #include "common/weights/names.h"
-#include "common/weights/torch_objects.h"
+#include "common/weights/torch_types.h"
 
 // Optimizer state is compared by its sketches. The reference has sketched, beside each of its own
 // slots, the part of it that lies in each of the candidate's tensors.

@@ -101,8 +101,7 @@ bool is_in_another_epoch(const Guide& guide, int step) {
     const auto fact = std::ranges::find(steps, step, &Entry::step);
     return fact == steps.end() ? 0 : (*fact)->fields.value("epochs", 0);
   };
-  return guide.may_scale_by(guide.data.replica_ratio) &&
-         epochs(guide.candidate) != epochs(guide.probe);
+  return guide.has_other_global_batch() && epochs(guide.candidate) != epochs(guide.probe);
 }
 
 /// Frameworks keep flat copies of the weights, which would stay narrow.

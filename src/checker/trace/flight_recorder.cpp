@@ -72,22 +72,17 @@ constexpr std::array<Operation, 11> kOperations = {{{"barrier", "barrier"},
                                                     {"send", "send", "input"},
                                                     {"recv", "recv", "output"}}};
 
-std::string lower(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(letter & 0x7f));
-  return text;
-}
-
 std::string dtype_name(const std::string& scalar_type) {
   static const std::map<std::string, std::string> names = {
       {"Float", "float32"}, {"Double", "float64"}, {"Half", "float16"}, {"Long", "int64"},
       {"Int", "int32"},     {"Short", "int16"},    {"Char", "int8"},    {"Byte", "uint8"}};
   const auto found = names.find(scalar_type);
-  return found == names.end() ? lower(scalar_type) : found->second;
+  return found == names.end() ? lower_case(scalar_type) : found->second;
 }
 
 /// `name` is as in "nccl:_all_gather_base" or "nccl:send 0->1".
 Arguments arguments_in(const json& record, const std::string& name) {
-  std::string plain = lower(name);
+  std::string plain = lower_case(name);
   std::erase(plain, '_');
   const auto known = std::ranges::find_if(
       kOperations, [&](const Operation& one) { return plain.find(one.part) != plain.npos; });

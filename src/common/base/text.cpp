@@ -75,6 +75,12 @@ std::optional<std::string> nearest(std::string_view word,
   return best;
 }
 
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
+  return lower;
+}
+
 std::string with_commas(int64_t number) {
   std::string digits = std::to_string(number);
   const int sign = number < 0 ? 1 : 0;

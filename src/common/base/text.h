@@ -17,6 +17,9 @@ std::string printable(std::string_view text);
 std::optional<std::string> nearest(std::string_view word,
                                    const std::vector<std::string>& candidates);
 
+/// Changes only A to Z.
+std::string lower_case(std::string_view text);
+
 /// "1,234,567"
 std::string with_commas(int64_t number);
 

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cerrno>
 #include <system_error>
 
@@ -18,12 +17,9 @@ namespace rankwise {
 namespace {
 
 bool is_web_page(std::string_view data) {
-  std::string start(data.substr(0, 256));
+  std::string start = lower_case(data.substr(0, 256));
   if (start.starts_with(kByteOrderMark)) start.erase(0, kByteOrderMark.size());
   start.erase(0, start.find_first_not_of(" \t\r\n"));
-  for (char& letter : start) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
   return std::ranges::any_of(std::array{"<!doctype", "<html", "<head", "<body", "<?xml"},
                              [&](const char* tag) { return start.starts_with(tag); });
 }

@@ -25,9 +25,7 @@ bool holds_documents(const std::filesystem::path& path) {
   static const std::set<std::string> read = {".jsonl", ".ndjson", ".json", ".parquet"};
   static const std::set<std::string> unread = {".csv", ".tsv", ".arrow", ".gz",
                                                ".zst", ".xz",  ".bz2"};
-  std::string extension = path.extension();
-  std::ranges::transform(extension, extension.begin(),
-                         [](unsigned char c) { return std::tolower(c); });
+  const std::string extension = lower_case(path.extension().string());
   if (read.contains(extension)) return true;
   if (unread.contains(extension)) {
     fail("{} is a {} file, which is neither text nor tokens. Give JSONL or Parquet, uncompressed.",

@@ -10,10 +10,6 @@
 namespace rankwise {
 namespace {
 
-Tensors three_of(const Tensors& inputs) {
-  return inputs.size() == 1 ? inputs[0].tensor_split(3, 1) : inputs;
-}
-
 bool sees_all_before(const AttentionPattern& pattern) {
   return !pattern.positions.defined() && pattern.window.value_or(pattern.length) >= pattern.length;
 }
@@ -134,6 +130,10 @@ class Heads {
 };
 
 }  // namespace
+
+Tensors three_of(const Tensors& inputs) {
+  return inputs.size() == 1 ? inputs[0].tensor_split(3, 1) : inputs;
+}
 
 at::Tensor causal_attention(const Tensors& inputs, const AttentionPattern& pattern) {
   if (!takes_fused_path(inputs[0]) || pattern.length > kLongestFused || !sees_all_before(pattern)) {

@@ -23,6 +23,9 @@ struct AttentionPattern {
   double kept_scale = 1;
 };
 
+/// Query, key and value, of `inputs` as `causal_attention` takes them.
+std::vector<at::Tensor> three_of(const std::vector<at::Tensor>& inputs);
+
 /// `inputs` are query, key and value, each [sequences * length, its heads * head_dim], or the
 /// three side by side in one. The result is shaped as the query. Differentiable.
 at::Tensor causal_attention(const std::vector<at::Tensor>& inputs, const AttentionPattern& pattern);

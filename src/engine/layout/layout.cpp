@@ -66,9 +66,7 @@ std::string word_of(auto choice) { return words_for(choice)[static_cast<size_t>(
 
 std::string trimmed_lower(std::string_view text) {
   const size_t first = std::min(text.find_first_not_of(" \t\r\n"), text.size());
-  std::string word(text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first));
-  for (char& letter : word) letter = letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
-  return word;
+  return lower_case(text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first));
 }
 
 void read_pair(Layout& layout, const std::string& key, const std::string& word) {

@@ -69,7 +69,7 @@ GatheredWeight::GatheredWeight(Rank& rank, const Parameter& parameter)
   if (group_.size() == 1) return;
   dim_ = parameter.placement.splits.back().dim;
   for (const int peer : group_.members()) {
-    lengths_.push_back(parameter.placement.shard(parameter.shape, peer).local_shape()[dim_]);
+    lengths_.push_back(parameter.local_shape(peer)[dim_]);
   }
 }
 

@@ -109,7 +109,7 @@ void Gradients::zero() {
 void Gradients::open(const StageLayer& layer) {
   for (const ParameterPtr& p : layer.parameters) {
     if (!p->shards_gradient()) continue;
-    const Shape shape = p->placement.shard(p->shape, rank_.index()).local_shape();
+    const Shape shape = p->local_shape(rank_.index());
     p->gradient = p->kept_gradient.new_zeros(shape);
   }
 }

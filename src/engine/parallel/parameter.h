@@ -46,6 +46,9 @@ struct Parameter {
   bool shards_value() const { return zero_stage >= 3; }
   bool shards_gradient() const { return zero_stage >= 2; }
 
+  /// Of the part that `rank` computes with, before ZeRO shards it.
+  Shape local_shape(int rank) const { return placement.shard(shape, rank).local_shape(); }
+
   /// Where master weights and moments lie: each rank's rows, dealt out again along `zero`.
   Placement state_placement() const;
   Placement value_placement() const { return shards_value() ? state_placement() : placement; }

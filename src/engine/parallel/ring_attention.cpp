@@ -1,6 +1,7 @@
 #include <limits>
 
 #include "common/sharding/shares.h"
+#include "engine/kernels/attention.h"
 #include "engine/kernels/differentiable.h"
 #include "engine/kernels/precision.h"
 #include "engine/parallel/attention.h"
@@ -199,7 +200,7 @@ class Ring {
 
 at::Tensor ring_attention(const Attention& attention, const Tensors& inputs,
                           const MicrobatchState& state) {
-  const Tensors parts = inputs.size() == 1 ? inputs[0].tensor_split(3, 1) : inputs;
+  const Tensors parts = three_of(inputs);
   const auto query = parts[0].contiguous();
   const auto block = at::cat({parts[1], parts[2]}, 1);
   const at::ScalarType type = query.scalar_type();

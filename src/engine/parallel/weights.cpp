@@ -21,7 +21,7 @@ void take_memory(const at::Tensor& whole) {
 Weights::Weights(Rank& rank, const std::vector<ParameterPtr>& parameters) : rank_(rank) {
   for (const ParameterPtr& parameter : parameters) {
     if (!parameter->shards_value()) continue;
-    const Shape shape = parameter->placement.shard(parameter->shape, rank.index()).local_shape();
+    const Shape shape = parameter->local_shape(rank.index());
     take_memory(gathered_[parameter.get()].whole = parameter->kept_value.new_empty(shape));
   }
 }

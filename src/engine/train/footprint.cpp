@@ -234,8 +234,7 @@ double sent_for_weights(const std::vector<Chunk>& chunks, const LanguageModel& m
   }
   double bytes = 0;
   for (const auto& [p, count] : uses) {
-    const auto held =
-        static_cast<double>(element_count(p->placement.shard(p->shape, rank).local_shape()));
+    const auto held = static_cast<double>(element_count(p->local_shape(rank)));
     const double moved = held * summing(p->zero.size) / 2;
     const double passes = count * mesh.layout.microbatch_count();
     double sums = summing(p->gradient_replicas().size);
@@ -249,8 +248,7 @@ double sent_for_weights(const std::vector<Chunk>& chunks, const LanguageModel& m
   if (mesh.layout.zero == 3 && mesh.pipeline.coordinate(rank) == mesh.pipeline.size - 1) {
     // The head's weights stay whole from its forward pass to its backward.
     for (const ParameterPtr& p : chunks.back().back().parameters) {
-      const auto held =
-          static_cast<double>(element_count(p->placement.shard(p->shape, rank).local_shape()));
+      const auto held = static_cast<double>(element_count(p->local_shape(rank)));
       const int turns =
           mesh.layout.schedule == Schedule::GPipe ? 1 : mesh.layout.microbatch_count();
       bytes -= narrow * turns * held * summing(p->zero.size) / 2;

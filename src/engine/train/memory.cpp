@@ -34,8 +34,7 @@ StageWeights parameters_of(const Model& model, const Mesh& mesh, int rank) {
        const StageLayer& layer : chunks | std::views::join) {
     int64_t elements = 0;
     for (const ParameterPtr& p : layer.parameters) {
-      if (p->shards_gradient())
-        elements += element_count(p->placement.shard(p->shape, rank).local_shape());
+      if (p->shards_gradient()) elements += element_count(p->local_shape(rank));
     }
     largest_layer = std::max(largest_layer, elements);
   }
@@ -81,7 +80,7 @@ std::vector<RankMemory> memory_by_rank(const Model& model, const Layout& layout,
     memory[rank].gathered =
         by_stage[stage].largest_layer * ((layout.zero == 3 ? 2 * narrow : 0) + 3 * wide);
     for (const auto& [p, count] : by_stage[stage].kinds) {
-      const int64_t held = count * element_count(p->placement.shard(p->shape, rank).local_shape());
+      const int64_t held = count * element_count(p->local_shape(rank));
       const int64_t updated =
           p->zero.size == 1
               ? held

@@ -182,7 +182,7 @@ Reply rankwise_follower_draw(Follower* follower, const char* request) {
   return guarded([&] {
     const auto draw = follower->draws.draw(json::parse(request));
     if (!draw) return tensor_reply(std::nullopt);
-    return tensor_reply(draw->values, {{"is_guess", draw->is_guess}});
+    return tensor_reply(draw->values, {{"is_guess", draw->is_guess}, {"parts", draw->parts}});
   });
 }
 }

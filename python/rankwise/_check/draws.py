@@ -6,6 +6,7 @@ Unlike a dispatch mode, they cost other operators nothing, and leave torch.compi
 import contextlib
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rankwise import _torch
+from rankwise._check.distributions import Distribution, distribution_of
 from rankwise._intercept import intercept
 
 _OPERATORS = (
@@ -21,9 +23,10 @@ _OPERATORS = (
     *("random_", "random_.from", "random_.to", "randperm.generator_out", "geometric_", "cauchy_"),
     *("log_normal_", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
 )
+_REMEMBERED = 1024
 
-Listener = Callable[[torch.Tensor, int, bool], None]
-"""Takes the values, which it may overwrite; the generator's state before; whether it is a mask."""
+Listener = Callable[[torch.Tensor, int, Distribution], None]
+"""Takes the values, which it may overwrite; the generator's state before; what they are from."""
 
 
 def state_of(generator: torch.Generator) -> int:
@@ -45,6 +48,12 @@ class Draws:
         self.is_on = True
         self._listener = listener
         self._is_drawing = threading.local()
+        self._latest: deque[str] = deque(maxlen=_REMEMBERED)
+
+    def since(self, count: int) -> str:
+        """Names the distributions of the draws after that many."""
+        recent = list(self._latest)[count - self.count :] if count < self.count else []
+        return " and ".join(sorted(set(recent) - {""}))
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         library = _torch.library("aten", stack)
@@ -73,17 +82,21 @@ class Draws:
             device = next(value.device for value in given if isinstance(value, torch.Tensor))
             generator = next((value for value in given if isinstance(value, torch.Generator)), None)
             before = state_of(generator or default_generator(device))
+            named = dict(zip(op.argument_names, a, strict=False)) | k
+            arguments = dict.fromkeys(op.argument_names) | op.defaults | named
+            distribution = distribution_of(name, arguments)
             self._is_drawing.now = True
             try:
                 result = op.redispatch(keys, *a, **k)
             finally:
                 self._is_drawing.now = False
             self.count += 1
+            self._latest.append(distribution.text())
             if name != "native_dropout":
-                self._listener(result.data, before, name == "bernoulli_")
+                self._listener(result.data, before, distribution)
             elif 0 < a[1] < 1 and a[2] is not False:
                 own = result[1].clone()
-                self._listener(result[1], before, True)
+                self._listener(result[1], before, distribution)
                 if not torch.equal(own, result[1]):
                     result[0].copy_(a[0] * result[1] / (1 - a[1]))
             return result

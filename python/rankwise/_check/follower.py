@@ -62,10 +62,10 @@ class Follower:
         sampled: list[list[int]] | None = self._of(_rank()).begin_pass(step, values)
         return sampled
 
-    def draw(self, request: dict[str, Any]) -> tuple[torch.Tensor | None, bool]:
-        """With whether it is a guess."""
+    def draw(self, request: dict[str, Any]) -> tuple[torch.Tensor | None, bool, list[Any]]:
+        """With whether it is a guess, and the parts of it that were drawn from something else."""
         reply = self._of(_rank()).draw(request)
-        return _tensor(reply), reply is None or reply["is_guess"]
+        return (_tensor(reply), reply["is_guess"], reply["parts"]) if reply else (None, True, [])
 
     @functools.cache  # noqa: B019 (there is one, for the life of the process)
     def _of(self, rank: int) -> _core.Follower:

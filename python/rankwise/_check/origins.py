@@ -25,6 +25,8 @@ class Origin:
     is_computed: bool = False
     is_loaded: bool = False
     drew: bool = False
+    distributions: dict[str, str] = field(default_factory=dict)
+    """Of the draws that went into its values, by their sites. It inherits its parents'."""
     is_fresh: bool = False
     """Whether it takes more than its parents to make it again: it drew, or looked rows up."""
     lookup: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -45,6 +47,8 @@ class Origin:
     def __post_init__(self) -> None:
         given = self.parents[1:] if self.lookup else self.parents
         self.is_drawn = self.drew or any(parent and parent.is_drawn for parent in given)
+        for parent in filter(None, self.parents[:1] if self.lookup else self.parents):
+            self.distributions = parent.distributions | self.distributions
         self.depth = 1 + max((parent.depth for parent in self.parents if parent), default=0)
         if self.depth > _DEEPEST:  # as a running total is
             self.parents, self.depth = [], 1

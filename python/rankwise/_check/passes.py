@@ -4,6 +4,7 @@ The reference takes the candidate's draws for the same rows.
 """
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from rankwise import _torch
+from rankwise._check.distributions import Distribution
 from rankwise._check.draws import default_generator, state_of
 from rankwise._check.follower import Follower
 from rankwise._check.log import Log
@@ -48,7 +50,7 @@ class Passes:
 
     def _begin_step(self) -> None:
         self.current = None
-        self._fed = 0
+        self._fed = self._followed = 0
         self._turns: Counter[int] = Counter()
         self._called: dict[int, nn.Module] = {}
         self._drawn: dict[int, torch.Tensor | None] = {}
@@ -118,14 +120,14 @@ class Passes:
                 self._log_output(current, part.name, [t for t in floats if t.dim() > 0])
         return output
 
-    def drew(self, values: torch.Tensor, state: int, is_mask: bool) -> None:
+    def drew(self, values: torch.Tensor, state: int, distribution: Distribution) -> None:
         if _torch.in_backward():
             self._drew_again(values, state)
         elif self._is_drawing and self.current is not None:
             if values.device.type != "cpu" and state not in self._states:
                 self._doubt_unseen_draw()
             self._states.update((state, state_of(default_generator(values.device))))
-            self._drawn[state] = self._follow(self.current, values, is_mask)
+            self._drawn[state] = self._follow(self.current, values, distribution)
 
     def used(self) -> set[int]:
         """The ids of the weights and buffers of the modules that were called."""
@@ -161,22 +163,27 @@ class Passes:
                 is_after_guess=current.is_after_guess,
             )
 
-    def _follow(self, current: _Pass, values: torch.Tensor, is_mask: bool) -> torch.Tensor | None:
+    def _follow(
+        self, current: _Pass, values: torch.Tensor, distribution: Distribution
+    ) -> torch.Tensor | None:
         weight, in_pass = current.last_weight, current.draws.total()
         index = current.draws[weight]
         current.draws[weight] += 1
         if self._is_candidate:
-            stored = [self._log.store(values.bool() if is_mask else values)]
-            self._log.add("draw", f"{current.number} {weight} {index}", tensors=stored)
-            self._log.add("draw", f"{current.number} {in_pass}", tensors=stored)
+            stored = [self._log.store(values.bool() if distribution.is_mask else values)]
+            described = self._describe(distribution, values.shape)
+            for name in (f"{current.number} {weight} {index}", f"{current.number} {in_pass}"):
+                self._log.add("draw", name, tensors=stored, distribution=described)
         if not self._follower.is_on or values.numel() == 0:
             return None
-        theirs, is_guess = self._follower.draw(
+        described = self._describe(distribution, values.shape)
+        theirs, is_guess, parts = self._follower.draw(
             {
                 "after_weight": weight,
                 "index": index,
                 "index_in_pass": in_pass,
                 "shape": values.shape,
+                "distribution": described,
             }
         )
         if is_guess:
@@ -187,11 +194,29 @@ class Passes:
                 else "were joined by their shapes alone"
             )
             self._doubt(how)
-        if theirs is not None:
-            self._log.fact("followed_draws")
-            values.copy_(theirs)
-            return theirs.bool() if is_mask else theirs
-        return None
+        if theirs is None:
+            return None
+        self._followed += 1
+        self._log.add(
+            "draw",
+            str(self._followed),
+            shape=values.shape,
+            distribution=described,
+            parts=parts,
+            module=self._module,
+            where=here().where,
+        )
+        values.copy_(theirs)
+        return theirs.bool() if distribution.is_mask else theirs
+
+    def _describe(self, distribution: Distribution, shape: torch.Size) -> dict[str, Any]:
+        def describe(value: float | torch.Tensor) -> Any:
+            if isinstance(value, float) and math.isfinite(value):
+                return value
+            return self._log.store(torch.as_tensor(value).expand(shape))
+
+        arguments = {key: describe(value) for key, value in distribution.arguments.items()}
+        return {"name": distribution.name, "arguments": arguments}
 
     def _drew_again(self, values: torch.Tensor, state: int) -> None:
         if (theirs := self._drawn.get(state)) is not None and theirs.shape == values.shape:

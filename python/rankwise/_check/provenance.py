@@ -104,24 +104,30 @@ class Provenance(TorchFunctionMode):
         self._note([t for _, t in found], Origin(place, name, paths=paths, is_loaded=True))
         return batch
 
-    def made(self, tensor: torch.Tensor, place: Place, **fields: Any) -> torch.Tensor:
-        """Takes a tensor that may be a source, and returns what the program gets."""
+    def made(
+        self, tensor: torch.Tensor, place: Place, drawn_from: str | None = None, **fields: Any
+    ) -> torch.Tensor:
+        """Takes a tensor that may be a source, and returns what the program gets.
+
+        `drawn_from` is None unless the operation drew.
+        """
         name = self._count(place)
         if tensor.dim() > 0 and self._follower.has_source(name):
             tensor = self._theirs(name, 0, tensor, place)
-        self._note([tensor], Origin(place, name, **fields))
+        drew, distributions = drawn_from is not None, {place.site: drawn_from} if drawn_from else {}
+        self._note([tensor], Origin(place, name, drew=drew, distributions=distributions, **fields))
         return tensor
 
-    def computed(self, result: Any, operands: list[torch.Tensor], drew: bool) -> Any:
+    def computed(self, result: Any, operands: list[torch.Tensor], drawn_from: str | None) -> Any:
         """Takes what a model returned, which is data only if it was sampled."""
         parents = [self.origin_of(tensor) for tensor in operands if tensor.dim() > 0]
 
         def note(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.requires_grad:
                 return tensor
-            if drew:
+            if drawn_from is not None:
                 return self.made(
-                    tensor, here(), parents=parents, is_computed=True, drew=True, is_fresh=True
+                    tensor, here(), drawn_from, parents=parents, is_computed=True, is_fresh=True
                 )
             self._origins[tensor] = Origin(parents=parents, is_computed=True)
             return tensor
@@ -152,21 +158,25 @@ class Provenance(TorchFunctionMode):
         if is_training and name not in _OUTSIDE_THE_GRAPH:
             result = self._trainer.differentiate(func, args, kwargs)
             with _torch.unobserved():
-                return self.computed(result, operands, drew=False)
+                return self.computed(result, operands, None)
         count = self._draws.count
         result = func(*args, **kwargs)
         with _torch.unobserved():
             drew = self._draws.count != count
+            drawn_from = self._draws.since(count) if drew else None
             if is_write:
                 self._taint.after_write(name, operands, drew)
-                self._after_write(name, operands, drew)
+                self._after_write(name, operands, drawn_from)
             elif isinstance(result, torch.Tensor | tuple | list):
                 is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))
                 self._taint.after_operation(_operands((result,), {}), operands, is_random)
-                result = self._after_operation(name, result, args, kwargs, drew)
+                result = self._after_operation(name, result, args, kwargs, drawn_from)
         return result
 
-    def _after_operation(self, name: str, result: Any, args: Any, kwargs: Any, drew: bool) -> Any:
+    def _after_operation(
+        self, name: str, result: Any, args: Any, kwargs: Any, drawn_from: str | None
+    ) -> Any:
+        drew = drawn_from is not None
         results, operands = _operands((result,), {}), _operands(args, kwargs)
         if not results:
             return result
@@ -206,9 +216,9 @@ class Provenance(TorchFunctionMode):
             made = self.made(
                 tensor,
                 place,
+                drawn_from,
                 parents=parents,
                 is_computed=is_computed,
-                drew=drew,
                 is_fresh=drew or looks_up,
                 lookup=(operands[0], operands[1]) if looks_up else None,
                 slices=len(results) if by_rows and not looks_up else 0,
@@ -233,8 +243,8 @@ class Provenance(TorchFunctionMode):
             else:
                 origin.values = []
 
-    def _after_write(self, name: str, operands: list[torch.Tensor], drew: bool) -> None:
-        tensor = operands[0]
+    def _after_write(self, name: str, operands: list[torch.Tensor], drawn_from: str | None) -> None:
+        tensor, drew = operands[0], drawn_from is not None
         origins = [self.origin_of(operand) for operand in operands[name == "copy_" :]]
         if isinstance(tensor, nn.Parameter) or self._trainer.is_state(tensor):
             return
@@ -250,8 +260,8 @@ class Provenance(TorchFunctionMode):
             theirs = self.made(
                 tensor,
                 place,
+                drawn_from,
                 parents=origins,
-                drew=drew,
                 is_fresh=is_fresh,
                 is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
             )

@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 
 from rankwise import _torch
 from rankwise._check import lengths, scalars
+from rankwise._check.distributions import Distribution
 from rankwise._check.draws import Draws
 from rankwise._check.feeding import Feeding, is_layer
 from rankwise._check.follower import Follower
@@ -134,11 +135,11 @@ class Run(Observer):
         is_own_thread = threading.get_ident() == self._thread
         return self._provenance.paused() if is_own_thread else contextlib.nullcontext()
 
-    def _drew(self, values: torch.Tensor, state: int, is_mask: bool) -> None:
+    def _drew(self, values: torch.Tensor, state: int, distribution: Distribution) -> None:
         if self.is_on:
             self._taint.mark(values)
             if threading.get_ident() == self._thread or _torch.in_backward():
-                self._passes.drew(values, state, is_mask)
+                self._passes.drew(values, state, distribution)
 
     def drew_number(self, number: float) -> None:
         # Outside a model, an integer picks rows, which are followed.
@@ -202,8 +203,8 @@ class Run(Observer):
                     self._state.begin()
             if self._samples and module is not None:
                 self._samples.take(module)
-            is_sampled = has_drawn and not is_training
-            return self._provenance.computed(output, inputs, is_sampled)
+            drawn_from = self._draws.since(draws) if has_drawn and not is_training else None
+            return self._provenance.computed(output, inputs, drawn_from)
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.

@@ -20,8 +20,11 @@ void note_what_was_followed(RunComparison& runs) {
   if (const auto& lines = runs.guide.data.lines; !lines.empty()) {
     followed.push_back(fmt::format("data (made at {})", fmt::join(lines, ", ")));
   }
-  if (!runs.reference().facts("followed_draws").empty())
+  for (int step = runs.reference().first_step(); step <= runs.reference().last_step(); ++step) {
+    if (runs.reference().all(Role::Draw, step).empty()) continue;
     followed.emplace_back("dropout masks and other draws");
+    break;
+  }
   if (runs.candidate().first_step() > 1)
     followed.emplace_back("optimizer state before the first checked step");
   runs.checker.note(fmt::format("the reference followed the run's {}", fmt::join(followed, "; ")));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <set>
 
@@ -55,6 +56,7 @@ struct RunComparison {
   const RunLog& candidate() const { return guide.candidate; }
   const RunLog& reference() const { return references.own; }
   TensorView own_values(const Entry& own) const { return guide.values(reference(), own); }
+  bool accepts(std::string_view mistake) const { return std::ranges::count(accepted, mistake) > 0; }
   bool is_deterministic() const { return candidate().header().value("is_deterministic", false); }
   /// Of the reference's optimizer for `whole`, or of the candidate's, which has `theirs`.
   double settings_rounding(const WholeTensor& whole, int step, const nlohmann::json& theirs) const;
@@ -71,6 +73,8 @@ struct RunComparison {
 void judge_start(RunComparison& runs);
 /// Judges a step's data, forward pass and gradients.
 void judge_passes(RunComparison& runs, int step);
+/// Judges what the draws that the reference followed in those passes were drawn from.
+void judge_draws(RunComparison& runs, int step);
 /// Judges what the optimizers, and whatever follows them, made of those gradients.
 void judge_updates(RunComparison& runs, int step);
 void judge_optimizer_state(RunComparison& runs, int step);

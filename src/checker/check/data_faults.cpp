@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "checker/check/data_ranks.h"
 
@@ -90,6 +91,28 @@ std::optional<std::pair<const Entry*, int>> find_other_constant(const RunLog& ru
   return std::nullopt;
 }
 
+using BySite = std::map<std::string, std::string>;
+
+/// Integers that a model is fed only choose its examples.
+BySite distributions_in(const Entry& source) {
+  BySite found = source.fields.value("distributions", BySite());
+  std::erase_if(found, [&](const auto& it) {
+    return source.is("is_input") && it.second.starts_with("random(");
+  });
+  return found;
+}
+
+/// The sites at which `run` draws its data, each with what it draws from there.
+std::set<std::pair<std::string, std::string>> distributions_in(const RunLog& run) {
+  std::set<std::pair<std::string, std::string>> found;
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    for (const Entry* source : run.all(Role::Source, step)) {
+      for (const auto& [site, text] : distributions_in(*source)) found.emplace(site, text);
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step) {
@@ -116,8 +139,7 @@ std::optional<Judgement> find_local_constants(RunComparison& runs, int step) {
   if (is_table) found = find_other_constant(runs.candidate(), step, "tables");
   if (!found) return std::nullopt;
   const auto [source, rank] = *found;
-  if (is_table && source->is("may_be_by_example") &&
-      std::ranges::count(runs.accepted, "local_constants") == 0) {
+  if (is_table && source->is("may_be_by_example") && !runs.accepts("local_constants")) {
     runs.checker.inconclusive(fmt::format(
         "the table that is indexed at {} differs between ranks {} and {}. If it has a row for each "
         "of the rank's own examples, --accept local_constants; if not, compute it from all the "
@@ -131,6 +153,31 @@ std::optional<Judgement> find_local_constants(RunComparison& runs, int step) {
                               "broadcast it",
                               rank, source->rank),
                   {rank, source->rank});
+}
+
+void doubt_drawn_data(RunComparison& runs, int step) {
+  if (runs.guide.data.replacements.empty()) return;
+  const auto own = distributions_in(runs.guide.probe);
+  const auto theirs = distributions_in(runs.candidate());
+  const auto lacks = [](const auto& all, const std::string& text) {
+    return std::ranges::count(all | std::views::values, text) == 0;
+  };
+  for (const Entry* source : runs.candidate().all(Role::Source, step)) {
+    for (const auto& drawn : distributions_in(*source)) {
+      const std::string& text = drawn.second;
+      // Another program draws at other sites.
+      const auto counterpart = std::ranges::find_if(own, [&](const auto& it) {
+        return it.first == drawn.first ||
+               (it.second.starts_with(text.substr(0, text.find('(') + 1)) &&
+                lacks(theirs, it.second));
+      });
+      if (counterpart == own.end() || !lacks(own, text)) continue;
+      return runs.checker.inconclusive(fmt::format(
+          "the data at {} is drawn from {} on rank {}, and from {} in the reference. Give all "
+          "the same arguments, or the reference the same global batch",
+          source->fields.at("where").get<std::string>(), text, source->rank, counterpart->second));
+    }
+  }
 }
 
 }  // namespace rankwise::check

@@ -14,4 +14,8 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
 /// weights, and differs between ranks.
 std::optional<Judgement> find_local_constants(RunComparison& runs, int step);
 
+/// Makes the verdict inconclusive if random numbers in the ranks' batches were drawn from other
+/// distributions than the reference's. Their arguments may come of the rows, which differ.
+void doubt_drawn_data(RunComparison& runs, int step);
+
 }  // namespace rankwise::check

@@ -120,42 +120,42 @@ Entries DrawJoiner::drawn(const DrawRequest& request, const DataRank& share, int
   return found;
 }
 
-bool DrawJoiner::place_row(ShardedTensor& whole, size_t batch_dim, int64_t at,
-                           const Entries& pieces, bool& is_guess) const {
+bool DrawJoiner::place_row(const Shape& whole, size_t batch_dim, int64_t at, const Entries& pieces,
+                           Pieces& found) const {
   const Row& row = rows_[at];
   const Shape& local = shape_of(pieces[0]);
   const Shape& input = shape_of(row.input);
   // Heads or tokens may be folded into the batch's dimension.
-  const int64_t per_row = whole.shape[batch_dim] / std::ssize(rows_);
-  if (local.size() != whole.shape.size() || local[batch_dim] != input[0] * per_row) return false;
+  const int64_t per_row = whole[batch_dim] / std::ssize(rows_);
+  if (local.size() != whole.size() || local[batch_dim] != input[0] * per_row) return false;
 
   // Peers that split heads, tokens or features hold their shares in rank order.
   Entries parts = {pieces[0]};
   size_t split_dim = batch_dim;
   const Entries distinct = without_repeats(pieces);
   for (size_t dim = 0; dim < local.size(); ++dim) {
-    if (dim == batch_dim || local[dim] == whole.shape[dim]) continue;
+    if (dim == batch_dim || local[dim] == whole[dim]) continue;
     const bool is_sequence = input.size() > 1 && local[dim] == input[1];
     const Entries& peers = distinct.size() > 1 || is_sequence ? distinct : pieces;
-    if (split_dim == batch_dim && local[dim] * std::ssize(peers) == whole.shape[dim]) {
+    if (split_dim == batch_dim && local[dim] * std::ssize(peers) == whole[dim]) {
       parts = peers;
       split_dim = dim;
     }
-    is_guess = is_guess || split_dim == dim || !is_sequence;
+    found.is_guess = found.is_guess || split_dim == dim || !is_sequence;
   }
-  Shape origin(local.size());
-  origin[batch_dim] = at * per_row;
+  Box box{Shape(local.size()), Shape(local.size()), local};
+  box.origin[batch_dim] = at * per_row;
+  box.local_origin[batch_dim] = row.index * per_row;
+  box.shape[batch_dim] = per_row;
   for (const Entry* entry : parts) {
-    if (shape_of(entry) != local) return false;
-    const TensorView part = slice(values_of(entry), batch_dim, row.index * per_row, per_row);
-    if (!Region{origin, part.shape}.lies_within(whole.shape)) return false;
-    whole.pieces.push_back({.origin = origin, .values = part});
-    origin[split_dim] += local[split_dim];
+    if (shape_of(entry) != local || !Region{box.origin, box.shape}.lies_within(whole)) return false;
+    found.boxes.emplace_back(entry, box);
+    box.origin[split_dim] += local[split_dim];
   }
   return true;
 }
 
-std::optional<Draw> DrawJoiner::by_rows(const DrawRequest& request) const {
+std::optional<DrawJoiner::Pieces> DrawJoiner::by_rows(const DrawRequest& request) const {
   const Shape& shape = request.shape;
   if (rows_.empty() || shape.empty()) return std::nullopt;
   const bool has_tokens_first = shape.size() > 2 && shape[0] != std::ssize(rows_) &&
@@ -163,8 +163,8 @@ std::optional<Draw> DrawJoiner::by_rows(const DrawRequest& request) const {
                                 shape[0] == input_shape_[1];
   const size_t batch_dim = has_tokens_first ? 1 : 0;
   if (shape[batch_dim] % std::ssize(rows_) != 0) return std::nullopt;
-  ShardedTensor whole{shape};
-  bool is_guess = shape[0] != std::ssize(rows_) || (shape.size() > 2 && shape[0] == shape[1]);
+  Pieces found;
+  found.is_guess = shape[0] != std::ssize(rows_) || (shape.size() > 2 && shape[0] == shape[1]);
   for (int64_t at = 0; at < std::ssize(rows_); ++at) {
     const Row& row = rows_[at];
     Entries pieces = drawn(request, *row.share, pass_of(*row.input));
@@ -176,39 +176,46 @@ std::optional<Draw> DrawJoiner::by_rows(const DrawRequest& request) const {
       const Entry* input = map_.candidate->find(Role::Input, step_, fed, row.input->name);
       return is_whole && input != nullptr && input->tensor().digest != row.input->tensor().digest;
     });
-    if (pieces.empty() || !place_row(whole, batch_dim, at, pieces, is_guess)) return std::nullopt;
+    if (pieces.empty() || !place_row(shape, batch_dim, at, pieces, found)) return std::nullopt;
   }
-  return Draw{read_padded(std::move(whole), 1), is_guess};
+  return found;
 }
 
 /// For rows that cannot be told, as an expert's tokens: pass after pass, in rank order.
-std::optional<Draw> DrawJoiner::end_to_end(const DrawRequest& request) {
-  ShardedTensor whole{request.shape};
+std::optional<DrawJoiner::Pieces> DrawJoiner::end_to_end(const DrawRequest& request) {
+  Pieces found{.is_guess = true};
   Shape origin(request.shape.size());
   const int passes = static_cast<int>(map_.candidate->all(Role::Input, step_).size());
   for (int pass = 0; pass < passes; ++pass) {
     for (const DataRank& share : shares_) {
       const Entries pieces = drawn(request, share, pass);
       if (pieces.empty() || !used_.insert(pieces[0]).second) continue;
-      const TensorView& part = values_of(pieces[0]);
-      if (part.shape == request.shape && whole.pieces.empty()) return Draw{part, true};
-      if (part.shape.size() != origin.size() ||
-          !Region{origin, part.shape}.lies_within(request.shape))
+      const Shape& shape = shape_of(pieces[0]);
+      if (shape.size() != origin.size() || !Region{origin, shape}.lies_within(request.shape))
         return std::nullopt;
-      whole.pieces.push_back({.origin = origin, .values = part});
-      origin[0] += part.shape[0];
-      if (origin[0] == request.shape[0]) return Draw{read_padded(std::move(whole), 1), true};
+      found.boxes.emplace_back(pieces[0], Box{origin, Shape(shape.size()), shape});
+      if (shape.empty() || (origin[0] += shape[0]) == request.shape[0]) return found;
     }
   }
   return std::nullopt;
 }
 
 std::optional<Draw> DrawJoiner::draw(const DrawRequest& request) {
-  std::optional<Draw> joined = by_rows(request);
-  if (!joined) joined = end_to_end(request);
+  std::optional<Pieces> found = by_rows(request);
+  if (!found) found = end_to_end(request);
+  if (!found) return std::nullopt;
   // The compiler may reorder its draws.
-  if (joined && map_.candidate->header().at("is_compiled")) joined->is_guess = true;
-  return joined;
+  Draw draw{.is_guess = found->is_guess || map_.candidate->header().at("is_compiled")};
+  ShardedTensor whole{request.shape};
+  for (const auto& [entry, box] : found->boxes) {
+    whole.pieces.push_back(
+        {.origin = box.origin, .values = values_of(entry).box(box.local_origin, box.shape)});
+    if (entry->fields.value("distribution", nlohmann::json()) != request.distribution)
+      draw.parts.push_back({entry->rank, entry->name, box.origin, box.local_origin, box.shape});
+  }
+  const TensorView& first = whole.pieces[0].values;
+  draw.values = first.shape == request.shape ? first : read_padded(whole, 1);
+  return draw;
 }
 
 }  // namespace rankwise::check

@@ -19,14 +19,30 @@ struct DrawRequest {
   int index = 0;
   int index_in_pass = 0;
   Shape shape;
+  /// Its `name` and `arguments`, as the logs have them.
+  nlohmann::json distribution;
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(DrawRequest, after_weight, index, index_in_pass, shape)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(DrawRequest, after_weight, index, index_in_pass, shape,
+                                 distribution)
+};
+
+/// A box of the reference's draw, and where it lies in one of the candidate's.
+struct DrawnPart {
+  int rank = 0;
+  std::string name;
+  Shape origin;
+  Shape local_origin;
+  Shape shape;
+
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(DrawnPart, rank, name, origin, local_origin, shape)
 };
 
 struct Draw {
   TensorView values;
   /// Whether only shapes and the order of ranks said how the pieces join.
   bool is_guess = false;
+  /// Those whose distribution is not the request's, to the bit.
+  std::vector<DrawnPart> parts;
 };
 
 /// Joins the candidate's random draws for the rows that one rank of the reference is running.
@@ -50,13 +66,19 @@ class DrawJoiner {
     TensorView values;
   };
 
+  /// The pieces of a draw, as they are found.
+  struct Pieces {
+    std::vector<std::pair<const Entry*, Box>> boxes;
+    bool is_guess = false;
+  };
+
   void begin_step(int step);
   /// What the ranks of `share` drew for `request` in one of their passes.
   Entries drawn(const DrawRequest& request, const DataRank& share, int pass) const;
-  std::optional<Draw> by_rows(const DrawRequest& request) const;
-  std::optional<Draw> end_to_end(const DrawRequest& request);
-  bool place_row(ShardedTensor& whole, size_t batch_dim, int64_t at, const Entries& pieces,
-                 bool& is_guess) const;
+  std::optional<Pieces> by_rows(const DrawRequest& request) const;
+  std::optional<Pieces> end_to_end(const DrawRequest& request);
+  bool place_row(const Shape& whole, size_t batch_dim, int64_t at, const Entries& pieces,
+                 Pieces& found) const;
   const TensorView& values_of(const Entry* entry) const;
 
   const StateMap& map_;

@@ -153,25 +153,21 @@ std::optional<double> shared_factor(const Judgements& judgements) {
   return shared;
 }
 
-bool is_accepted(const RunComparison& runs, const std::string& mistake) {
-  return std::ranges::count(runs.accepted, mistake) > 0;
-}
-
 /// Adds a mistake that was found directly. Returns whether it ends the check.
 bool report(RunComparison& runs, std::optional<Judgement> judgement) {
   if (!judgement) return false;
   const std::string mistake = judgement->finding->mistake;
-  if (is_accepted(runs, mistake)) {
+  if (runs.accepts(mistake)) {
     runs.checker.note(fmt::format("the run has the accepted mistake {}", mistake));
   } else {
     runs.checker.add(std::move(*judgement));
   }
-  return !is_accepted(runs, mistake);
+  return !runs.accepts(mistake);
 }
 
 /// Names the mistake in the first finding or, if the user means it, judges the gradients by it.
 void apply(RunComparison& runs, SplitTest test, Judgements& judgements) {
-  if (is_accepted(runs, test.mistake)) {
+  if (runs.accepts(test.mistake)) {
     runs.checker.note(
         fmt::format("with the accepted mistake {}, gradients were held to the mean "
                     "of the reference's on each rank's rows",
@@ -258,6 +254,9 @@ void judge_passes(RunComparison& runs, int step) {
     }
   }
   for (Judgement& judgement : judgements) runs.checker.add(std::move(judgement));
+  // Where gradients differ under a doubt, the draws may have been paired wrongly.
+  if (!runs.checker.diverged() && (all_pass || doubt.empty())) judge_draws(runs, step);
+  doubt_drawn_data(runs, step);
 }
 
 }  // namespace rankwise::check

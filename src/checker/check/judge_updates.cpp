@@ -229,8 +229,7 @@ class UpdateJudge {
     const auto passes = [&](const RunLog& run) {
       return run.of_rank(Role::Input, step_, 0).size();
     };
-    const bool must_agree = finding.cause == Cause::ReplicasDiffer &&
-                            std::ranges::count(runs_.accepted, "batch_statistics") == 0;
+    const bool must_agree = finding.cause == Cause::ReplicasDiffer && !runs_.accepts("batch_statistics");
     if (whole_.role != Role::Buffer || must_agree ||
         (!runs_.has_other_passes && passes(runs_.candidate()) == passes(runs_.reference())))
       return false;

@@ -27,7 +27,7 @@ Role role_named(const std::string& word) {
 
 Shape Entry::shape() const {
   if (fields.contains("flat")) return fields["flat"].at("whole");
-  return fields.value("shape", tensor().shape);
+  return fields.contains("shape") ? fields["shape"].get<Shape>() : tensor().shape;
 }
 
 std::vector<Region> Entry::regions() const {

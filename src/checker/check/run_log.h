@@ -50,7 +50,7 @@ struct Entry {
   /// For weights, buffers and state: the step after which they have these values.
   int step = 0;
   std::string name;
-  /// Only a source has several, and only a fact none.
+  /// Only a source has several, and only a fact or the reference's draw none.
   std::vector<StoredTensor> tensors;
   nlohmann::json fields;
 

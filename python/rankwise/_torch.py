@@ -151,6 +151,12 @@ def loader_next() -> tuple[Any, str]:
     return _existing(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 
 
+@_needed_to("follow a DataLoader")
+def dataset_of(batches: Any) -> object:
+    """Of a DataLoader's iterator."""
+    return batches._dataset
+
+
 @_needed_to("widen backward")
 def engine_call() -> tuple[Any, str]:
     return _existing(torch.autograd, BACKWARD_FUNCTION)

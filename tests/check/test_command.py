@@ -84,7 +84,8 @@ def test_an_honest_run_is_equal_and_saves_no_model(folder):
     result = check("--json", "--html", "page.html", "--", *TORCHRUN, "train.py")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    assert (report["verdict"], report["unchecked"]) == ("equal", [])
+    assert report["verdict"] == "equal"
+    assert [item["name"] for item in report["unchecked"]] == ["how the data was read and prepared"]
     assert "three times" in result.stderr.splitlines()[0]
     assert (folder / "model.pt").read_text() == "a real checkpoint"
     assert "equal" in (folder / "page.html").read_text()

@@ -36,6 +36,10 @@ class Origin:
     cut_length: int = 0
     """And how many rows that parent has."""
     is_arithmetic: bool = False
+    is_statistic: bool = False
+    """Whether it sums up the rows of some data, as a mean does."""
+    statistics: dict[str, str] = field(default_factory=dict)
+    """The digests of those that went into all its rows, by where they did."""
     is_gathered: bool = False
     """Whether its parents are examples, of which it makes rows."""
     constant_rows: frozenset[int] = frozenset()

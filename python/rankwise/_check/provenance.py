@@ -21,6 +21,7 @@ from rankwise._check.draws import Draws
 from rankwise._check.follower import Follower
 from rankwise._check.origins import CONSTANT, Origin
 from rankwise._check.places import Place, here
+from rankwise._check.statistics import Statistics, inherited_from
 from rankwise._check.taint import Taint, storage_of
 from rankwise._program.tensors import map_tensors, tensors_in
 
@@ -30,6 +31,7 @@ _FROM_SHAPES = {
 }
 _SPLITS = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
 _LOOKUPS = {"__getitem__", "index_select", "narrow", "select"}
+_JOINS = {"stack", "cat", "concat", "concatenate", "vstack"}
 _ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
@@ -57,6 +59,7 @@ class Provenance(TorchFunctionMode):
         self._viewing: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Origin]]
         self._viewing = weakref.WeakKeyDictionary()
         self._counts: Counter[str] = Counter()
+        self._statistics = Statistics(self.origin_of)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -88,7 +91,7 @@ class Provenance(TorchFunctionMode):
             origin is None or (origin is not CONSTANT and bool(origin.values or origin.parents))
         )
 
-    def loaded(self, batch: Any) -> Any:
+    def loaded(self, batch: Any, dataset: object) -> Any:
         """Takes a DataLoader's batch, and returns what the program gets."""
         place = Place("DataLoader", here().where)
         name = self._count(place)
@@ -101,7 +104,9 @@ class Provenance(TorchFunctionMode):
             )
             found = [(path, tensor) for path, tensor in tensors_in(batch) if tensor.dim() > 0]
         paths = [path for path, _ in found]
-        self._note([t for _, t in found], Origin(place, name, paths=paths, is_loaded=True))
+        statistics = self._statistics.in_dataset(dataset)
+        origin = Origin(place, name, paths=paths, is_loaded=True, statistics=statistics)
+        self._note([tensor for _, tensor in found], origin)
         return batch
 
     def made(
@@ -166,11 +171,13 @@ class Provenance(TorchFunctionMode):
             drawn_from = self._draws.since(count) if drew else None
             if is_write:
                 self._taint.after_write(name, operands, drew)
-                self._after_write(name, operands, drawn_from)
+                self._after_write(name, args, kwargs, drawn_from)
             elif isinstance(result, torch.Tensor | tuple | list):
                 is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))
                 self._taint.after_operation(_operands((result,), {}), operands, is_random)
                 result = self._after_operation(name, result, args, kwargs, drawn_from)
+            elif isinstance(result, float) and operands:
+                self._statistics.read(operands[0], result)
         return result
 
     def _after_operation(
@@ -208,6 +215,10 @@ class Provenance(TorchFunctionMode):
             if origin is CONSTANT and 0 < operand.dim() == results[0].dim()
         )
         looks_up = by_rows and len(parents) > 1
+        joins_rows = name == "pad_sequence" or (name in _JOINS and _is_along_rows(name, args, kwargs))
+        # Indices only choose rows.
+        inherited = inherited_from(origins[:1] if by_rows else origins, joins_rows)
+        arguments = dict(enumerate(args)) | kwargs
 
         def note(tensor: torch.Tensor) -> torch.Tensor:
             if any(tensor is operand for operand in operands) and tensor in self._origins:
@@ -226,6 +237,7 @@ class Provenance(TorchFunctionMode):
                 is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
                 is_gathered=name in ("stack", "pad_sequence"),
                 constant_rows=constant_rows,
+                **self._statistics.after(name, place.where, tensor, operands, arguments, inherited),
             )
             if drew and made is tensor and tensor.is_floating_point() and 0 < tensor.numel() <= 2:
                 self._trainer.drew_number(float(tensor.flatten()[0]) if not tensor.is_meta else 0)
@@ -243,7 +255,8 @@ class Provenance(TorchFunctionMode):
             else:
                 origin.values = []
 
-    def _after_write(self, name: str, operands: list[torch.Tensor], drawn_from: str | None) -> None:
+    def _after_write(self, name: str, args: Any, kwargs: Any, drawn_from: str | None) -> None:
+        operands, arguments = _operands(args, kwargs), dict(enumerate(args)) | kwargs
         tensor, drew = operands[0], drawn_from is not None
         origins = [self.origin_of(operand) for operand in operands[name == "copy_" :]]
         if isinstance(tensor, nn.Parameter) or self._trainer.is_state(tensor):
@@ -257,6 +270,8 @@ class Provenance(TorchFunctionMode):
             # The positions that are assigned to may come from numbers that only this rank has.
             is_fresh = drew or (name == "__setitem__" and len(operands) == 1)
             place = Place(f"{place.site}:{name}", place.where)
+            sets_rows = name == "__setitem__" and _is_along_rows("__getitem__", args, kwargs)
+            inherited = inherited_from(origins[:1] if sets_rows else origins, joins_rows=False)
             theirs = self.made(
                 tensor,
                 place,
@@ -264,6 +279,7 @@ class Provenance(TorchFunctionMode):
                 parents=origins,
                 is_fresh=is_fresh,
                 is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
+                **self._statistics.after(name, place.where, tensor, operands, arguments, inherited),
             )
             if theirs is not tensor:
                 tensor.data = theirs

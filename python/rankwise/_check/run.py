@@ -115,7 +115,7 @@ class Run(Observer):
             finally:
                 self._in_loader = False
         with _torch.unobserved():
-            return self._provenance.loaded(batch)
+            return self._provenance.loaded(batch, _torch.dataset_of(loader))
 
     def _from_numpy(self, convert: Callable[[Any], torch.Tensor], array: Any, /) -> torch.Tensor:
         """Unlike other ways to make a tensor, a mode does not see this one."""

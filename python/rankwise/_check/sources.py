@@ -91,6 +91,7 @@ class Sources:
                     and not any(o.is_drawn for o in lookups),
                     is_drawn=source.is_drawn,
                     distributions=source.distributions,
+                    statistics=source.statistics,
                     use=use.label,
                     is_input=use.is_input,
                     is_per_row=use.is_per_row,

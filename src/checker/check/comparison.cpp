@@ -19,6 +19,10 @@ void note_what_was_followed(RunComparison& runs) {
   std::vector<std::string> followed = {"weights and gradients at each step"};
   if (const auto& lines = runs.guide.data.lines; !lines.empty()) {
     followed.push_back(fmt::format("data (made at {})", fmt::join(lines, ", ")));
+    if (!runs.checker.diverged()) {
+      runs.checker.unchecked("how the data was read and prepared",
+                             "the ranks' rows were taken as given");
+    }
   }
   for (int step = runs.reference().first_step(); step <= runs.reference().last_step(); ++step) {
     if (runs.reference().all(Role::Draw, step).empty()) continue;

@@ -93,6 +93,20 @@ std::optional<std::pair<const Entry*, int>> find_other_constant(const RunLog& ru
 
 using BySite = std::map<std::string, std::string>;
 
+/// Those that serve another step too, and so are no example's own.
+BySite lasting_statistics(const RunLog& run, const Entry& source) {
+  const auto statistics = [](const Entry& it) { return it.fields.value("statistics", BySite()); };
+  BySite own = statistics(source);
+  if (own.empty() || run.first_step() == run.last_step()) return own;
+  BySite lasting;
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    if (step == source.step) continue;
+    for (const Entry* other : run.of_rank(Role::Source, step, source.rank))
+      std::ranges::set_intersection(own, statistics(*other), std::inserter(lasting, lasting.end()));
+  }
+  return lasting;
+}
+
 /// Integers that a model is fed only choose its examples.
 BySite distributions_in(const Entry& source) {
   BySite found = source.fields.value("distributions", BySite());
@@ -153,6 +167,27 @@ std::optional<Judgement> find_local_constants(RunComparison& runs, int step) {
                               "broadcast it",
                               rank, source->rank),
                   {rank, source->rank});
+}
+
+void doubt_local_statistics(RunComparison& runs, int step) {
+  if (runs.guide.data.replacements.empty() || runs.accepts("local_constants")) return;
+  std::map<std::pair<std::string, std::string>, std::pair<int, std::string>> first_seen;
+  for (const DataRank& share : data_ranks(runs.candidate(), step)) {
+    for (const Slot& slot : share.slots) {
+      const Entry& source = *slot[0];
+      for (const auto& [site, digest] : lasting_statistics(runs.candidate(), source)) {
+        const auto& [rank, first] =
+            first_seen.try_emplace({source.fields.at("use"), site}, source.rank, digest)
+                .first->second;
+        if (first == digest) continue;
+        return runs.checker.inconclusive(fmt::format(
+            "the data is prepared with a statistic {} that differs between ranks {} and {}, as "
+            "the mean of each rank's shard does. Compute it from all the data or, if each rank is "
+            "meant to have its own, --accept local_constants",
+            site, rank, source.rank));
+      }
+    }
+  }
 }
 
 void doubt_drawn_data(RunComparison& runs, int step) {

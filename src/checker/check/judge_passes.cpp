@@ -256,6 +256,8 @@ void judge_passes(RunComparison& runs, int step) {
   for (Judgement& judgement : judgements) runs.checker.add(std::move(judgement));
   // Where gradients differ under a doubt, the draws may have been paired wrongly.
   if (!runs.checker.diverged() && (all_pass || doubt.empty())) judge_draws(runs, step);
+  if (runs.checker.diverged()) return;
+  doubt_local_statistics(runs, step);
   doubt_drawn_data(runs, step);
 }
 

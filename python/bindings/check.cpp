@@ -163,9 +163,9 @@ Reply rankwise_follower_optimizer_state(const Follower* follower, const char* na
   });
 }
 
-Reply rankwise_follower_settings(const Follower* follower, const char* name, int step) {
+Reply rankwise_follower_settings(const Follower* follower, const char* name, int step, const char* own) {
   return follower->about(name, [&](const WholeTensor& whole) {
-    return json_reply(follower->guide.settings(whole, step));
+    return json_reply(follower->guide.settings_to_take(whole, step, json::parse(own)));
   });
 }
 

@@ -184,7 +184,7 @@ _follower_sketch_pieces = _function(
     "follower_sketch_pieces", c_void_p, c_char_p, c_char_p, c_int, c_char_p
 )
 _follower_gradient = _function("follower_gradient", c_void_p, c_char_p, c_int)
-_follower_settings = _function("follower_settings", c_void_p, c_char_p, c_int)
+_follower_settings = _function("follower_settings", c_void_p, c_char_p, c_int, c_char_p)
 _follower_optimizer_state = _function("follower_optimizer_state", c_void_p, *[c_char_p] * 3)
 _follower_begin_pass = _function("follower_begin_pass", c_void_p, c_int, c_char_p)
 _follower_draw = _function("follower_draw", c_void_p, c_char_p)
@@ -240,8 +240,8 @@ class Follower:
     def gradient(self, name: str, step: int) -> Any:
         return _parsed(_follower_gradient(self._handle, _bytes(name), step))
 
-    def settings(self, name: str, step: int) -> Any:
-        return _parsed(_follower_settings(self._handle, _bytes(name), step))
+    def settings(self, name: str, step: int, own: dict[str, Any]) -> Any:
+        return _parsed(_follower_settings(self._handle, _bytes(name), step, _json(own)))
 
     def optimizer_state(self, name: str, slot: str, shape: Sequence[int]) -> Any:
         arguments = _bytes(name), _bytes(slot), _json(shape)

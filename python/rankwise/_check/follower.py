@@ -53,8 +53,9 @@ class Follower:
         reply = self._of(_rank()).gradient(name, step) if self.is_on else None
         return _tensor(reply), float(reply["scale"] or "nan") if reply else 1
 
-    def settings(self, name: str, step: int) -> dict[str, float]:
-        return (self.is_on and self._of(_rank()).settings(name, step)) or {}
+    def settings(self, name: str, step: int, own: dict[str, Any]) -> dict[str, float]:
+        """Those that take the place of the reference's `own`."""
+        return (self.is_on and self._of(_rank()).settings(name, step, own)) or {}
 
     def begin_pass(self, step: int, rows: torch.Tensor | None) -> list[list[int]] | None:
         """The rows whose activations were recorded, each with its rank. None for other rows."""

@@ -31,7 +31,8 @@ class _Clipped:
 class Updates:
     def __init__(self, settings: Settings, log: Log, models: Models, follower: Follower) -> None:
         self._settings, self._log, self._models, self._follower = settings, log, models, follower
-        self._own_settings: dict[int, list[tuple[dict[str, Any], str, Any]]] = {}
+        self._own_settings: dict[int, list[tuple[dict[str, Any], str, Any, Any]]] = {}
+        """Each group and key, with its own value and the one that took its place."""
         self._terms = Terms()
         self.finish_step()
 
@@ -86,14 +87,17 @@ class Updates:
                 # An optimizer inside another is the one that steps.
                 line["optimizer"] = _finite(settings.get(id(held.parameter), _BY_HAND))
                 line["parameter"] = id(held.parameter)
-                followed[id(held.parameter)] = self._follower.settings(held.name, self._log.step)
+                followed[id(held.parameter)] = self._follower.settings(
+                    held.name, self._log.step, line["optimizer"]
+                )
         if optimizer is not None:
             self._follow_settings(optimizer, followed)
 
     def after_update(self, optimizer: Optimizer, has_communicated: bool) -> None:
         # A scheduler goes on from the reference's own settings.
-        for group, key, own in reversed(self._own_settings.pop(id(optimizer), [])):
-            group[key] = own
+        for group, key, own, taken in reversed(self._own_settings.pop(id(optimizer), [])):
+            if group[key] is taken:  # an optimizer may adapt its own
+                group[key] = own
         stepped = set(map(id, parameters_of(optimizer)))
         for line in self.lines.values():
             if line.get("parameter") in stepped:
@@ -156,9 +160,9 @@ class Updates:
                 theirs = theirs | {"betas": tuple(theirs.get(f"beta{i}", b) for i, b in betas)}
             for key in theirs.keys() & group.keys():
                 own = group[key]
-                replaced.append((group, key, own))
                 is_tensor = isinstance(own, torch.Tensor)
                 group[key] = torch.full_like(own, theirs[key]) if is_tensor else theirs[key]
+                replaced.append((group, key, own, group[key]))
 
 
 def _finite(settings: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "checker/check/sketch.h"
+#include "checker/judge/allowance.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 
@@ -126,6 +127,23 @@ nlohmann::json Guide::settings(const WholeTensor& whole, int step) const {
     }
   }
   return followed;
+}
+
+nlohmann::json Guide::settings_to_take(const WholeTensor& whole, int step,
+                                       const nlohmann::json& own) const {
+  nlohmann::json taken = settings(whole, step);
+  for (const Entry* gradient : map.entries(whole, Role::Gradient, step)) {
+    if (gradient->fields.at("optimizer").at("algorithm") != own.at("algorithm")) continue;
+    for (const auto& [key, number] : numbers_of(*gradient).items()) {
+      const double theirs = number;
+      const double ours = own.at("numbers").value(key, theirs);
+      const bool is_count = theirs == std::trunc(theirs) && ours == std::trunc(ours);
+      if (theirs != ours && !is_count && std::abs(theirs / ours - 1) <= kBluntest)
+        taken.emplace(key, theirs);
+    }
+    break;
+  }
+  return taken;
 }
 
 bool Guide::is_reduced_by_optimizer(const WholeTensor& whole, int step) const {

@@ -38,6 +38,10 @@ class Guide {
   std::optional<Scaled> gradient(const WholeTensor& whole, int step) const;
   /// The optimizer's settings for a weight that depend on the world size, as schedules do.
   nlohmann::json settings(const WholeTensor& whole, int step) const;
+  /// Those, and the others that are near the reference's `own`. Whether rounding explains these is
+  /// judged apart, so that the update need not allow for it.
+  nlohmann::json settings_to_take(const WholeTensor& whole, int step,
+                                  const nlohmann::json& own) const;
   /// Whether the runs may differ in what depends on the number of data-parallel ranks.
   bool has_other_global_batch() const;
   /// Whether a rule that scales something with the global batch could give this factor.

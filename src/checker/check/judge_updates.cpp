@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "checker/check/comparison.h"
+#include "checker/judge/setting.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 #include "common/weights/names.h"
@@ -88,7 +89,7 @@ class UpdateJudge {
         const double actual = theirs["numbers"][key];
         const double expected = followed.value(key, number.get<double>());
         if (!is_same_setting(expected, number)) note_followed(key, expected, number);
-        if (is_same_setting(actual, expected)) continue;
+        if (is_same_setting(actual, expected) || may_be_computed(key, actual, expected)) continue;
         if (!judgement) {
           judgement = failure(subject_, Cause::Unknown,
                               fmt::format("is made with {} = {:.9g}, where it should be {:.9g}",
@@ -100,6 +101,41 @@ class UpdateJudge {
       }
     }
     return judgement;
+  }
+
+  SettingNoise noise_of(const std::string& key) const {
+    const RunLog& calibration = runs_.references.calibration;
+    const auto setting = [&](const RunLog& run, int step) -> nlohmann::json {
+      const Entry* gradient = run.find(Role::Gradient, step, whole_.rank(), whole_.name());
+      if (gradient == nullptr) return nullptr;
+      return gradient->fields.at("optimizer").at("numbers").value(key, nlohmann::json());
+    };
+    // No narrower run calibrates one in float64, whose settings may still be computed in fp32.
+    const DType precision = std::ranges::max(runs_.precision, DType::Float32, {}, unit_roundoff);
+    SettingNoise noise(precision, precision_of(calibration) != precision);
+    for (int step = calibration.first_step(); step <= calibration.last_step(); ++step) {
+      const auto own = setting(runs_.reference(), step);
+      const auto wider = setting(calibration, step);
+      if (own.is_number() && wider.is_number()) noise.add(own, wider);
+    }
+    return noise;
+  }
+
+  /// Whether a setting may differ only as the tensors do that it is computed from.
+  bool may_be_computed(const std::string& key, double actual, double expected) const {
+    const SettingNoise noise = noise_of(key);
+    const SettingNoise::Fit fit = noise.fit(actual, expected);
+    if (fit == SettingNoise::Fit::Within) return true;
+    if (noise.is_computed() && runs_.has_other_passes) {
+      runs_.checker.unchecked("the optimizer's " + key, "it differs, but so do the runs' passes");
+      return true;
+    }
+    if (fit == SettingNoise::Fit::Beyond) return false;
+    runs_.checker.inconclusive(
+        fmt::format("step {} is made with {} = {:.12g}, where the reference has {:.12g}. Rounding "
+                    "may explain that, if it is computed from a tensor",
+                    step_, key, actual, expected));
+    return true;
   }
 
   void note_followed(const std::string& key, double theirs, double own) {

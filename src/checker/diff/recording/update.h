@@ -13,6 +13,8 @@ struct Update {
   Slots<ShardedTensor> after;
   ShardedTensor gradient;
   const OptimizerSettings* settings = nullptr;
+  /// The reference's, with this run's numbers where they differ only by rounding.
+  std::optional<OptimizerSettings> due;
   /// The gradient on each rank that steps it.
   Entries steppers;
   bool is_misshapen = false;

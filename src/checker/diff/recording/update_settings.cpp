@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checker/judge/setting.h"
 #include "checker/judge/tiling.h"
 
 namespace rankwise::recording {
@@ -29,7 +30,41 @@ std::string_view algorithm_of(const OptimizerSettings& settings) {
   return decouples && is_set("weight_decay") ? "AdamW" : "Adam";
 }
 
+SettingNoise noise_of(const Pairing& pairing, const Weight& weight, const std::string& key) {
+  const auto setting = [&](const Run& run, int step) -> std::optional<double> {
+    const Entry* gradient = run.find(Role::Gradient, step, 0, weight.name());
+    if (gradient == nullptr || !gradient->optimizer || !gradient->optimizer->numbers.contains(key))
+      return std::nullopt;
+    return gradient->optimizer->numbers.at(key);
+  };
+  SettingNoise noise(pairing.allowances.precision(), pairing.twin != nullptr);
+  for (int step = 1; pairing.twin != nullptr && step <= pairing.twin->steps(); ++step) {
+    const auto own = setting(pairing.reference, step);
+    const auto wider = setting(*pairing.twin, step);
+    if (own && wider) noise.add(*own, *wider);
+  }
+  return noise;
+}
+
 }  // namespace
+
+OptimizerSettings due_settings(const Pairing& pairing, const Weight& weight, int step,
+                               const OptimizerSettings* ours, OptimizerSettings theirs) {
+  for (auto& [key, expected] : theirs.numbers) {
+    if (ours == nullptr || !ours->numbers.contains(key)) continue;
+    const double actual = ours->numbers.at(key);
+    if (actual == expected) continue;
+    const SettingNoise::Fit fit = noise_of(pairing, weight, key).fit(actual, expected);
+    if (fit == SettingNoise::Fit::Doubtful) {
+      pairing.checker.inconclusive(fmt::format(
+          "step {} is made with {} = {:.12g}, where the reference has {:.12g}. Rounding may "
+          "explain that, if it is computed from a tensor{}",
+          step, key, actual, expected, pairing.twin ? "" : "; --calibrate tells"));
+    }
+    if (fit != SettingNoise::Fit::Beyond) expected = actual;
+  }
+  return theirs;
+}
 
 std::string differences(const OptimizerSettings* ours, const OptimizerSettings* theirs) {
   if (ours == nullptr || theirs == nullptr) {
@@ -71,7 +106,9 @@ std::optional<Judgement> judge_settings(const Pairing& pairing, const Subject& s
     // An optimizer of the program's own may give a setting another meaning.
     const bool are_comparable = settings.algorithm == theirs.algorithm ||
                                 (is_replayable(settings) && is_replayable(theirs));
-    std::string text = are_comparable ? differences(&settings, &theirs) : "";
+    if (!are_comparable) continue;
+    const OptimizerSettings due = due_settings(pairing, weight, subject.step, &settings, theirs);
+    std::string text = differences(&settings, &due);
     if (text.empty()) continue;
     if (detail.empty()) detail = std::move(text);
     if (std::ranges::count(ranks, stepper->rank) == 0) ranks.push_back(stepper->rank);

@@ -72,7 +72,7 @@ class ValuesJudge {
   /// The reference's optimizer, replayed on `update`'s run. Without one, the weight stays put.
   Slots<Expected> expect(const Update& update) const {
     const Slots<Replayed> replayed =
-        theirs_.settings ? replay(*theirs_.settings, update.before, update.gradient)
+        update.due ? replay(*update.due, update.before, update.gradient)
                          : Slots<Replayed>{{"", {Tiling(update.before.at("")).read_all()}}};
     Slots<Expected> expected;
     for (const auto& [slot, result] : replayed) {
@@ -110,13 +110,13 @@ class ValuesJudge {
 
   /// A replay starts from the state that its run has, so it passes a run that has dropped it.
   UpdateOutcome with_state(Judgements own, const Slots<Expected>& plain) const {
+    const std::string settings = differences(ours_.settings, ours_.due ? &*ours_.due : nullptr);
     if (auto& finding = own.front().finding) {
-      const std::string settings = differences(ours_.settings, theirs_.settings);
       finding->detail += settings;
       if (!settings.empty() && ours_.settings && theirs_.settings) finding->mistake = "setting";
     }
     const bool are_alike = ours_.settings && theirs_.settings && is_replayable(*ours_.settings) &&
-                           differences(ours_.settings, theirs_.settings).empty();
+                           settings.empty();
     if (root_of(own) != nullptr || !are_alike) return {std::move(own)};
     for (const auto& [slot, expected] : plain) {
       if (ours_.after.contains(slot)) continue;

@@ -17,8 +17,8 @@ namespace {
 UpdateOutcome judge_update(const Pairing& pairing, const Weight& weight, const Entry& entry) {
   const Subject subject{entry.step, Kind::Update, weight.name()};
   const Weight itself{weight.reference, {{weight.reference, whole_shard(entry.shape)}}};
-  const Update theirs = update_in(pairing.reference, itself, entry.step);
-  const Update ours = update_in(pairing.candidate, weight, entry.step);
+  Update theirs = update_in(pairing.reference, itself, entry.step);
+  Update ours = update_in(pairing.candidate, weight, entry.step);
   if (!ours.before.contains("") || !ours.after.contains("") || !theirs.before.contains("") ||
       !theirs.after.contains("") || ours.is_misshapen) {
     pairing.checker.inconclusive(fmt::format(
@@ -31,6 +31,10 @@ UpdateOutcome judge_update(const Pairing& pairing, const Weight& weight, const E
   pairing.allowances.note_drift(entry, compare(after, reference).distance());
   if (pairing.has_strangers && ours.settings == nullptr && theirs.settings != nullptr) return {};
 
+  if (theirs.settings != nullptr) {
+    theirs.due = *theirs.settings;
+    ours.due = due_settings(pairing, weight, entry.step, ours.settings, *theirs.settings);
+  }
   UpdateOutcome outcome = judge_values(pairing, entry, ours, theirs);
   if (root_of(outcome.judgements) != nullptr || theirs.settings == nullptr) return outcome;
   auto misset = judge_settings(pairing, subject, weight, ours, *theirs.settings);

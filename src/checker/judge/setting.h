@@ -1,0 +1,29 @@
+#pragma once
+
+#include "common/numeric/view.h"
+
+namespace rankwise {
+
+/// How far rounding moves one of an optimizer's settings. A plain number it does not move at all,
+/// and a rate that is computed from the loss as far as it moves the loss.
+class SettingNoise {
+ public:
+  enum class Fit { Within, Doubtful, Beyond };
+
+  /// `is_measured` if the calibration run has other types, and so shows any setting that is computed.
+  SettingNoise(DType precision, bool is_measured)
+      : precision_(precision), is_measured_(is_measured) {}
+
+  /// Takes the setting in one step of the reference, and of the calibration run.
+  void add(double reference, double calibration);
+
+  bool is_computed() const { return relative_ > 0; }
+  Fit fit(double actual, double expected) const;
+
+ private:
+  DType precision_;
+  bool is_measured_;
+  double relative_ = 0;
+};
+
+}  // namespace rankwise

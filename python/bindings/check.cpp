@@ -132,6 +132,13 @@ Reply rankwise_follower_state(const Follower* follower, const char* name, int st
   });
 }
 
+Reply rankwise_follower_keeps_own(const Follower* follower, const char* name, int step,
+                                  const Tensor* own) {
+  return follower->about(name, [&](const WholeTensor& whole) {
+    return json_reply(follower->guide.keeps_own(whole, step, own->values().view));
+  });
+}
+
 Reply rankwise_follower_recorded(const Follower* follower, const char* name, const char* role,
                                  int step) {
   return follower->about(name, [&](const WholeTensor& whole) {

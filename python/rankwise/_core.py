@@ -179,6 +179,7 @@ _follower_open = _function("follower_open", c_char_p, c_int)
 _follower_sources = _function("follower_sources", c_void_p)
 _follower_source = _function("follower_source", c_void_p, c_char_p, c_int)
 _follower_state = _function("follower_state", c_void_p, c_char_p, c_int)
+_follower_keeps_own = _function("follower_keeps_own", c_void_p, c_char_p, c_int, c_char_p)
 _follower_recorded = _function("follower_recorded", c_void_p, c_char_p, c_char_p, c_int)
 _follower_sketch_pieces = _function(
     "follower_sketch_pieces", c_void_p, c_char_p, c_char_p, c_int, c_char_p
@@ -228,6 +229,9 @@ class Follower:
 
     def state(self, name: str, step: int) -> Any:
         return _parsed(_follower_state(self._handle, _bytes(name), step))
+
+    def keeps_own(self, name: str, step: int, own: Tensor) -> Any:
+        return _parsed(_follower_keeps_own(self._handle, _bytes(name), step, own.packed))
 
     def recorded(self, name: str, role: str, step: int) -> Any:
         return _parsed(_follower_recorded(self._handle, _bytes(name), _bytes(role), step))

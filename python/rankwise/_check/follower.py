@@ -35,6 +35,10 @@ class Follower:
         """Nothing if that step left it alone."""
         return _tensor(self._of(_rank()).state(name, step)) if self.is_on else None
 
+    def keeps_own(self, name: str, step: int, own: torch.Tensor) -> bool:
+        """Whether the candidate holds the same buffer in another form, as a tally on each rank."""
+        return bool(self._of(_rank()).keeps_own(name, step, in_host_memory(own)))
+
     def optimizer_state(self, name: str, slot: str, shape: torch.Size) -> torch.Tensor | None:
         return _tensor(self._of(_rank()).optimizer_state(name, slot, shape))
 

@@ -98,6 +98,9 @@ class State:
                 self._list_as_unchecked(held, is_readable=piece is not None)
                 continue
             theirs = self._follower.state(held.name, log.step)
+            is_due = theirs is not None and held.role == "buffer"
+            if is_due and self._follower.keeps_own(held.name, log.step, piece.values):
+                theirs = None
             fields = log.keep(piece, theirs, held.role)
             digest = fields["tensors"][0]["digest"]
             is_used = id(held.tensor) in used or held.name in stepped

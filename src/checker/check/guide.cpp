@@ -52,7 +52,43 @@ Guide::Guide(const std::filesystem::path& candidate_folder,
 
 std::optional<TensorView> Guide::state(const WholeTensor& whole, int step) const {
   if (!map.changes(whole, step)) return std::nullopt;
+  if (step < candidate.first_step() && begins_as_tally(whole))
+    return Tiling(sum_of_replicas(map.read(whole, whole.role, step))).read_all();
   return joined(whole, whole.role, step);
+}
+
+bool Guide::keeps_own(const WholeTensor& whole, int step, const TensorView& own) const {
+  // The judge holds the form to the noise, which is not known yet.
+  constexpr double kFarNearer = 0.1;
+  const ShardedTensor theirs = map.read(whole, whole.role, step);
+  if (theirs.pieces.empty() || own.shape != theirs.shape) return false;
+  const TensorView first = Tiling(theirs).read_all();
+  const double distance = compare(first, own, {.equal_nan = true}).distance();
+  return distance > replay_allowance(own, nullptr, theirs.dtype) &&
+         (has_as_many_passes(step) || !judge({}, theirs, first, {}).passed()) &&
+         restate(history(whole, step), own, kFarNearer * distance);
+}
+
+BufferHistory Guide::history(const WholeTensor& whole, int step) const {
+  BufferHistory history;
+  for (int at = candidate.first_step() - 1; at <= step; ++at)
+    history.states.push_back(map.read(whole, whole.role, at));
+  return history;
+}
+
+bool Guide::begins_as_tally(const WholeTensor& whole) const {
+  const int step = candidate.first_step() - 1;
+  if (step == 0 || whole.role != Role::Buffer || !map.changes(whole, step + 1)) return false;
+  const ShardedTensor theirs = map.read(whole, whole.role, step);
+  const TensorView first = Tiling(theirs).read_all();
+  const Rule drift{.allowed = inexact_update(theirs.dtype) * norm_of(first),
+                   .identical_replicas = false};
+  return !judge({}, theirs, first, drift).passed();
+}
+
+bool Guide::has_as_many_passes(int step) const {
+  return candidate.of_rank(Role::Input, step, 0).size() ==
+         probe.of_rank(Role::Input, step, 0).size();
 }
 
 std::optional<TensorView> Guide::optimizer_state(const WholeTensor& whole, const std::string& slot,

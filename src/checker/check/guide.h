@@ -5,6 +5,7 @@
 
 #include "checker/check/data_plan.h"
 #include "checker/check/state_map.h"
+#include "checker/judge/buffer_forms.h"
 
 namespace rankwise::check {
 
@@ -28,6 +29,15 @@ class Guide {
 
   /// A weight or buffer after `step`, unless that step left it alone.
   std::optional<TensorView> state(const WholeTensor& whole, int step) const;
+  /// Whether the candidate holds the reference's `own` buffer in another form, as a tally on each
+  /// rank. The reference then keeps its own, so that a program that depends on the form differs.
+  bool keeps_own(const WholeTensor& whole, int step, const TensorView& own) const;
+  BufferHistory history(const WholeTensor& whole, int step) const;
+  /// Whether the ranks of a late window begin with different values of a buffer that goes on
+  /// changing. Its `state` is then their sum, and the first step shows whether it is a tally.
+  bool begins_as_tally(const WholeTensor& whole) const;
+  /// Whether the runs take a step in as many passes, as a buffer may count those.
+  bool has_as_many_passes(int step) const;
   /// As it was before the first checked step.
   std::optional<TensorView> optimizer_state(const WholeTensor& whole, const std::string& slot,
                                             const Shape& shape) const;

@@ -88,6 +88,7 @@ std::optional<Judgement> find_undrawn(const RunComparison& runs, const Subject& 
 }
 
 void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
+  if (runs.guide.begins_as_tally(whole)) return;
   const int step = runs.candidate().first_step() - 1;
   const Subject subject{step, whole.role == Role::Weight ? Kind::Weight : Kind::Buffer,
                         without_wrappers(whole.start->name)};

@@ -42,6 +42,9 @@ class UpdateJudge {
           master == nullptr ? judge_values(whole_.role, *own) : judge_values(Role::Master, *master);
     }
     if (!judgement || (judgement->finding && is_excused(*judgement->finding))) return;
+    if (judgement->finding && whole_.role == Role::Buffer) {
+      if (auto restated = judge_other_forms(*own)) judgement = std::move(restated);
+    }
     if (judgement->finding) explain_by_step_count(*judgement->finding);
     runs_.checker.add(std::move(*judgement));
   }
@@ -245,6 +248,15 @@ class UpdateJudge {
     return blunt;
   }
 
+  std::optional<Judgement> judge_other_forms(const Entry& own) const {
+    const TensorView expected = runs_.own_values(own);
+    const BufferHistory history = runs_.guide.history(whole_, step_);
+    const double noise = runs_.noise_of(whole_.role, own, expected).value_or(Noise{}).distance;
+    const double allowed = std::max(
+        replay_allowance(expected, nullptr, history.states.back().dtype), kNoiseMultiple * noise);
+    return judge_restated(runs_.checker, subject_, history, expected, allowed);
+  }
+
   static TensorView change_of(const TensorView& after, const TensorView& before) {
     std::vector<double> change = to_doubles(after);
     std::ranges::transform(change, to_doubles(before), change.begin(), std::minus());
@@ -262,12 +274,9 @@ class UpdateJudge {
                       *finding.factor));
       return true;
     }
-    const auto passes = [&](const RunLog& run) {
-      return run.of_rank(Role::Input, step_, 0).size();
-    };
     const bool must_agree = finding.cause == Cause::ReplicasDiffer && !runs_.accepts("batch_statistics");
     if (whole_.role != Role::Buffer || must_agree ||
-        (!runs_.has_other_passes && passes(runs_.candidate()) == passes(runs_.reference())))
+        (!runs_.has_other_passes && runs_.guide.has_as_many_passes(step_)))
       return false;
     runs_.checker.unchecked(subject_.name, "it differs, but the runs fed it other passes");
     return true;

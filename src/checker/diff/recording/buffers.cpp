@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checker/judge/buffer_forms.h"
 #include "checker/judge/tiling.h"
 #include "common/sharding/shares.h"
 
@@ -72,18 +73,28 @@ std::optional<Judgement> judge_buffer(const Pairing& pairing, const Entry& initi
   const double change = compare(before, expected, {.equal_nan = true}).distance();
   const double noise = pairing.allowances.noise(own).distance;
   const double rounding = replay_allowance(expected, &before, own.dtype);
+  const double allowed =
+      std::max(std::min(kNoiseMultiple * noise, change / 3), 8 * noise) + rounding;
   Judgement judgement = judge(
       subject, joined(candidate, theirs, own.shape, step), expected,
-      {.allowed = std::max(std::min(kNoiseMultiple * noise, change / 3), 8 * noise) + rounding,
+      {.allowed = allowed,
        .identical_replicas = false,
        .before = before,
        .must_move = !has_moved});
   if (judgement.passed()) return judgement;
   const Cause cause = judgement.finding->cause;
   const auto passes = [&](const Run& run) { return run.all(Role::Loss, step, 0, "loss").size(); };
-  if (cause == Cause::ReplicasDiffer || !has_moved) return judgement;
-  if (!initial.is_weight && passes(candidate) != passes(pairing.reference))
-    return unchecked("it differs, but the runs fed it other passes");
+  if (!has_moved) return judgement;
+  if (!initial.is_weight) {
+    if (cause != Cause::ReplicasDiffer && passes(candidate) != passes(pairing.reference))
+      return unchecked("it differs, but the runs fed it other passes");
+    BufferHistory history;
+    for (int at = 0; at <= step; ++at)
+      history.states.push_back(joined(candidate, theirs, own.shape, at));
+    const Subject bare{step, subject.kind, pairing.reference.bare(initial.name)};
+    if (auto restated = judge_restated(pairing.checker, bare, history, expected, allowed))
+      return restated;
+  }
   if (cause == Cause::Unknown &&
       (pairing.twin == nullptr ||
        judgement.finding->error * norm_of(expected) < kNoiseMultiple * noise))

@@ -1,0 +1,88 @@
+#include "checker/judge/buffer_forms.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "common/numeric/convert.h"
+
+namespace rankwise {
+namespace {
+
+using Values = std::vector<double>;
+
+void add_multiple(Values& sum, double factor, const TensorView& term) {
+  std::ranges::transform(sum, to_doubles(term), sum.begin(),
+                         [&](double a, double b) { return a + factor * b; });
+}
+
+/// The distinct replicas, each with how many ranks hold it. None of a tensor that is sharded.
+std::vector<std::pair<TensorView, int>> replicas_of(const ShardedTensor& tensor) {
+  std::vector<std::pair<TensorView, int>> replicas;
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.values.shape != tensor.shape || piece.term != 0) return {};
+    const auto same = std::ranges::find_if(
+        replicas, [&](const auto& known) { return identical(known.first, piece.values); });
+    ++(same == replicas.end() ? replicas.emplace_back(piece.values, 0) : *same).second;
+  }
+  return replicas;
+}
+
+bool is_whole(const TensorView& values) {
+  return std::ranges::all_of(to_doubles(values), [](double n) { return n == std::trunc(n); });
+}
+
+/// Each rank has counted its own rows, from zero or from a state that all shared.
+std::optional<TensorView> as_tally(const BufferHistory& history, const TensorView& reference,
+                                   double allowed) {
+  const auto replicas = replicas_of(history.states.back());
+  // Only counts agree by chance. Other values do because a mean was taken, in place of the sum.
+  if (replicas.empty() || (replicas.size() == 1 && !is_whole(replicas[0].first)))
+    return std::nullopt;
+  std::vector<std::optional<TensorView>> starts = {std::nullopt};
+  for (size_t i = 0; i + 1 < history.states.size(); ++i) {
+    const auto shared = replicas_of(history.states[i]);
+    if (shared.size() == 1) starts.emplace_back(shared[0].first);
+  }
+  int copies = 0;
+  for (const auto& [values, holders] : replicas) copies = std::gcd(copies, holders);
+  // Peers that split the model count the same rows.
+  for (int peers = 1; peers <= copies; ++peers) {
+    const int parts = static_cast<int>(history.states.back().pieces.size()) / peers;
+    if (copies % peers != 0 || parts < 2) continue;
+    Values sum(reference.numel());
+    for (const auto& [values, holders] : replicas)
+      add_multiple(sum, static_cast<double>(holders) / peers, values);
+    for (const auto& start : starts) {
+      Values total = sum;
+      if (start) add_multiple(total, 1 - parts, *start);
+      TensorView values = view_of_doubles(std::move(total), reference.shape);
+      if (compare(values, reference, {.equal_nan = true}).distance() <= allowed) return values;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<RestatedBuffer> restate(const BufferHistory& history, const TensorView& reference,
+                                      double allowed) {
+  if (history.states.back().shape != reference.shape) return std::nullopt;
+  if (auto total = as_tally(history, reference, allowed)) {
+    return RestatedBuffer{std::move(*total), " on each rank",
+                          "only the ranks' sum is the reference's, so reduce it before it is "
+                          "read or saved"};
+  }
+  return std::nullopt;
+}
+
+std::optional<Judgement> judge_restated(Checker& checker, const Subject& subject,
+                                        const BufferHistory& history, const TensorView& reference,
+                                        double allowed) {
+  const auto restated = restate(history, reference, allowed);
+  if (!restated) return std::nullopt;
+  checker.unchecked(subject.name + restated->unchecked, restated->why);
+  return judge(subject, ShardedTensor::of(restated->values), reference, {.allowed = allowed});
+}
+
+}  // namespace rankwise

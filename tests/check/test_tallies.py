@@ -1,0 +1,77 @@
+"""A buffer in which each rank counts its own rows, to be summed when it is read."""
+
+from functools import partial
+
+import pytest
+import torch
+from free_runs import diff_runs
+from loops import assert_equal, is_parallel, mlp, rank, root_of, shared_batch, train
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import rankwise
+
+SLOW = pytest.mark.slow
+JUDGES = pytest.mark.parametrize("judge", [rankwise.verify, diff_runs], ids=["check", "diff"])
+
+
+class Counting(nn.Module):
+    def __init__(self, first, count, decay=1, gain=0):
+        super().__init__()
+        self.register_buffer("tally", first)
+        self.count, self.decay, self.gain = count, decay, gain
+
+    def forward(self, x):
+        output = x.tanh() - self.gain * self.tally
+        self.tally.mul_(self.decay).add_(self.count(x.detach()))
+        return output
+
+
+def winners(x):
+    return x.argmax(1).bincount(minlength=24)
+
+
+def counting(*arguments, broadcasts=False, **options):
+    wrap = partial(DistributedDataParallel, broadcast_buffers=broadcasts)
+    return partial(train, lambda: mlp(Counting(*arguments, **options)), shared_batch, wrap=wrap)
+
+
+TALLIES = {
+    "integers": (torch.zeros(24, dtype=torch.long), winners),
+    "from one": (torch.ones(24), winners),
+    "decaying": (torch.zeros(24), lambda x: x.square().sum(0), 0.9),
+    "the same on all ranks": (torch.tensor(0), len),
+}
+
+
+@JUDGES
+@pytest.mark.parametrize(
+    "tally",
+    [pytest.param(v, id=k, marks=() if k == "from one" else SLOW) for k, v in TALLIES.items()],
+)
+def test_a_tally_is_held_to_its_sum_over_the_ranks(tally, judge):
+    report = judge(counting(*tally), 2)
+    assert_equal(report)
+    assert "sum" in report.unchecked["1.tally on each rank"]
+
+
+@JUDGES
+def test_a_tally_that_misses_rows(judge):
+    run = counting(torch.zeros(24), lambda x: winners(x[is_parallel() and rank() :]))
+    assert root_of(judge(run, 2)).name == "1.tally"
+
+
+@JUDGES
+def test_a_tally_that_ddp_overwrites(judge):
+    assert root_of(judge(counting(torch.zeros(24), winners, broadcasts=True), 2)).name == "1.tally"
+
+
+@JUDGES
+def test_a_tally_that_the_model_reads_must_be_reduced(judge):
+    report = judge(counting(torch.zeros(24), winners, gain=0.01), 2)
+    assert root_of(report).step == 2
+    assert "reduce it" in report.unchecked["1.tally on each rank"]
+
+
+def test_a_tally_in_a_late_window():
+    assert_equal(rankwise.verify(counting(*TALLIES["decaying"]), 2, steps=(2, 3)))

@@ -73,6 +73,7 @@ BufferHistory Guide::history(const WholeTensor& whole, int step) const {
   BufferHistory history;
   for (int at = candidate.first_step() - 1; at <= step; ++at)
     history.states.push_back(map.read(whole, whole.role, at));
+  for (const Entry* input : candidate.all(Role::Input, step)) history.rows += input->shape().at(0);
   return history;
 }
 

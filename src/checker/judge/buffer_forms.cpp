@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 
 namespace rankwise {
@@ -63,6 +64,63 @@ std::optional<TensorView> as_tally(const BufferHistory& history, const TensorVie
   return std::nullopt;
 }
 
+TensorView slice(const TensorView& values, size_t dim, int64_t index) {
+  Shape origin(values.shape.size());
+  Shape extent = values.shape;
+  origin[dim] = index;
+  extent[dim] = 1;
+  return values.box(origin, extent);
+}
+
+/// The indices along `dim` at which the two are not the same.
+Shape differing(const TensorView& a, const TensorView& b, size_t dim) {
+  Shape indices;
+  for (int64_t i = 0; i < a.shape[dim]; ++i) {
+    if (compare(slice(a, dim, i), slice(b, dim, i), {.equal_nan = true}).outside > 0)
+      indices.push_back(i);
+  }
+  return indices;
+}
+
+/// `values`, with each slice along `dim` moved to the place of the reference's nearest.
+std::optional<TensorView> reordered(const TensorView& values, const TensorView& reference,
+                                    size_t dim, double allowed) {
+  ShardedTensor moved{values.shape, values.dtype};
+  Shape origin(values.shape.size());
+  const Shape places = differing(values, reference, dim);
+  Shape unused = places;
+  double squares = 0;
+  for (int64_t& at = origin[dim]; at < values.shape[dim]; ++at) {
+    int64_t from = at;
+    if (std::ranges::binary_search(places, at)) {
+      const auto distance = [&](int64_t i) {
+        return compare(slice(values, dim, i), slice(reference, dim, at)).distance();
+      };
+      const auto nearest = std::ranges::min_element(unused, {}, distance);
+      from = *nearest;
+      unused.erase(nearest);
+      squares += std::pow(distance(from), 2);
+      if (!(std::sqrt(squares) <= allowed)) return std::nullopt;
+    }
+    moved.pieces.push_back({.origin = origin, .values = slice(values, dim, from)});
+  }
+  return Tiling(moved).read_all();
+}
+
+/// A step writes one slice of a queue for each row, in the order in which the rows were gathered.
+std::optional<TensorView> as_queue(const BufferHistory& history, const TensorView& reference,
+                                   double allowed) {
+  const auto now = replicas_of(history.states.back());
+  const auto before = replicas_of(history.states.at(history.states.size() - 2));
+  if (now.size() != 1 || before.size() != 1) return std::nullopt;
+  for (size_t dim = 0; dim < reference.shape.size(); ++dim) {
+    const int64_t written = std::ssize(differing(now[0].first, before[0].first, dim));
+    if (written > history.rows || written == reference.shape[dim]) continue;
+    if (auto values = reordered(now[0].first, reference, dim, allowed)) return values;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<RestatedBuffer> restate(const BufferHistory& history, const TensorView& reference,
@@ -72,6 +130,10 @@ std::optional<RestatedBuffer> restate(const BufferHistory& history, const Tensor
     return RestatedBuffer{std::move(*total), " on each rank",
                           "only the ranks' sum is the reference's, so reduce it before it is "
                           "read or saved"};
+  }
+  if (auto queue = as_queue(history, reference, allowed)) {
+    return RestatedBuffer{std::move(*queue), "'s order",
+                          "it holds the reference's rows in another order, as a queue may"};
   }
   return std::nullopt;
 }

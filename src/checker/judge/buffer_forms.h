@@ -12,6 +12,8 @@ namespace rankwise {
 struct BufferHistory {
   /// The candidate's buffer at the start, and after each step up to the one that is judged.
   std::vector<ShardedTensor> states;
+  /// How many rows the models were fed in that step, at most.
+  int64_t rows = 0;
 };
 
 /// The candidate's buffer in the reference's form.

@@ -91,6 +91,8 @@ std::optional<Judgement> judge_buffer(const Pairing& pairing, const Entry& initi
     BufferHistory history;
     for (int at = 0; at <= step; ++at)
       history.states.push_back(joined(candidate, theirs, own.shape, at));
+    for (const Entry* input : pairing.reference.all(Role::Input, step))
+      history.rows += input->shape.empty() ? 0 : input->shape[0];
     const Subject bare{step, subject.kind, pairing.reference.bare(initial.name)};
     if (auto restated = judge_restated(pairing.checker, bare, history, expected, allowed))
       return restated;

@@ -1,11 +1,12 @@
-"""A buffer in which each rank counts its own rows, to be summed when it is read."""
+"""Buffers that hold what the reference's do in another form: tallies on each rank, and queues."""
 
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from free_runs import diff_runs
-from loops import assert_equal, is_parallel, mlp, rank, root_of, shared_batch, train
+from loops import assert_equal, is_parallel, mlp, rank, root_of, shared_batch, train, world
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -75,3 +76,37 @@ def test_a_tally_that_the_model_reads_must_be_reduced(judge):
 
 def test_a_tally_in_a_late_window():
     assert_equal(rankwise.verify(counting(*TALLIES["decaying"]), 2, steps=(2, 3)))
+
+
+class Queue(nn.Module):
+    """As MoCo's, but the ranks' rows are interleaved."""
+
+    def __init__(self, read, gain=1):
+        super().__init__()
+        self.register_buffer("keys", torch.randn(24, 40))
+        self.read, self.gain, self.position = read, gain if is_parallel() else 1, 0
+
+    def forward(self, x):
+        output = x * self.read(x @ self.keys.clone())
+        parts = [torch.empty_like(x) for _ in range(world())]
+        dist.all_gather(parts, x.detach())
+        rows = torch.stack(parts, 1).flatten(0, 1)
+        self.keys[:, self.position : self.position + len(rows)] = self.gain * rows.T
+        self.position = (self.position + len(rows)) % 32
+        return output
+
+
+def queueing(read=lambda scores: scores.logsumexp(1, keepdim=True), **options):
+    return partial(train, lambda: mlp(Queue(read, **options)), shared_batch)
+
+
+@JUDGES
+def test_a_queue_may_hold_its_rows_in_another_order(judge):
+    report = judge(queueing(), 2)
+    assert_equal(report)
+    assert "1.keys's order" in report.unchecked
+    assert root_of(judge(queueing(gain=1.01), 2)).name == "1.keys"
+
+
+def test_a_model_that_depends_on_the_order_of_a_queue():
+    assert root_of(rankwise.verify(queueing(lambda scores: scores[:, 1:2]), 2)).step == 2

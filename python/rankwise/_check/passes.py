@@ -4,7 +4,6 @@ The reference takes the candidate's draws for the same rows.
 """
 
 import contextlib
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from rankwise._check.draws import default_generator, state_of
 from rankwise._check.follower import Follower
 from rankwise._check.log import Log
 from rankwise._check.models import Models
+from rankwise._check.noise import Noise
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
 from rankwise._program.tensors import local_part, tensors_in
@@ -39,8 +39,8 @@ class _Pass:
 
 
 class Passes:
-    def __init__(self, settings: Settings, log: Log, models: Models, follower: Follower) -> None:
-        self._log, self._models, self._follower = log, models, follower
+    def __init__(self, settings: Settings, log: Log, models: Models, follower: Follower, noise: Noise) -> None:
+        self._log, self._models, self._follower, self._noise = log, models, follower, noise
         self._is_candidate = settings.role == "candidate"
         self.current: _Pass | None = None
         self.dtypes: set[torch.dtype] = set()
@@ -50,7 +50,7 @@ class Passes:
 
     def _begin_step(self) -> None:
         self.current = None
-        self._fed = self._followed = 0
+        self._fed = 0
         self._turns: Counter[int] = Counter()
         self._called: dict[int, nn.Module] = {}
         self._drawn: dict[int, torch.Tensor | None] = {}
@@ -61,6 +61,7 @@ class Passes:
         """A pipeline's later `stage` is fed no data, and counts its passes by itself."""
         number = self._fed if stage is None else self._turns[id(stage)]
         self._fed += stage is None
+        self._noise.begin_pass()
         self._turns[id(stage)] += 1
         self.current = _Pass(number, len(first_input), first_input.device, stage)
         local = local_part(first_input) if stage is None else None
@@ -120,9 +121,12 @@ class Passes:
                 self._log_output(current, part.name, [t for t in floats if t.dim() > 0])
         return output
 
-    def drew(self, values: torch.Tensor, state: int, distribution: Distribution) -> None:
+    def drew(self, values: torch.Tensor, state: int, distribution: Distribution, is_for_update: bool) -> None:
         if _torch.in_backward():
             self._drew_again(values, state)
+        elif is_for_update:
+            self._states.add(state_of(default_generator(values.device)))
+            self._noise.drew_for_update(values, distribution)
         elif self._is_drawing and self.current is not None:
             if values.device.type != "cpu" and state not in self._states:
                 self._doubt_unseen_draw()
@@ -169,22 +173,12 @@ class Passes:
         weight, in_pass = current.last_weight, current.draws.total()
         index = current.draws[weight]
         current.draws[weight] += 1
-        if self._is_candidate:
-            stored = [self._log.store(values.bool() if distribution.is_mask else values)]
-            described = self._describe(distribution, values.shape)
-            for name in (f"{current.number} {weight} {index}", f"{current.number} {in_pass}"):
-                self._log.add("draw", name, tensors=stored, distribution=described)
+        names = [f"{current.number} {weight} {index}", f"{current.number} {in_pass}"]
+        self._noise.keep("draw", names, values, distribution)
         if not self._follower.is_on or values.numel() == 0:
             return None
-        described = self._describe(distribution, values.shape)
-        theirs, is_guess, parts = self._follower.draw(
-            {
-                "after_weight": weight,
-                "index": index,
-                "index_in_pass": in_pass,
-                "shape": values.shape,
-                "distribution": described,
-            }
+        theirs, is_guess = self._noise.follow(
+            values, distribution, self._module, after_weight=weight, index=index, index_in_pass=in_pass
         )
         if is_guess:
             current.is_after_guess = True
@@ -194,29 +188,7 @@ class Passes:
                 else "were joined by their shapes alone"
             )
             self._doubt(how)
-        if theirs is None:
-            return None
-        self._followed += 1
-        self._log.add(
-            "draw",
-            str(self._followed),
-            shape=values.shape,
-            distribution=described,
-            parts=parts,
-            module=self._module,
-            where=here().where,
-        )
-        values.copy_(theirs)
-        return theirs.bool() if distribution.is_mask else theirs
-
-    def _describe(self, distribution: Distribution, shape: torch.Size) -> dict[str, Any]:
-        def describe(value: float | torch.Tensor) -> Any:
-            if isinstance(value, float) and math.isfinite(value):
-                return value
-            return self._log.store(torch.as_tensor(value).expand(shape))
-
-        arguments = {key: describe(value) for key, value in distribution.arguments.items()}
-        return {"name": distribution.name, "arguments": arguments}
+        return theirs.bool() if theirs is not None and distribution.is_mask else theirs
 
     def _drew_again(self, values: torch.Tensor, state: int) -> None:
         if (theirs := self._drawn.get(state)) is not None and theirs.shape == values.shape:

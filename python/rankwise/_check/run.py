@@ -22,6 +22,7 @@ from rankwise._check.held import Held
 from rankwise._check.launch import Launch
 from rankwise._check.log import Log
 from rankwise._check.models import Models
+from rankwise._check.noise import Noise
 from rankwise._check.passes import Passes
 from rankwise._check.places import here
 from rankwise._check.provenance import Provenance
@@ -58,7 +59,8 @@ class Run(Observer):
         self._provenance = Provenance(self, self._draws, self._taint, follower)
         self._sources = Sources(settings, log, self._provenance)
         self._state = State(settings, log, models, self._taint, follower)
-        self._passes = Passes(settings, log, models, follower)
+        self._noise = Noise(settings, log, follower)
+        self._passes = Passes(settings, log, models, follower, self._noise)
         self._updates = Updates(settings, log, models, follower)
         self._feeding = Feeding(self._provenance, self._sources, self._passes)
         self._seek = Seek(settings, models) if settings.role == "seek" else None
@@ -139,7 +141,18 @@ class Run(Observer):
         if self.is_on:
             self._taint.mark(values)
             if threading.get_ident() == self._thread or _torch.in_backward():
-                self._passes.drew(values, state, distribution)
+                self._passes.drew(values, state, distribution, self._is_for_update(values))
+
+    def _is_for_update(self, drawn: torch.Tensor) -> bool:
+        """In an optimizer, or after backward in the shape of a weight, or of all end to end."""
+        is_busy = self._feeding.is_fed or self._in_model or self._in_loader
+        if is_busy or not self._backwards or not self._log.is_checked or not drawn.numel():
+            return False
+        if self._stepping and self._provenance.is_paused:
+            return True
+        shapes = [held.tensor.shape for held in self._held if held.tensor.requires_grad]
+        flat = (sum(shape.numel() for shape in shapes),)
+        return drawn.is_floating_point() and (drawn.shape in shapes or drawn.shape == flat)
 
     def drew_number(self, number: float) -> None:
         # Outside a model, an integer picks rows, which are followed.
@@ -372,6 +385,7 @@ class Run(Observer):
         if self.is_on and (self._has_pass or self._backwards):
             self.settle_start()
             if self._log.is_checked:
+                self._noise.before_update()
                 with _torch.unobserved():
                     self._updates.before_update(optimizer)
 
@@ -401,6 +415,7 @@ class Run(Observer):
                 is_isolated = _torch.collectives_issued() == self._collectives
                 log.fact("step", goes_on=goes_on, is_isolated=is_isolated, epochs=self._epochs)
             self._passes.finish_step()
+            self._noise.finish_step()
             self._updates.finish_step()
             self._models.clipping.finish_step()
             if self._place[0] == 0 and self._seek is not None:

@@ -183,6 +183,7 @@ Report judge_runs(const Guide& guide, const References& references, const Alignm
     judge_passes(runs, step);
     if (runs.has_other_path) break;
     judge_updates(runs, step);
+    if (runs.has_other_path) break;
     if (!runs.checker.diverged()) judge_optimizer_state(runs, step);
   }
   if (last_finite < last) judge_skips(runs, last_finite + 1);

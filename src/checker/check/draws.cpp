@@ -200,9 +200,23 @@ std::optional<DrawJoiner::Pieces> DrawJoiner::end_to_end(const DrawRequest& requ
   return std::nullopt;
 }
 
+/// What all the ranks that drew it have alike.
+std::optional<DrawJoiner::Pieces> DrawJoiner::shared(const DrawRequest& request) const {
+  Entries drawn;
+  for (int rank = 0; rank < map_.candidate->world(); ++rank) {
+    const std::string name = std::to_string(request.index);
+    if (const Entry* entry = map_.candidate->find(Role::UpdateDraw, step_, rank, name))
+      drawn.push_back(entry);
+  }
+  drawn = without_repeats(std::move(drawn));
+  if (drawn.size() != 1 || shape_of(drawn[0]) != request.shape) return std::nullopt;
+  const Shape origin(request.shape.size());
+  return Pieces{{{drawn[0], {origin, origin, request.shape}}}};
+}
+
 std::optional<Draw> DrawJoiner::draw(const DrawRequest& request) {
-  std::optional<Pieces> found = by_rows(request);
-  if (!found) found = end_to_end(request);
+  std::optional<Pieces> found = request.is_of_update ? shared(request) : by_rows(request);
+  if (!found && !request.is_of_update) found = end_to_end(request);
   if (!found) return std::nullopt;
   // The compiler may reorder its draws.
   Draw draw{.is_guess = found->is_guess || map_.candidate->header().at("is_compiled")};

@@ -21,9 +21,11 @@ struct DrawRequest {
   Shape shape;
   /// Its `name` and `arguments`, as the logs have them.
   nlohmann::json distribution;
+  /// Whether it is for gradients or weights. `index` then counts those of the step.
+  bool is_of_update = false;
 
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(DrawRequest, after_weight, index, index_in_pass, shape,
-                                 distribution)
+                                 distribution, is_of_update)
 };
 
 /// A box of the reference's draw, and where it lies in one of the candidate's.
@@ -77,6 +79,7 @@ class DrawJoiner {
   Entries drawn(const DrawRequest& request, const DataRank& share, int pass) const;
   std::optional<Pieces> by_rows(const DrawRequest& request) const;
   std::optional<Pieces> end_to_end(const DrawRequest& request);
+  std::optional<Pieces> shared(const DrawRequest& request) const;
   bool place_row(const Shape& whole, size_t batch_dim, int64_t at, const Entries& pieces,
                  Pieces& found) const;
   const TensorView& values_of(const Entry* entry) const;

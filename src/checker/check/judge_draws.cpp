@@ -56,7 +56,8 @@ class DrawJudge {
 
  private:
   const Entry& entry_of(const DrawnPart& part) const {
-    return *runs_.candidate().find(Role::Draw, own_.step, part.rank, part.name);
+    const Role role = own_.is("is_of_update") ? Role::UpdateDraw : Role::Draw;
+    return *runs_.candidate().find(role, own_.step, part.rank, part.name);
   }
 
   /// The reference's own if the calibration run has none like it.
@@ -97,8 +98,9 @@ class DrawJudge {
     std::vector<int> ranks;
     for (const auto& [rank, comparison] : by_rank) ranks.push_back(rank);
     const std::string module = own_.fields.at("module");
+    const Kind kind = own_.is("is_of_update") ? Kind::Update : Kind::Activation;
     Judgement judgement =
-        failure({own_.step, Kind::Activation, module.empty() ? "the model" : module},
+        failure({own_.step, kind, module.empty() ? "the model" : module},
                 Cause::Unknown, detail, std::move(ranks));
     Finding& finding = *judgement.finding;
     finding.error = judgement.measurement.error = first.relative_error();

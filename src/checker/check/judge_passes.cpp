@@ -32,6 +32,9 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
     if (fact->step == step && !(is_of_data && data.replacements.empty()))
       doubts.push_back({fact->fields.at("text"), is_of_data ? Proof::Gradient : Proof::Forward});
   }
+  for (const Entry* fact : runs.reference().facts("noisy_gradients")) {
+    if (fact->step == step) doubts.push_back({fact->fields.at("text")});
+  }
   const auto is_averaged = [&](const WholeTensor& whole) {
     return runs.guide.is_reduced_by_optimizer(whole, step);
   };
@@ -54,6 +57,17 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
     }
   }
   return doubts;
+}
+
+/// Noise that was not followed differs in the calibration run too, and would pass for rounding.
+void doubt_noisy_gradients(RunComparison& runs, int step, const Judgements& judgements) {
+  const auto is_blunt = [&](const Judgement& it) {
+    return !it.below_noise && it.measurement.allowed > inexact_update(runs.precision);
+  };
+  for (const Entry* fact : runs.reference().facts("noisy_gradients")) {
+    if (fact->step == step && std::ranges::any_of(judgements, is_blunt))
+      runs.checker.inconclusive(fact->fields.at("text"));
+  }
 }
 
 /// The first doubt that the step's own results do not lift.
@@ -214,6 +228,7 @@ void judge_passes(RunComparison& runs, int step) {
     judgements.push_back(std::move(*clipping));
   }
 
+  doubt_noisy_gradients(runs, step, judgements);
   const bool all_pass = std::ranges::all_of(judgements, &Judgement::passed);
   Forward forward = all_pass ? Forward{} : judge_forward(runs, step);
   const std::string doubt = standing_doubt(doubts_in(runs, step, forward), forward, judgements);

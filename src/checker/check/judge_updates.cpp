@@ -223,6 +223,7 @@ class UpdateJudge {
       rule.identical_replicas = runs_.is_deterministic();
     }
     Judgement judgement = judge(subject_, after, expected, rule);
+    if (judgement.finding && doubts_noise(*judgement.finding)) return std::nullopt;
     const double noise = runs_.noise_of(role, own, expected).value_or(Noise{}).distance;
     if (judgement.passed() || kNoiseMultiple * noise <= rule.allowed) return judgement;
 
@@ -246,6 +247,19 @@ class UpdateJudge {
                               "direction were compared");
     }
     return blunt;
+  }
+
+  /// Whether the update may differ by random numbers that were not followed.
+  bool doubts_noise(const Finding& finding) const {
+    const Entries facts = runs_.reference().facts("noisy_updates");
+    const auto fact = std::ranges::find(facts, step_, &Entry::step);
+    if (fact == facts.end() || whole_.role != Role::Weight ||
+        finding.cause == Cause::ReplicasDiffer || finding.cause == Cause::NotUpdated)
+      return false;
+    runs_.checker.inconclusive("the updates differ, but " +
+                               (*fact)->fields.at("text").get<std::string>());
+    runs_.has_other_path = true;
+    return true;
   }
 
   std::optional<Judgement> judge_other_forms(const Entry& own) const {

@@ -12,10 +12,10 @@ namespace rankwise::check {
 namespace {
 
 // In the order of the enumerators.
-constexpr std::array<std::string_view, 15> kRoles = {
+constexpr std::array<std::string_view, 16> kRoles = {
     "weight", "buffer", "master",      "misplaced",  "gathered",
     "state",  "sketch", "accumulated", "unclipped",  "gradient",
-    "source", "input",  "draw",        "activation", "fact"};
+    "source", "input",  "draw", "update_draw",       "activation", "fact"};
 
 }  // namespace
 

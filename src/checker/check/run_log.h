@@ -39,6 +39,8 @@ enum class Role {
   Source,
   Input,
   Draw,
+  /// A draw for gradients or weights, after backward.
+  UpdateDraw,
   Activation,
   Fact
 };

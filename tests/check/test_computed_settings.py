@@ -58,6 +58,13 @@ def test_a_setting_that_follows_a_reduced_value(key, measure, judge):
     assert root_of(judge(partial(adapting, key, measure, 1.0001), 2)).mistake == "setting"
 
 
+def test_a_setting_that_the_calibration_run_leaves_alone():
+    def a_weight(model, loss):
+        return model[2].bias[0].item()
+
+    assert_equal(rankwise.verify(partial(adapting, "lr", a_weight, 1 + 1e-7), 2))
+
+
 @JUDGES
 def test_a_plain_number_is_still_held_to_its_last_digits(judge):
     run = partial(adapting, "lr", lambda *_: 1, 1 + 1e-8)

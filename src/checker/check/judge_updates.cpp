@@ -98,6 +98,7 @@ class UpdateJudge {
                               fmt::format("is made with {} = {:.9g}, where it should be {:.9g}",
                                           key, actual, expected));
           judgement->finding->mistake = "setting";
+          if (expected != 0) judgement->finding->error = std::abs(actual / expected - 1);
         }
         judgement->finding->ranks.push_back(entry->rank);
         break;
@@ -120,6 +121,9 @@ class UpdateJudge {
       const auto own = setting(runs_.reference(), step);
       const auto wider = setting(calibration, step);
       if (own.is_number() && wider.is_number()) noise.add(own, wider);
+      for (const RunLog& run : runs_.references.jittered) {
+        if (setting(run, step) != own) noise.mark_computed();
+      }
     }
     return noise;
   }

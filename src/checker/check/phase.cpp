@@ -75,6 +75,12 @@ bool is_unexplained(const Report& report) {
          std::ranges::any_of(report.findings, has_no_cause);
 }
 
+/// A setting that is computed from an fp32 loss may be the same in the calibration run by chance.
+bool is_setting_nearly_right(const Report& report) {
+  return !report.findings.empty() && report.findings[0].mistake == "setting" &&
+         report.findings[0].error < inexact_update(DType::Float32);
+}
+
 /// Whether the reference may honestly have computed something else.
 bool may_lie_in_the_program(const Report& report) {
   return !report.findings.empty() && report.findings[0].step > 0 &&
@@ -201,7 +207,8 @@ Report Phase::follow(const Guide& guide, json settings) {
   Report report = judge();
   while (is_near_miss(report) && resample(settings, references)) report = judge();
   if (is_unexplained(report) && run_shares(guide, settings, references)) report = judge();
-  if (is_unexplained(report) && run_jittered(settings, references)) report = judge();
+  const bool needs_jitter = is_unexplained(report) || is_setting_nearly_right(report);
+  if (needs_jitter && run_jittered(settings, references)) report = judge();
   return report;
 }
 

@@ -16,6 +16,8 @@ void SettingNoise::add(double reference, double calibration) {
       {relative_, narrowing * std::abs(calibration / reference - 1), unit_roundoff(precision_)});
 }
 
+void SettingNoise::mark_computed() { relative_ = std::max(relative_, unit_roundoff(precision_)); }
+
 SettingNoise::Fit SettingNoise::fit(double actual, double expected) const {
   constexpr double kAllowed = 8;
   // The noise of one number is measured by few samples, which may all be low.

@@ -17,6 +17,9 @@ class SettingNoise {
   /// Takes the setting in one step of the reference, and of the calibration run.
   void add(double reference, double calibration);
 
+  /// For a run whose weights were moved too far to sample the noise, and which has moved it too.
+  void mark_computed();
+
   bool is_computed() const { return relative_ > 0; }
   Fit fit(double actual, double expected) const;
 

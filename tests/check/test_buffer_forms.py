@@ -74,6 +74,10 @@ def test_a_tally_that_the_model_reads_must_be_reduced(judge):
     assert "reduce it" in report.unchecked["1.tally on each rank"]
 
 
+def test_the_reference_may_keep_tallies_too():
+    assert_equal(rankwise.verify(counting(*TALLIES["decaying"]), 4, reference_ranks=2))
+
+
 def test_a_tally_in_a_late_window():
     assert_equal(rankwise.verify(counting(*TALLIES["decaying"]), 2, steps=(2, 3)))
 

@@ -63,9 +63,12 @@ bool Guide::keeps_own(const WholeTensor& whole, int step, const TensorView& own)
   const ShardedTensor theirs = map.read(whole, whole.role, step);
   if (theirs.pieces.empty() || own.shape != theirs.shape) return false;
   const TensorView first = Tiling(theirs).read_all();
+  const bool replicas_differ = !judge({}, theirs, first, {}).passed();
+  // A parallel reference has only its own part of a tally.
+  if (replicas_differ && probe.world() > 1) return true;
   const double distance = compare(first, own, {.equal_nan = true}).distance();
   return distance > replay_allowance(own, nullptr, theirs.dtype) &&
-         (has_as_many_passes(step) || !judge({}, theirs, first, {}).passed()) &&
+         (has_as_many_passes(step) || replicas_differ) &&
          restate(history(whole, step), own, kFarNearer * distance);
 }
 

@@ -266,10 +266,24 @@ class UpdateJudge {
     return true;
   }
 
+  /// The ranks of a parallel reference may each hold a part of a tally too.
+  TensorView summed_over_reference(const Entry& own) const {
+    ShardedTensor parts = ShardedTensor::of(runs_.own_values(own));
+    for (const Entry* other : runs_.reference().all(Role::Buffer, step_)) {
+      const WholeTensor* whole = map_.find(other->rank, other->name);
+      if (other->name == own.name && whole != nullptr && whole->shape() == parts.shape &&
+          std::ranges::equal(whole->locations, whole_.locations, {}, &Location::local,
+                             &Location::local))
+        parts.pieces.push_back({other->rank, Shape(parts.shape.size()), runs_.own_values(*other)});
+    }
+    return Tiling(sum_of_replicas(parts)).read_all();
+  }
+
   std::optional<Judgement> judge_other_forms(const Entry& own) const {
-    const TensorView expected = runs_.own_values(own);
+    const TensorView expected = summed_over_reference(own);
     const BufferHistory history = runs_.guide.history(whole_, step_);
-    const double noise = runs_.noise_of(whole_.role, own, expected).value_or(Noise{}).distance;
+    const double noise =
+        runs_.noise_of(whole_.role, own, runs_.own_values(own)).value_or(Noise{}).distance;
     const double allowed = std::max(
         replay_allowance(expected, nullptr, history.states.back().dtype), kNoiseMultiple * noise);
     return judge_restated(runs_.checker, subject_, history, expected, allowed);

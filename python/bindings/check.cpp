@@ -170,7 +170,8 @@ Reply rankwise_follower_optimizer_state(const Follower* follower, const char* na
   });
 }
 
-Reply rankwise_follower_settings(const Follower* follower, const char* name, int step, const char* own) {
+Reply rankwise_follower_settings(const Follower* follower, const char* name, int step,
+                                 const char* own) {
   return follower->about(name, [&](const WholeTensor& whole) {
     return json_reply(follower->guide.settings_to_take(whole, step, json::parse(own)));
   });

@@ -159,7 +159,12 @@ def in_an_order_of_its_own(x):
 
 def test_what_a_rank_may_do_to_its_shard():
     ways = [by_a_reduced_sum, row_by_row, example_by_example, example_by_example_in_place]
-    ways += [recording_by_recording, drawn_on_each_rank, augmented_at_random, in_an_order_of_its_own]
+    ways += [
+        recording_by_recording,
+        drawn_on_each_rank,
+        augmented_at_random,
+        in_an_order_of_its_own,
+    ]
 
     def run():
         x = sum(prepare(examples()[0])[:32] for prepare in ways)
@@ -200,4 +205,6 @@ def test_what_numpy_did_is_listed_as_taken_as_given():
         x, y = map(shard, examples())
         train(batch=loaded(torch.from_numpy(x.numpy() - x.numpy().mean(0)), y))
 
-    assert "taken as given" in rankwise.verify(run, 2).unchecked["how the data was read and prepared"]
+    assert (
+        "taken as given" in rankwise.verify(run, 2).unchecked["how the data was read and prepared"]
+    )

@@ -1,8 +1,8 @@
 """What runs inside each rank of `rankwise check`. src/checker/check starts and judges the runs.
 
 torch calls the hooks of `_program`, which tell the `run`. That cuts training into steps, and has
-`state`, `sources`, `passes` and `updates` each write their part of a step to the `log`. In the
-reference, the same four take the candidate's values from the `follower`.
+`state`, `sources`, `passes`, `noise` and `updates` each write their part of a step to the `log`. In
+the reference, the same five take the candidate's values from the `follower`.
 """
 
 import atexit

@@ -24,7 +24,7 @@ class Distribution:
 
 
 def distribution_of(operator: str, given: dict[str, Any]) -> Distribution:
-    """`given` has all the operator's arguments by name. Tensors are copied, as it may write them."""
+    """`given` has all its arguments by name. Tensors are copied, as it may write them."""
     if operator == "native_dropout":
         return Distribution("bernoulli", {"p": 1 - given["p"]})
     if operator == "random_" and "to" in given:

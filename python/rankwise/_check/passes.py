@@ -39,7 +39,9 @@ class _Pass:
 
 
 class Passes:
-    def __init__(self, settings: Settings, log: Log, models: Models, follower: Follower, noise: Noise) -> None:
+    def __init__(
+        self, settings: Settings, log: Log, models: Models, follower: Follower, noise: Noise
+    ) -> None:
         self._log, self._models, self._follower, self._noise = log, models, follower, noise
         self._is_candidate = settings.role == "candidate"
         self.current: _Pass | None = None
@@ -121,7 +123,9 @@ class Passes:
                 self._log_output(current, part.name, [t for t in floats if t.dim() > 0])
         return output
 
-    def drew(self, values: torch.Tensor, state: int, distribution: Distribution, is_for_update: bool) -> None:
+    def drew(
+        self, values: torch.Tensor, state: int, distribution: Distribution, is_for_update: bool
+    ) -> None:
         if _torch.in_backward():
             self._drew_again(values, state)
         elif is_for_update:
@@ -178,7 +182,12 @@ class Passes:
         if not self._follower.is_on or values.numel() == 0:
             return None
         theirs, is_guess = self._noise.follow(
-            values, distribution, self._module, after_weight=weight, index=index, index_in_pass=in_pass
+            values,
+            distribution,
+            self._module,
+            after_weight=weight,
+            index=index,
+            index_in_pass=in_pass,
         )
         if is_guess:
             current.is_after_guess = True

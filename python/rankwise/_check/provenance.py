@@ -215,7 +215,9 @@ class Provenance(TorchFunctionMode):
             if origin is CONSTANT and 0 < operand.dim() == results[0].dim()
         )
         looks_up = by_rows and len(parents) > 1
-        joins_rows = name == "pad_sequence" or (name in _JOINS and _is_along_rows(name, args, kwargs))
+        joins_rows = name == "pad_sequence" or (
+            name in _JOINS and _is_along_rows(name, args, kwargs)
+        )
         # Indices only choose rows.
         inherited = inherited_from(origins[:1] if by_rows else origins, joins_rows)
         arguments = dict(enumerate(args)) | kwargs

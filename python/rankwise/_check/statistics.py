@@ -47,19 +47,23 @@ class Statistics:
         arguments: dict[int | str, Any],
         inherited: Applied,
     ) -> dict[str, Any]:
-        """The fields of the origin of an operation's `result`. `arguments` are by position or name."""
+        """The fields for the origin of `result`. `arguments` are by position or name."""
         origins = [(t, o) for t in operands if (o := self._origin_of(t)) is not CONSTANT]
         if not origins or any(tensor.is_nested for tensor in (result, *operands)):
             return {}
         dim = arguments.get("dim", arguments.get(1))
-        keeps_rows = result.shape[:1] == operands[0].shape[:1] and not (type(dim) is int and dim == 0)
+        keeps_rows = result.shape[:1] == operands[0].shape[:1] and not (
+            type(dim) is int and dim == 0
+        )
         if name in _OF_COLUMNS or (_REDUCTIONS.fullmatch(name) and not keeps_rows):
             return {"is_statistic": True}
         taken = [tensor for tensor, origin in origins if origin and origin.is_statistic]
         rows = [t.numel() for t, origin in origins if not (origin and origin.is_statistic)]
         if taken and min(result.numel(), max(rows, default=0)) <= max(map(torch.numel, taken)):
             return {"is_statistic": True}
-        numbers = [repr(n) for n in arguments.values() if isinstance(n, float) and n in self._numbers]
+        numbers = [
+            repr(n) for n in arguments.values() if isinstance(n, float) and n in self._numbers
+        ]
         digest = " ".join([*map(_digest, taken), *numbers])
         own = {f"at {where} ({name.strip('_')})": digest} if digest else {}
         return {"statistics": inherited | own}

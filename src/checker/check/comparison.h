@@ -46,7 +46,8 @@ struct RunComparison {
   std::vector<Doubt> doubts;
   /// Whether the latest step's forward passes may honestly have differed.
   bool has_other_passes = false;
-  /// Whether they even used other weights or noise, so that the optimizers' states have parted for good.
+  /// Whether they even used other weights or noise, so that the optimizers' states have parted for
+  /// good.
   bool has_other_path = false;
   std::set<std::string> followed_settings;
   /// The weights that some rank has stepped on other bits than the reference was given, with the

@@ -14,8 +14,8 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
 /// weights, and differs between ranks.
 std::optional<Judgement> find_local_constants(RunComparison& runs, int step);
 
-/// Makes the verdict inconclusive if the ranks have prepared their data, before cutting batches from
-/// it, with statistics that differ. A rank's shard may be one recording, which has its own.
+/// Makes the verdict inconclusive if the ranks have prepared their data, before cutting batches
+/// from it, with statistics that differ. A rank's shard may be one recording, which has its own.
 void doubt_local_statistics(RunComparison& runs, int step);
 
 /// Makes the verdict inconclusive if random numbers in the ranks' batches were drawn from other

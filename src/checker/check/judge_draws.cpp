@@ -84,8 +84,8 @@ class DrawJudge {
 
     const Comparison& first = by_rank.begin()->second;
     const std::string detail =
-        fmt::format("is made with a draw from {} with {} = {:.7g}, where the reference has {:.7g}", name_, key,
-                    first.worst->candidate, first.worst->reference);
+        fmt::format("is made with a draw from {} with {} = {:.7g}, where the reference has {:.7g}",
+                    name_, key, first.worst->candidate, first.worst->reference);
     if (runs_.guide.data.padded_steps.contains(own_.step)) {
       return runs_.checker.inconclusive(fmt::format(
           "the pass at {} {}, but the batches were padded to be joined. Pad them to one length",
@@ -99,9 +99,8 @@ class DrawJudge {
     for (const auto& [rank, comparison] : by_rank) ranks.push_back(rank);
     const std::string module = own_.fields.at("module");
     const Kind kind = own_.is("is_of_update") ? Kind::Update : Kind::Activation;
-    Judgement judgement =
-        failure({own_.step, kind, module.empty() ? "the model" : module},
-                Cause::Unknown, detail, std::move(ranks));
+    Judgement judgement = failure({own_.step, kind, module.empty() ? "the model" : module},
+                                  Cause::Unknown, detail, std::move(ranks));
     Finding& finding = *judgement.finding;
     finding.error = judgement.measurement.error = first.relative_error();
     finding.allowed = judgement.measurement.allowed = allowed > 0 ? allowed / norm_of(own) : 0;

@@ -306,7 +306,8 @@ class UpdateJudge {
                       *finding.factor));
       return true;
     }
-    const bool must_agree = finding.cause == Cause::ReplicasDiffer && !runs_.accepts("batch_statistics");
+    const bool must_agree =
+        finding.cause == Cause::ReplicasDiffer && !runs_.accepts("batch_statistics");
     if (whole_.role != Role::Buffer || must_agree ||
         (!runs_.has_other_passes && runs_.guide.has_as_many_passes(step_)))
       return false;

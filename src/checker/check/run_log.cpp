@@ -13,9 +13,9 @@ namespace {
 
 // In the order of the enumerators.
 constexpr std::array<std::string_view, 16> kRoles = {
-    "weight", "buffer", "master",      "misplaced",  "gathered",
-    "state",  "sketch", "accumulated", "unclipped",  "gradient",
-    "source", "input",  "draw", "update_draw",       "activation", "fact"};
+    "weight", "buffer",      "master",     "misplaced", "gathered", "state",
+    "sketch", "accumulated", "unclipped",  "gradient",  "source",   "input",
+    "draw",   "update_draw", "activation", "fact"};
 
 }  // namespace
 

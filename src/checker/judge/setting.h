@@ -10,7 +10,8 @@ class SettingNoise {
  public:
   enum class Fit { Within, Doubtful, Beyond };
 
-  /// `is_measured` if the calibration run has other types, and so shows any setting that is computed.
+  /// `is_measured` if the calibration run has other types, and so shows any setting that is
+  /// computed.
   SettingNoise(DType precision, bool is_measured)
       : precision_(precision), is_measured_(is_measured) {}
 

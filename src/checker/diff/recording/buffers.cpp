@@ -77,10 +77,7 @@ std::optional<Judgement> judge_buffer(const Pairing& pairing, const Entry& initi
       std::max(std::min(kNoiseMultiple * noise, change / 3), 8 * noise) + rounding;
   Judgement judgement = judge(
       subject, joined(candidate, theirs, own.shape, step), expected,
-      {.allowed = allowed,
-       .identical_replicas = false,
-       .before = before,
-       .must_move = !has_moved});
+      {.allowed = allowed, .identical_replicas = false, .before = before, .must_move = !has_moved});
   if (judgement.passed()) return judgement;
   const Cause cause = judgement.finding->cause;
   const auto passes = [&](const Run& run) { return run.all(Role::Loss, step, 0, "loss").size(); };

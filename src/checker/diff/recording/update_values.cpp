@@ -73,7 +73,7 @@ class ValuesJudge {
   Slots<Expected> expect(const Update& update) const {
     const Slots<Replayed> replayed =
         update.due ? replay(*update.due, update.before, update.gradient)
-                         : Slots<Replayed>{{"", {Tiling(update.before.at("")).read_all()}}};
+                   : Slots<Replayed>{{"", {Tiling(update.before.at("")).read_all()}}};
     Slots<Expected> expected;
     for (const auto& [slot, result] : replayed) {
       const auto after = update.after.find(slot);
@@ -115,8 +115,8 @@ class ValuesJudge {
       finding->detail += settings;
       if (!settings.empty() && ours_.settings && theirs_.settings) finding->mistake = "setting";
     }
-    const bool are_alike = ours_.settings && theirs_.settings && is_replayable(*ours_.settings) &&
-                           settings.empty();
+    const bool are_alike =
+        ours_.settings && theirs_.settings && is_replayable(*ours_.settings) && settings.empty();
     if (root_of(own) != nullptr || !are_alike) return {std::move(own)};
     for (const auto& [slot, expected] : plain) {
       if (ours_.after.contains(slot)) continue;

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "checker/check/comparison.h"
 #include "checker/check/draws.h"
@@ -95,12 +96,11 @@ class DrawJudge {
       return runs_.checker.unchecked("the arguments of the draw at " + where_,
                                      "they are computed with each rank's own statistics");
     }
-    std::vector<int> ranks;
-    for (const auto& [rank, comparison] : by_rank) ranks.push_back(rank);
+    const auto ranks = std::views::keys(by_rank);
     const std::string module = own_.fields.at("module");
     const Kind kind = own_.is("is_of_update") ? Kind::Update : Kind::Activation;
     Judgement judgement = failure({own_.step, kind, module.empty() ? "the model" : module},
-                                  Cause::Unknown, detail, std::move(ranks));
+                                  Cause::Unknown, detail, {ranks.begin(), ranks.end()});
     Finding& finding = *judgement.finding;
     finding.error = judgement.measurement.error = first.relative_error();
     finding.allowed = judgement.measurement.allowed = allowed > 0 ? allowed / norm_of(own) : 0;

@@ -53,6 +53,11 @@ add_library(rankwise SHARED)
 rankwise_sources(rankwise "${engine_folders}" "${torch_headers}")
 target_link_libraries(rankwise PUBLIC rankwise_core rankwise_torch)
 
+# These include no torch header. Their bits must not depend on what a compiler chooses to fuse.
+file(GLOB simd_sources CONFIGURE_DEPENDS src/engine/kernels/simd/*.cpp)
+set_source_files_properties(${simd_sources} PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=off SKIP_PRECOMPILE_HEADERS ON)
+
 # The library carries its Python steps as text, so that it works wherever it is installed.
 foreach(module files hub text records chats documents main) # each after those that it imports
   set(file ${PROJECT_SOURCE_DIR}/src/engine/data/python_steps/${module}.py)

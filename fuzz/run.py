@@ -111,22 +111,18 @@ def write_folders(corpus: Path) -> None:
 
 
 def run_tests() -> None:
-    """Those of the ordinary build, with this library in place of theirs."""
+    """Those of the ordinary build, with these libraries in place of theirs."""
     ask = [os.environ["CXX"], "-print-runtime-dir"]
     folder = Path(subprocess.check_output(ask, text=True).strip())
     runtime = next(folder.parent.rglob("libclang_rt.asan*.so"))
     variables = os.environ | {
-        "LD_PRELOAD": f"{runtime} {BUILD}/lib/librankwise_core.so",
+        "LD_PRELOAD": f"{runtime} {BUILD}/lib/librankwise_core.so {BUILD}/lib/libsanitized_kernels.so",
         "ASAN_OPTIONS": "detect_leaks=0",  # LibTorch, their oracle, keeps what it allocates
     }
-    for half in ("common", "checker"):
-        for suite in sorted({test.parent.name for test in ROOT.glob(f"tests/{half}/*/*_test.cpp")}):
-            tests = [
-                ROOT / f"build/dev/tests/{suite}_tests",
-                "--gtest_filter=-Slow*",
-                "--gtest_brief=1",
-            ]
-            subprocess.run(tests, env=variables, check=True)
+    sources = [*ROOT.glob("tests/common/*/*_test.cpp"), *ROOT.glob("tests/checker/*/*_test.cpp")]
+    for suite in sorted({source.parent.name for source in sources} | {"kernels"}):
+        tests = [ROOT / f"build/dev/tests/{suite}_tests", "--gtest_filter=-Slow*", "--gtest_brief=1"]
+        subprocess.run(tests, env=variables, check=True)
 
 
 def main(seconds: str | None = None) -> int:
@@ -141,7 +137,7 @@ def main(seconds: str | None = None) -> int:
         "--log-level=WARNING",
     ]
     subprocess.run(configure, check=True)
-    subprocess.run(["ninja", "--quiet", "-C", BUILD, "rankwise_core", "fuzz_formats"], check=True)
+    subprocess.run(["ninja", "--quiet", "-C", BUILD, "sanitized_kernels", "fuzz_formats"], check=True)
     run_tests()
     (BUILD / "corpus").mkdir(exist_ok=True)
     write_seeds(BUILD / "corpus")

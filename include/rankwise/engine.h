@@ -65,6 +65,8 @@ struct EngineOptions {
   std::vector<std::function<void(Engine&)>> gradient_handlers;
   /// Reduces each gradient as soon as backward has finished it. A step then takes one batch.
   bool reduce_in_backward = false;
+  /// Gives the serial run's bytes, or refuses the layout. A step then takes one batch.
+  bool same_bits = false;
 };
 
 /// One rank's part of a parameter. Under `zero` 2 and 3, the rows that it updates.

@@ -41,6 +41,8 @@ struct Split {
   /// If positive, in place of those two: each run of this many indices, such as a sequence, is cut
   /// in two pieces a rank. They are dealt out and back, so that rank 0 has the first and the last.
   int64_t zigzag = 0;
+  /// Deals by halving, so that a share among few ranks is that of its neighbours among more.
+  bool halves = false;
 
   bool operator==(const Split&) const = default;
 };

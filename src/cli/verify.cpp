@@ -28,7 +28,8 @@ std::vector<std::pair<std::string, Layout>> layouts_of(const Settings& settings,
     if (current_job())
       fail("--sweep starts jobs of many sizes by itself. Run it without {}.",
            current_job()->launcher);
-    for (const Layout& layout : sweep_layouts(*settings.sweep, capacity_of(model))) {
+    for (const Layout& layout :
+         sweep_layouts(*settings.sweep, capacity_of(model, settings.same_bits))) {
       layouts.emplace_back(layout.text(), layout);
     }
   }
@@ -80,8 +81,9 @@ int run_verify(const RunArguments& arguments) {
   const Model architecture = open_architecture(settings.model).model;
   const auto layouts = layouts_of(settings, architecture);
   for (const auto& [text, layout] : layouts) {
-    check_options(architecture, settings.engine_options(layout));
-    check_memory(architecture, settings.engine_options(layout), options.launch, 2);
+    check_options(architecture, settings.engine_options(layout), options.launch.device);
+    check_memory(architecture, settings.engine_options(layout), options.launch,
+                 settings.same_bits ? 1 : 2);
   }
   const Workload workload = open_workload(settings);
   if (workload.note) fmt::print(stderr, "{}\n", *workload.note);

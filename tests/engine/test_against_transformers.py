@@ -157,6 +157,8 @@ def test_logits_and_every_gradient(variant, tokens, tmp_path):
         ("mistral", torch.float32, 1e-5, "cp=2,zero=2"),
         ("qwen2", torch.float32, 1e-5, "pp=2,schedule=zero_bubble"),
         ("qwen3", torch.float32, 1e-5, "dp=2,zero=3,recompute=1"),
+        ("gpt2", torch.float32, 1e-5, "dp=2,tp=2,sp=1 --same-bits"),
+        ("qwen3", torch.float32, 1e-5, "pp=2,tp=2,microbatches=4 --same-bits"),
         ("gpt2", torch.float64, 1e-10, "dp=2,pp=2,tp=4,mode=2d,zero=1"),
         ("mixtral", torch.float32, 1e-5, "dp=2,ep=2,tp=8,mode=3d"),
     ],

@@ -63,8 +63,12 @@ std::string headline(const Report& report, const Palette& palette) {
   const std::string scope = first == 1 && !is_part ? counted(std::ssize(report.steps), "step")
                             : first == last        ? fmt::format("step {}", first)
                                                    : fmt::format("steps {} to {}", first, last);
-  line += fmt::format(" in {}{}, sensitivity {:.1e}", scope,
-                      is_part ? " of a run that went on" : "", report.sensitivity);
+  line += fmt::format(" in {}{}", scope, is_part ? " of a run that went on" : "");
+  if (std::ranges::all_of(report.measurements, [](auto& m) { return m.allowed == 0; }) &&
+      report.sensitivity == 0) {
+    return line + ", bit for bit\n";
+  }
+  line += fmt::format(", sensitivity {:.1e}", report.sensitivity);
   if (bluntest.sensitivity > 4 * report.sensitivity) {
     line += fmt::format(" ({:.1e} in step {})", bluntest.sensitivity, bluntest.step);
   }

@@ -101,7 +101,8 @@ Shard narrowed(Shard shard, const Split& split, int index) {
     return shard;
   }
   const int64_t block = length / split.blocks;
-  const Range part = share(block, split.axis.size, index, split.unit);
+  const Range part = split.halves ? halved_share(block, split.axis.size, index, split.unit)
+                                  : share(block, split.axis.size, index, split.unit);
   std::vector<Range> kept;
   for (int64_t b = 0; b < split.blocks; ++b) {
     append_part(ranges, {b * block + part.begin, b * block + part.end}, kept);

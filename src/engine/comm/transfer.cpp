@@ -16,23 +16,36 @@ namespace {
 /// Elements combined at a time: few enough to stay in the first-level cache.
 constexpr int64_t kBlock = 2048;
 
+using Sources = std::span<const at::Tensor>;
+
+Sources first_half(Sources sources) { return sources.first((sources.size() + 1) / 2); }
+Sources second_half(Sources sources) { return sources.last(sources.size() / 2); }
+
+template <typename T, typename Wide, typename Combine>
+void combine_block(Sources sources, int64_t at, int64_t count, Wide* total, Combine both) {
+  const auto data = [&](const at::Tensor& x) { return static_cast<const T*>(x.data_ptr()) + at; };
+  const auto write = [&](const auto* first, const auto* second) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) {
+      total[i] = both(static_cast<Wide>(first[i]), static_cast<Wide>(second[i]));
+    }
+  };
+  if (sources.size() == 2) return write(data(sources[0]), data(sources[1]));
+  combine_block<T>(first_half(sources), at, count, total, both);
+  if (sources.size() == 3) return write(total, data(sources[2]));
+  std::array<Wide, kBlock> rest;
+  combine_block<T>(second_half(sources), at, count, rest.data(), both);
+  write(total, rest.data());
+}
+
 template <typename T, typename Combine>
 void combine(const Transfer& transfer, int64_t begin, int64_t end, Combine both) {
-  using Wide = at::opmath_type<T>;
-  const auto data = [](const at::Tensor& tensor) { return static_cast<T*>(tensor.data_ptr()); };
-  std::array<Wide, kBlock> total;
+  std::array<at::opmath_type<T>, kBlock> total;
   for (int64_t at = begin; at < end; at += kBlock) {
     const int64_t count = std::min(kBlock, end - at);
-    std::copy_n(data(transfer.sources[0]) + at, count, total.begin());
-    for (size_t source = 1; source < transfer.sources.size(); ++source) {
-      const T* term = data(transfer.sources[source]) + at;
-#pragma omp simd
-      for (int64_t i = 0; i < count; ++i) total[i] = both(total[i], static_cast<Wide>(term[i]));
-    }
-    T* first = data(transfer.targets[0]) + at;
-    std::copy_n(total.begin(), count, first);
-    for (size_t target = 1; target < transfer.targets.size(); ++target) {
-      std::copy_n(first, count, data(transfer.targets[target]) + at);
+    combine_block<T>(transfer.sources, at, count, total.data(), both);
+    for (const at::Tensor& target : transfer.targets) {
+      std::copy_n(total.begin(), count, static_cast<T*>(target.data_ptr()) + at);
     }
   }
 }
@@ -51,19 +64,25 @@ void reduce(const Transfer& transfer, int64_t begin, int64_t end) {
   }
 }
 
+at::Tensor combined_on_device(Sources sources, Reduction reduction, int64_t begin, int64_t end) {
+  if (sources.size() == 1) return sources[0].view(-1).slice(0, begin, end);
+  const auto of = [&](Sources half) {
+    const auto total = combined_on_device(half, reduction, begin, end);
+    return total.to(at::toOpMathType(total.scalar_type()));
+  };
+  const auto first = of(first_half(sources));
+  const auto second = of(second_half(sources));
+  return reduction == Reduction::Sum   ? first + second
+         : reduction == Reduction::Max ? first.maximum(second)
+                                       : first.minimum(second);
+}
+
 /// Thread ranks share one stream, so this comes after all that they have queued, and before the
 /// rest.
 void run_on_device(const Transfer& transfer, int64_t begin, int64_t end) {
-  const auto slice = [&](const at::Tensor& tensor) { return tensor.view(-1).slice(0, begin, end); };
-  at::Tensor total = slice(transfer.sources[0]);
-  for (const at::Tensor& source : std::span(transfer.sources).subspan(1)) {
-    total = total.to(at::toOpMathType(total.scalar_type()));
-    const auto term = slice(source).to(total.scalar_type());
-    total = transfer.reduction == Reduction::Sum   ? total + term
-            : transfer.reduction == Reduction::Max ? total.maximum(term)
-                                                   : total.minimum(term);
-  }
-  for (const at::Tensor& target : transfer.targets) slice(target).copy_(total);
+  const auto total = combined_on_device(transfer.sources, transfer.reduction, begin, end);
+  for (const at::Tensor& target : transfer.targets)
+    target.view(-1).slice(0, begin, end).copy_(total);
 }
 
 }  // namespace

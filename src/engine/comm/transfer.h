@@ -9,8 +9,8 @@
 
 namespace rankwise {
 
-/// Combines `sources` in their order and writes the result to every target. All are contiguous
-/// tensors of one type, length and device; a target may also be a source.
+/// Combines `sources` in halves, as in (a + b) + (c + d), and writes the result to every target.
+/// All are contiguous tensors of one type, length and device; a target may also be a source.
 struct Transfer {
   std::vector<at::Tensor> sources;
   std::vector<at::Tensor> targets;

@@ -4,7 +4,9 @@
 
 namespace rankwise {
 
-/// GELU in its tanh approximation. Differentiable.
+// All are differentiable.
+at::Tensor gelu(const at::Tensor& x);
 at::Tensor gelu_tanh(const at::Tensor& x);
+at::Tensor silu(const at::Tensor& x);
 
 }  // namespace rankwise

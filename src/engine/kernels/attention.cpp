@@ -2,16 +2,26 @@
 
 #include <limits>
 
-#include "engine/kernels/attention_head.h"
 #include "engine/kernels/differentiable.h"
 #include "engine/kernels/parallel_for.h"
 #include "engine/kernels/precision.h"
+#include "engine/kernels/simd/attention_head.h"
 
 namespace rankwise {
 namespace {
 
 bool sees_all_before(const AttentionPattern& pattern) {
   return !pattern.positions.defined() && pattern.window.value_or(pattern.length) >= pattern.length;
+}
+
+/// On the host, [sequences, length]: the first token that each sees.
+at::Tensor first_seen(const AttentionPattern& pattern, int64_t sequences) {
+  const int64_t length = pattern.length;
+  const auto places = at::arange(length, at::kLong);
+  auto before =
+      pattern.positions.defined() ? pattern.positions.cpu().clamp_min(0).minimum(places) : places;
+  if (pattern.window) before = before.clamp_max(*pattern.window - 1);
+  return (places - before).contiguous().expand({sequences, length});
 }
 
 /// Booleans that broadcast to [sequences, heads, queries, keys].
@@ -29,8 +39,7 @@ at::Tensor seen_tokens(const AttentionPattern& pattern, at::Device device) {
 at::Tensor by_aten(const Tensors& parts, const AttentionPattern& pattern) {
   const int64_t length = pattern.length;
   const auto by_head = [&](const at::Tensor& x) {  // [sequences, heads, length, head_dim]
-    return for_matmul(x)
-        .view({x.size(0) / length, length, x.size(1) / pattern.head_dim, pattern.head_dim})
+    return x.view({x.size(0) / length, length, x.size(1) / pattern.head_dim, pattern.head_dim})
         .transpose(1, 2);
   };
   const auto q = by_head(parts[0]);
@@ -63,9 +72,10 @@ class Heads {
   Heads(const Tensors& inputs, AttentionPattern pattern) : pattern_(std::move(pattern)) {
     for (const at::Tensor& input : inputs) inputs_.push_back(widened(input).contiguous());
     parts_ = three_of(inputs_);
+    first_seen_ = first_seen(pattern_, parts_[0].size(0) / pattern_.length);
+    if (pattern_.length > kLongestKept) return;
     const int64_t side = simd::padded_for_attention(pattern_.length);
-    weights_ = at::empty(
-        {parts_[0].size(0) / pattern_.length, parts_[0].size(1) / pattern_.head_dim, side, side});
+    weights_ = at::empty({first_seen_.size(0) * parts_[0].size(1) / pattern_.head_dim, side, side});
   }
 
   at::Tensor forward() const {
@@ -91,11 +101,11 @@ class Heads {
   // The queries that share a key stay on one thread, since they add to its gradient.
   void for_each(const auto& visit) const {
     const int64_t length = pattern_.length;
-    const int64_t heads = weights_.size(1);
+    const int64_t heads = parts_[0].size(1) / pattern_.head_dim;
     const int64_t key_heads = parts_[1].size(1) / pattern_.head_dim;
     const int64_t group = heads / key_heads;
     parallel_for(
-        weights_.size(0) * key_heads, 1 + kGrain / (length * length),
+        first_seen_.size(0) * key_heads, 1 + kGrain / (length * length),
         [&](int64_t begin, int64_t end) {
           for (int64_t n = begin * group; n < end * group; ++n) {
             const auto rows_of = [&](const at::Tensor& x, int64_t head) {
@@ -105,28 +115,31 @@ class Heads {
             };
             const auto of_query = [&](const at::Tensor& x) { return rows_of(x, n % heads); };
             const auto of_key = [&](const at::Tensor& x) { return rows_of(x, n % heads / group); };
-            visit(
-                simd::AttentionHead{
-                    .length = length,
-                    .width = pattern_.head_dim,
-                    .scale = static_cast<float>(pattern_.scale),
-                    .query = of_query(parts_[0]),
-                    .key = of_key(parts_[1]),
-                    .value = of_key(parts_[2]),
-                    .weights = weights_.data_ptr<float>() + n * weights_.stride(1),
-                    .kept = pattern_.kept.defined()
-                                ? pattern_.kept.data_ptr<bool>() + n * length * length
-                                : nullptr,
-                    .kept_scale = static_cast<float>(pattern_.kept_scale),
-                    .is_first_of_key = n % group == 0},
-                of_query, of_key);
+            visit(simd::AttentionHead{.length = length,
+                                      .width = pattern_.head_dim,
+                                      .scale = static_cast<float>(pattern_.scale),
+                                      .query = of_query(parts_[0]),
+                                      .key = of_key(parts_[1]),
+                                      .value = of_key(parts_[2]),
+                                      .first_seen = first_seen_.data_ptr<int64_t>() +
+                                                    n / heads * first_seen_.stride(0),
+                                      .weights = weights_.defined() ? weights_.data_ptr<float>() +
+                                                                          n * weights_.stride(0)
+                                                                    : nullptr,
+                                      .kept =
+                                          pattern_.kept.defined()
+                                              ? pattern_.kept.data_ptr<bool>() + n * length * length
+                                              : nullptr,
+                                      .kept_scale = static_cast<float>(pattern_.kept_scale),
+                                      .is_first_of_key = n % group == 0},
+                  of_query, of_key);
           }
         });
   }
 
   AttentionPattern pattern_;
   Tensors inputs_, parts_;
-  at::Tensor weights_;
+  at::Tensor first_seen_, weights_;
 };
 
 }  // namespace
@@ -136,9 +149,7 @@ Tensors three_of(const Tensors& inputs) {
 }
 
 at::Tensor causal_attention(const Tensors& inputs, const AttentionPattern& pattern) {
-  if (!takes_fused_path(inputs[0]) || pattern.length > kLongestFused || !sees_all_before(pattern)) {
-    return by_aten(three_of(inputs), pattern);
-  }
+  if (!takes_fused_path(inputs[0])) return by_aten(three_of(inputs), pattern);
   const at::ScalarType type = inputs[0].scalar_type();
   return differentiable(inputs, [&] {
     const Heads heads(inputs, pattern);

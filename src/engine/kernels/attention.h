@@ -7,8 +7,8 @@
 
 namespace rankwise {
 
-/// Our kernel keeps the weights for backward. Past this length, ATen's recomputing them wins.
-inline constexpr int64_t kLongestFused = 256;
+/// Up to this length our kernel keeps the weights for backward, and past it computes them again.
+inline constexpr int64_t kLongestKept = 256;
 
 struct AttentionPattern {
   int64_t length = 0;

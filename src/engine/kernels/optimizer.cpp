@@ -2,8 +2,10 @@
 
 #include <ATen/Dispatch.h>
 
+#include "engine/kernels/elements.h"
 #include "engine/kernels/parallel_for.h"
 #include "engine/kernels/precision.h"
+#include "engine/kernels/simd/sums.h"
 
 namespace rankwise {
 
@@ -22,6 +24,17 @@ void adamw_update(const simd::AdamWStep& step, const at::Tensor& gradient, const
       const auto at = [&](const at::Tensor& tensor) { return tensor.data_ptr<scalar_t>() + begin; };
       simd::adamw(step, at(gradient), at(weight), at(exp_avg), at(exp_avg_sq), end - begin);
     });
+  });
+}
+
+void round_master(const at::Tensor& master, const at::Tensor& value) {
+  if (!value.is_cpu() || value.scalar_type() != at::kBFloat16) {
+    value.copy_(master);
+    return;
+  }
+  parallel_for(value.numel(), kGrain, [&](int64_t begin, int64_t end) {
+    simd::multiply_all(master.const_data_ptr<float>() + begin, 1, elements_of(value) + begin,
+                       end - begin);
   });
 }
 

@@ -2,21 +2,47 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
+#include <vector>
+
+// Matrix products. On a CPU, those of 16-bit floats are summed and returned in fp32.
 namespace rankwise {
 
-/// The matrix product. On a CPU, that of 16-bit floats is computed and returned in fp32.
-at::Tensor product(const at::Tensor& a, const at::Tensor& b);
+struct Factors {
+  at::Tensor a, b;
+  /// The inner dimension is `blocks` equal parts, which leaves share out in units.
+  int64_t unit = 1;
+  int blocks = 1;
+};
 
-/// The same with `bias`, if that is defined, added to each row.
-at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias);
+/// Right factors in the form that our kernel reads, for as long as they do not change.
+struct PackedFactors {
+  at::Tensor values;
+  std::vector<int64_t> versions;
+};
 
-/// Adds every row of `matrix` to `sums`, which is wide and contiguous.
-void add_rows(const at::Tensor& sums, const at::Tensor& matrix);
+/// The leaves of a summation tree, as `halved_share` deals the inner dimension to them. If there
+/// are none, any order will do, and so any library.
+using Leaves = std::optional<int64_t>;
 
-/// `sums[ids[i]] += rows[i]`, where ids may repeat, in an order that is the same in every run.
-void add_to_rows(const at::Tensor& sums, const at::Tensor& ids, const at::Tensor& rows);
+struct ProductOptions {
+  Leaves leaves;
+  /// If defined, added to each row.
+  at::Tensor bias;
+  /// Null, or where the right factors may be kept for the next product with them.
+  PackedFactors* packed = nullptr;
+  /// Whether the result may have the factors' type, as nothing will be added to it.
+  bool may_round = false;
+};
+
+/// The sum of the products.
+at::Tensor product(const std::vector<Factors>& terms, const ProductOptions& options = {});
+inline at::Tensor product(const at::Tensor& a, const at::Tensor& b) { return product({{a, b}}); }
 
 /// `sum += a * b`, or `sum = a * b` if it is undefined.
-void add_product(at::Tensor& sum, const at::Tensor& a, const at::Tensor& b);
+void add_product(at::Tensor& sum, const Factors& factors, Leaves leaves = {});
+
+/// What `PackedFactors` take on this CPU, for each element, where any order will do.
+int64_t packed_element_bytes(at::ScalarType type);
 
 }  // namespace rankwise

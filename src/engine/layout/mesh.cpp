@@ -11,7 +11,8 @@ bool Side::splits_tokens_along(Axis axis) const {
   return axis.size > 1 && std::ranges::count(tokens, axis) > 0;
 }
 
-Mesh::Mesh(const Layout& wanted) : layout(wanted) {
+Mesh::Mesh(const Layout& wanted, std::optional<int> feature_leaves)
+    : layout(wanted), same_bits(feature_leaves.has_value()) {
   check_layout(layout);
   const int replica = layout.pp * layout.tp;
   world = {layout.ranks(), 1};
@@ -25,6 +26,12 @@ Mesh::Mesh(const Layout& wanted) : layout(wanted) {
   expert_data = {replicas.size / layout.ep, replica * layout.ep};
   zero = {layout.zero_size(), replica};
   expert_zero = {std::gcd(zero.size, expert_data.size), expert_data.stride};
+  const Axis microbatches{layout.microbatch_count(), world.size};
+  examples = {data, microbatches};
+  if (same_bits && layout.zero > 1) {
+    // These sum each microbatch's gradients, so they must be neighbours in the tree.
+    examples = {{data.size / zero.size, zero.stride * zero.size}, microbatches, zero};
+  }
 
   const int q = grid_side(layout);
   if (layout.mode == TensorMode::OneD) {
@@ -32,6 +39,10 @@ Mesh::Mesh(const Layout& wanted) : layout(wanted) {
     stream = {.exchange = tensor, .cuts_sequences = layout.sp};
     if (layout.sp) stream.tokens = {tensor};
     inner = {.features = tensor};
+    if (same_bits) {
+      stream.leaves = 1;
+      inner.leaves = *feature_leaves / tensor.size;
+    }
     return;
   }
   grid = {{q, 1}, {q, q}, {layout.tp / (q * q), q * q}};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,16 +19,21 @@ struct Side {
   Axis exchange;
   /// Whether a rank may hold part of a sequence.
   bool cuts_sequences = false;
+  /// With same bits, a rank's leaves of the tree in which these features are summed.
+  std::optional<int64_t> leaves;
 
   bool splits_tokens_along(Axis axis) const;
 };
 
 /// The axes of a layout. Rank = ((data * cp + context) * pp + stage) * tp + tensor.
 struct Mesh {
-  /// Throws if the layout cannot work.
-  explicit Mesh(const Layout& wanted);
+  /// Throws if the layout cannot work. With `feature_leaves`, every sum keeps to a tree that is the
+  /// same in all layouts: that of inner features has so many leaves, and that of tokens one for
+  /// each example. A rank or a microbatch owns a subtree.
+  explicit Mesh(const Layout& wanted, std::optional<int> feature_leaves = {});
 
   Layout layout;
+  bool same_bits;
   Axis world, data, context, pipeline, tensor, model;
   /// `data` and `context` together: the ranks that take other tokens through the same weights.
   Axis replicas;
@@ -35,6 +41,10 @@ struct Mesh {
   Axis expert, expert_data;
   /// The ranks that share out the optimizer state of a dense weight, and of an expert's.
   Axis zero, expert_zero;
+
+  /// What deals out a batch's examples, outermost first: `data`, and the microbatches, which lie
+  /// beyond the ranks.
+  std::vector<Axis> examples;
 
   /// `tensor` again, as its grid. Unused axes have size 1.
   std::vector<Axis> grid;

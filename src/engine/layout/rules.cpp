@@ -1,6 +1,7 @@
 #include "engine/layout/rules.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <string>
@@ -140,8 +141,43 @@ Violation check_schedule(Layout& l) {
   return std::nullopt;
 }
 
+Violation check_same_bits(Layout& l, const Capacity& model) {
+  if (!model.same_bits) return std::nullopt;
+  const Layout asked = l;
+  if (l.cp > 1) {
+    l.cp = 1;
+    return fmt::format("same-bits sums each sequence on one rank, and cp={} splits it", asked.cp);
+  }
+  if (l.mode != TensorMode::OneD) {
+    l.mode = TensorMode::OneD;
+    l.depth = 1;
+    return "same-bits needs mode=1d";
+  }
+  l.microbatches = l.microbatch_count();
+  for (const auto& [key, count] :
+       {std::pair{"tp", &l.tp}, {"dp", &l.dp}, {"microbatches", &l.microbatches}}) {
+    const auto odd = static_cast<unsigned>(*count);
+    if (std::has_single_bit(odd)) continue;
+    *count = static_cast<int>(count == &l.microbatches ? std::bit_ceil(odd) : std::bit_floor(odd));
+    if (count != &l.microbatches) l.microbatches = asked.microbatches;
+    return fmt::format("same-bits adds in halves, so {}={} must be a power of two", key, odd);
+  }
+  l.microbatches = asked.microbatches;
+  if (!model.heads && l.tp > feature_leaves({})) {
+    l.tp = feature_leaves({});
+    return fmt::format("same-bits splits a model without heads at most {} ways", l.tp);
+  }
+  if (l.chunks > 1 && l.schedule != Schedule::GPipe && !std::has_single_bit<unsigned>(l.pp)) {
+    l.schedule = Schedule::GPipe;
+    return fmt::format(
+        "interleaving needs a multiple of pp={} microbatches, and same-bits a power of two", l.pp);
+  }
+  return std::nullopt;
+}
+
 Violation fix_first_violation(Layout& layout, const Capacity& model) {
-  Violation violation = check_tensor_keys(layout);
+  Violation violation = check_same_bits(layout, model);
+  if (!violation) violation = check_tensor_keys(layout);
   if (!violation) violation = check_heads(layout, model);
   if (!violation) violation = check_data_keys(layout, model);
   if (!violation) violation = check_layers(layout, model);
@@ -155,8 +191,9 @@ void mend(Layout& l, const Layout& asked, const Capacity& model) {
     while (fix_first_violation(l, model)) {
     }
   };
-  const int ranks = asked.ranks() / asked.cp;
-  for (fix_all(); ranks % (int64_t{l.pp} * l.tp) != 0; fix_all()) {
+  fix_all();
+  const int ranks = asked.ranks() / l.cp;
+  for (; ranks % (int64_t{l.pp} * l.tp) != 0; fix_all()) {
     if (ranks % l.tp == 0) {
       l.pp = largest_divisor(ranks / l.tp, l.pp);
     } else if (l.mode == TensorMode::OneD) {
@@ -174,6 +211,11 @@ void mend(Layout& l, const Layout& asked, const Capacity& model) {
 }
 
 }  // namespace
+
+int feature_leaves(std::optional<int> heads) {
+  constexpr int kWithoutHeads = 8;
+  return heads ? 1 << std::countr_zero<unsigned>(std::max(*heads, 1)) : kWithoutHeads;
+}
 
 int grid_side(const Layout& layout) {
   const int side = fitting_side(layout);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <bitset>
 #include <functional>
 
@@ -76,7 +77,8 @@ std::vector<Layout> options_of(const Layout& split, const Capacity& capacity) {
   std::vector<Layout> layouts{split};
   const std::vector<bool> both{false, true};
   if (split.tp > 1) vary(layouts, &Layout::sp, both, capacity);
-  vary(layouts, &Layout::microbatches, {0, 2 * split.pp, split.pp + 2}, capacity);
+  vary(layouts, &Layout::microbatches,
+       {split.microbatches, 2 * split.microbatch_count(), split.pp + 2}, capacity);
   vary(layouts, &Layout::chunks, {1, 2}, capacity);
   vary(layouts, &Layout::schedule, {Schedule::OneFOneB, Schedule::GPipe, Schedule::ZeroBubble},
        capacity);
@@ -128,6 +130,9 @@ std::vector<Layout> sweep_layouts(int64_t most_ranks, const Capacity& capacity) 
     for (Layout split : tensor_splits(tp)) {
       for (split.pp = 1; split.pp * tp <= most_ranks; ++split.pp) {
         for (split.dp = 1; split.ranks() <= most_ranks; ++split.dp) {
+          // Same bits take only a power of two of them, which `options_of` may still vary.
+          if (capacity.same_bits)
+            split.microbatches = static_cast<int>(std::bit_ceil<unsigned>(split.pp));
           if (!works(split, capacity)) continue;
           auto candidates = options_of(split, capacity);
           coverage.take_best(candidates);

@@ -63,12 +63,9 @@ std::string Config::text(const std::string& key, const std::string& fallback) co
 
 Activation Config::activation(const std::string& key, const std::string& fallback) const {
   const std::map<std::string, Activation> known = {
-      {"gelu", [](const at::Tensor& x) { return at::gelu(x); }},
-      {"gelu_new", gelu_tanh},
-      {"gelu_fast", gelu_tanh},
-      {"gelu_pytorch_tanh", gelu_tanh},
-      {"silu", at::silu},
-      {"swish", at::silu}};
+      {"gelu", gelu},           {"gelu_new", gelu_tanh},
+      {"gelu_fast", gelu_tanh}, {"gelu_pytorch_tanh", gelu_tanh},
+      {"silu", silu},           {"swish", silu}};
   const auto found = known.find(text(key, fallback));
   if (found != known.end()) return found->second;
   refuse(key, fmt::format("Rankwise implements only {}", fmt::join(std::views::keys(known), ", ")));

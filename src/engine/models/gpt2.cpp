@@ -49,13 +49,11 @@ struct Gpt2 {
 
   Layer stem(Builder& builder) const {
     const auto tokens = embedding(builder, "wte", vocabulary, width, {.init_std = init_std});
-    const auto places =
-        builder.declare_on_stream("wpe.weight", {positions, width}, {.std = init_std});
+    const auto add_positions = position_embedding(builder, "wpe", positions, width, init_std);
     const Named drop{"drop", dropout("drop", width, embedding_dropout)};
     return [=](const Tensors& /*inputs*/, const Microbatch& microbatch) {
       const auto x = Named{"wte", tokens}(microbatch.input("tokens"), microbatch);
-      return Tensors{
-          drop(x + at::embedding(places->value, stream_positions(microbatch.state())), microbatch)};
+      return Tensors{drop(add_positions(x, microbatch), microbatch)};
     };
   }
 

@@ -10,6 +10,7 @@
 #include "engine/parallel/attention.h"
 #include "engine/parallel/experts.h"
 #include "engine/parallel/linear.h"
+#include "engine/parallel/norms.h"
 
 namespace rankwise {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <mutex>
 #include <numbers>
 
 #include "engine/kernels/precision.h"
@@ -68,7 +69,14 @@ double scale_by_yarn(std::vector<double>& frequencies, double theta, const Confi
 
 }  // namespace
 
-Rotary::Rotary(const Config& config, int64_t head_dim, double default_theta) {
+/// Shared by all layers, and by ranks that are threads.
+struct Rotary::Table {
+  std::mutex mutex;
+  at::Tensor factors;
+};
+
+Rotary::Rotary(const Config& config, int64_t head_dim, double default_theta)
+    : table_(std::make_shared<Table>()) {
   if (head_dim % 2 != 0) config.refuse("head_dim", "a head's features must pair up to be rotated");
   const Config scaling = config.object("rope_scaling");
   const Config rope = scaling.json().empty() ? config.object("rope_parameters") : scaling;
@@ -92,16 +100,36 @@ Rotary::Rotary(const Config& config, int64_t head_dim, double default_theta) {
   if (type == "yarn") amplitude_ = scale_by_yarn(frequencies_, theta, rope, config);
 }
 
+// One element at a time: a vector library's last bits may depend on where an element stands.
+at::Tensor Rotary::factors(int64_t positions) const {
+  const std::scoped_lock lock(table_->mutex);
+  if (table_->factors.defined() && table_->factors.size(0) >= positions) return table_->factors;
+  const int64_t half = std::ssize(frequencies_);
+  const auto factors = at::empty({positions, 2, 2, half}, at::kDouble);
+  auto factor = factors.accessor<double, 4>();
+  for (int64_t position = 0; position < positions; ++position) {
+    for (int64_t i = 0; i < half; ++i) {
+      const double angle = static_cast<double>(position) * frequencies_[i];
+      factor[position][0][0][i] = factor[position][0][1][i] = std::cos(angle) * amplitude_;
+      factor[position][1][1][i] = std::sin(angle) * amplitude_;
+      factor[position][1][0][i] = -factor[position][1][1][i];
+    }
+  }
+  return table_->factors = factors;
+}
+
 at::Tensor Rotary::operator()(const at::Tensor& x, const at::Tensor& positions) const {
   const int64_t length = positions.size(1);
-  if (length == 0) return x;
+  if (positions.numel() == 0) return x;
   const int64_t half = std::ssize(frequencies_);
   const auto input = widened(x).view({x.size(0) / length, length, x.size(1) / (2 * half), 2, half});
-  const auto angles =
-      positions.view({positions.size(0), length, 1, 1, 1}) * at::tensor(frequencies_);
-  const auto cosine = (angles.cos() * amplitude_).to(input.options());
-  const auto sine = at::cat({-angles.sin(), angles.sin()}, 3).mul_(amplitude_).to(input.options());
-  return at::addcmul(input * cosine, input.flip(3), sine).reshape(x.sizes()).to(x.scalar_type());
+  const auto own = factors(positions.max().item<int64_t>() + 1)
+                       .index_select(0, positions.flatten())
+                       .view({positions.size(0), length, 2, 1, 2, half})
+                       .to(input.options());
+  return (input * own.select(2, 0) + input.flip(3) * own.select(2, 1))
+      .reshape(x.sizes())
+      .to(x.scalar_type());
 }
 
 }  // namespace rankwise

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "engine/models/config.h"
@@ -17,8 +18,14 @@ class Rotary {
   at::Tensor operator()(const at::Tensor& x, const at::Tensor& positions) const;
 
  private:
+  struct Table;
+  /// In fp64, [at least `positions`, cosine and sine, 2, half a head]: what multiplies a head's
+  /// halves, and what multiplies them swapped.
+  at::Tensor factors(int64_t positions) const;
+
   std::vector<double> frequencies_;
   double amplitude_ = 1;
+  std::shared_ptr<Table> table_;
 };
 
 }  // namespace rankwise

@@ -1,8 +1,6 @@
 #include "engine/parallel/attention.h"
 
 #include "engine/kernels/attention.h"
-#include "engine/kernels/precision.h"
-#include "engine/parallel/builder.h"
 #include "engine/parallel/shard_ops.h"
 
 namespace rankwise {
@@ -19,18 +17,6 @@ at::Tensor Attention::operator()(const Tensors& inputs, const Microbatch& microb
     pattern.kept_scale = survivor_scale(dropout);
   }
   return causal_attention(inputs, pattern);
-}
-
-Operation head_norm(Builder& builder, const std::string& name, int64_t head_dim, double eps) {
-  // To this weight, other heads are what other tokens are: each adds a term to its gradient.
-  Side heads = builder.mesh().inner;
-  heads.tokens.push_back(heads.features);
-  const auto weight = builder.declare(name + ".weight", {head_dim}, {}, heads, {.constant = 1});
-  return [=](const at::Tensor& x, const Microbatch& /*microbatch*/) {
-    const auto input = widened(x).view({x.size(0), x.size(1) / head_dim, head_dim});
-    const auto unit = input * at::rsqrt(input.square().mean(2, true) + eps);
-    return (unit * widened(weight->value)).view(x.sizes()).to(x.scalar_type());
-  };
 }
 
 }  // namespace rankwise

@@ -29,7 +29,4 @@ struct Attention {
 at::Tensor ring_attention(const Attention& attention, const Tensors& inputs,
                           const MicrobatchState& state);
 
-/// RMSNorm over each head of an inner activation, with one weight for all heads.
-Operation head_norm(Builder& builder, const std::string& name, int64_t head_dim, double eps);
-
 }  // namespace rankwise

@@ -12,6 +12,7 @@ namespace rankwise {
 ParameterPtr Builder::declare(const std::string& name, const Shape& shape,
                               std::vector<Split> splits, const Side& side, Init init) {
   std::erase_if(splits, [](const Split& split) { return split.axis.size == 1; });
+  for (Split& split : splits) split.halves = mesh_->same_bits;
   ParameterPtr& parameter = by_name_[name];
   if (parameter) {
     if (std::ranges::count(used_, parameter) == 0) used_.push_back(parameter);
@@ -21,8 +22,9 @@ ParameterPtr Builder::declare(const std::string& name, const Shape& shape,
         "their weight: rename one, or make them agree.",
         printable(name), parameter->shape, shape);
   }
-  // Ranks that see different tokens through the same shard each get a term of its gradient.
-  std::vector<Axis> unreduced = side.tokens;
+  // Ranks that see different tokens through the same shard each get a term of its gradient. With
+  // same bits, they meet within the layer.
+  std::vector<Axis> unreduced = mesh_->same_bits ? std::vector<Axis>() : side.tokens;
   std::erase_if(unreduced, [&](Axis axis) {
     return axis.size == 1 || std::ranges::count(splits, axis, &Split::axis) > 0;
   });
@@ -82,8 +84,33 @@ Chunk fused(const Chunk& chunk) {
   return {all};
 }
 
-Capacity capacity_of(const Model& model) {
-  return {static_cast<int>(model.layers.size()), model.heads, model.experts};
+Capacity capacity_of(const Model& model, bool same_bits) {
+  return {static_cast<int>(model.layers.size()), model.heads, model.experts, same_bits};
+}
+
+Mesh mesh_of(const Layout& layout, const Model& model, bool same_bits) {
+  return Mesh(layout, same_bits ? std::optional(feature_leaves(model.heads)) : std::nullopt);
+}
+
+void check_same_bits(const Layout& layout, const Model& model) {
+  if (model.experts > 0) {
+    fail(
+        "same-bits cannot serve a model with experts, whose sums follow the routing. Leave it "
+        "out.");
+  }
+  check_layout(layout, capacity_of(model, true));
+  const Mesh serial = mesh_of({}, model, true);
+  std::map<std::string, int> uses;
+  for (const auto chunks = Builder(serial, 0, 0).build(model);
+       const StageLayer& layer : chunks[0]) {
+    for (const ParameterPtr& parameter : layer.parameters) {
+      if (++uses[parameter->name] <= 2) continue;
+      fail(
+          "same-bits lets two layers share a weight, and more share {}. Untie it, or leave that "
+          "out.",
+          printable(parameter->name));
+    }
+  }
 }
 
 void check_layout(const Layout& layout, const Model& model) {

@@ -60,7 +60,10 @@ class Builder {
 /// Throws unless `layout` can work for `model`.
 void check_layout(const Layout& layout, const Model& model);
 struct Capacity;
-Capacity capacity_of(const Model& model);
+Capacity capacity_of(const Model& model, bool same_bits = false);
+/// Throws unless `layout` can give the bits of `model`'s serial run.
+void check_same_bits(const Layout& layout, const Model& model);
+Mesh mesh_of(const Layout& layout, const Model& model, bool same_bits);
 
 /// Every parameter of the whole model, without values.
 std::vector<ParameterPtr> whole_parameters(const Model& model);

@@ -1,4 +1,5 @@
 #include "engine/kernels/product.h"
+#include "engine/layout/layer_actions.h"
 #include "engine/parallel/matmul.h"
 
 namespace rankwise {
@@ -11,18 +12,24 @@ std::vector<Split> splits(const Mesh& mesh, const Side& from, const Side& to, co
           {mesh.weight, in}};
 }
 
+PackedFactors* packed(const Route& route, const Matrix& m, bool for_backward, int64_t rows) {
+  if (!keeps_weights_packed(route.rank->mesh(), rows)) return nullptr;
+  return &route.rank->packed_weights[{&m, for_backward}];
+}
+
 Tensors forward(const Route& route, const at::Tensor& x, const std::vector<Matrix>& matrices) {
   const auto input = gather_rows(*route.rank, *route.from, route.from_rows, x);
+  const bool is_whole = route.to->exchange.size == 1;
   Tensors outputs;
   for (const Matrix& m : matrices) {
     const auto weight = GatheredWeight(*route.rank, *m.weight).value();
-    const auto right = m.input_major ? weight : weight.t();
-    if (route.to->exchange.size == 1) {
-      outputs.push_back(product(input, right, m.bias ? m.bias->value : at::Tensor()));
-    } else {
-      outputs.push_back(
-          m.with_bias(sum_terms(*route.rank, *route.to, route.to_rows, product(input, right))));
-    }
+    const auto y = product({{input, m.input_major ? weight : weight.t(), m.in.unit, m.in.blocks}},
+                           {.leaves = route.from->leaves,
+                            .bias = is_whole && m.bias ? m.bias->value : at::Tensor(),
+                            .packed = packed(route, m, false, input.size(0)),
+                            .may_round = is_whole});
+    outputs.push_back(is_whole ? y
+                               : m.with_bias(sum_terms(*route.rank, *route.to, route.to_rows, y)));
   }
   return outputs;
 }
@@ -30,19 +37,26 @@ Tensors forward(const Route& route, const at::Tensor& x, const std::vector<Matri
 // Input and weights are gathered again, not kept, so that memory stays sharded between the passes.
 at::Tensor backward(const Route& route, const at::Tensor& x, const std::vector<Matrix>& matrices,
                     const Tensors& gradients) {
-  at::Tensor term;
+  std::vector<Factors> terms;
   Tensors dys;
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    const auto weight = GatheredWeight(*route.rank, *matrices[i].weight).value();
-    dys.push_back(gather_rows(*route.rank, *route.to, route.to_rows, gradients[i]));
-    add_product(term, dys[i], matrices[i].input_major ? weight.t() : weight);
+  for (const Matrix& m : matrices) {
+    const auto weight = GatheredWeight(*route.rank, *m.weight).value();
+    dys.push_back(gather_rows(*route.rank, *route.to, route.to_rows, gradients[dys.size()]));
+    terms.push_back({dys.back(), m.input_major ? weight.t() : weight, m.out.unit, m.out.blocks});
   }
+  const int64_t rows = dys[0].size(0);
+  const auto term = product(terms, {.leaves = route.to->leaves,
+                                    .packed = packed(route, matrices[0], true, rows),
+                                    .may_round = route.from->exchange.size == 1});
   route.rank->for_weights([=, &matrices] {
     const auto input = gather_rows(*route.rank, *route.from, route.from_rows, x);
+    const int64_t unit = route.leaf_rows.value_or(1);
     for (size_t i = 0; i < matrices.size(); ++i) {
       const bool input_major = matrices[i].input_major;
       GatheredWeight(*route.rank, *matrices[i].weight).accumulate([&](at::Tensor gradient) {
-        add_product(gradient, (input_major ? input : dys[i]).t(), input_major ? dys[i] : input);
+        add_product(gradient,
+                    {(input_major ? input : dys[i]).t(), input_major ? dys[i] : input, unit},
+                    route.leaf_rows ? rows / unit : Leaves());
       });
     }
   });
@@ -58,10 +72,16 @@ at::Tensor gather_rows(Rank& rank, const Side& side, const Shape& rows, const at
 }
 
 at::Tensor sum_terms(Rank& rank, const Side& side, const Shape& rows, const at::Tensor& term) {
-  const Group& group = rank.group(side.exchange);
-  if (!rows.empty()) return group.reduce_scatter(term, rows);
-  group.all_reduce(term);
+  if (!rows.empty()) return rank.group(side.exchange).reduce_scatter(term, rows);
+  rank.sum(side.exchange, term);
   return term;
+}
+
+bool keeps_weights_packed(const Mesh& mesh, int64_t rows) {
+  // Past this, packing is a few percent of a product, and not worth two more copies of the weights.
+  constexpr int64_t kMostRows = 512;
+  return mesh.layout.microbatch_count() > 1 && rows <= kMostRows && mesh.weight.size == 1 &&
+         !mesh.uses_summa() && zero_stage(mesh.layout) < 3;
 }
 
 GatheredWeight::GatheredWeight(Rank& rank, const Parameter& parameter)

@@ -1,6 +1,5 @@
 #include "engine/parallel/gradients.h"
 
-#include <cmath>
 #include <map>
 #include <ranges>
 #include <set>
@@ -8,8 +7,8 @@
 
 #include "common/base/shape.h"
 #include "common/sharding/shares.h"
-#include "engine/kernels/optimizer.h"
 #include "engine/kernels/precision.h"
+#include "engine/parallel/global_norm.h"
 
 namespace rankwise {
 namespace {
@@ -60,7 +59,7 @@ std::vector<Bucket> sort_into_buckets(const std::vector<ParameterPtr>& parameter
   return buckets;
 }
 
-void allocate(Bucket& bucket, int rank) {
+void allocate(Bucket& bucket, int rank, bool same_bits) {
   int64_t size = 0;
   for (const ParameterPtr& parameter : bucket.parameters) size += padded_size(*parameter, rank);
   const at::Tensor& like = bucket.first().value;
@@ -72,7 +71,7 @@ void allocate(Bucket& bucket, int rank) {
     offset += padded_size(*parameter, rank);
     if (parameter->shards_gradient()) continue;
     parameter->gradient = parameter->kept_gradient;
-    if (like.scalar_type() == bucket.flat.scalar_type()) {
+    if (!same_bits && like.scalar_type() == bucket.flat.scalar_type()) {
       parameter->value.mutable_grad() = parameter->gradient;  // autograd adds in place
     }
   }
@@ -82,20 +81,39 @@ void allocate(Bucket& bucket, int rank) {
 
 Gradients::Gradients(Rank& rank, const std::vector<ParameterPtr>& parameters,
                      const std::vector<Chunk>& chunks)
-    : rank_(rank), buckets_(sort_into_buckets(parameters)) {
-  const std::vector<int> pipeline = rank.mesh().pipeline.members(rank.index());
+    : rank_(rank), buckets_(sort_into_buckets(parameters)), own_buckets_(buckets_.size()) {
+  const Mesh& mesh = rank.mesh();
+  std::ranges::move(sort_into_buckets(find_uses(chunks)), std::back_inserter(buckets_));
+  const std::vector<int> pipeline = mesh.pipeline.members(rank.index());
+  std::map<ParameterPtr, Bucket*> bucket_of;
   for (Bucket& bucket : buckets_) {
-    allocate(bucket, rank.index());
+    allocate(bucket, rank.index(), mesh.same_bits);
     std::vector<int> holders;
     for (const int stage : bucket.first().stages) holders.push_back(pipeline[stage]);
     bucket.tied = rank.world().group("tied", holders);
-    for (const ParameterPtr& parameter : bucket.parameters) bucket_of_[parameter.get()] = &bucket;
+    for (const ParameterPtr& parameter : bucket.parameters) bucket_of[parameter] = &bucket;
   }
+  for (Use& use : uses_ | std::views::values | std::views::join) {
+    use.bucket = bucket_of.at(use.holder);
+    ++use.bucket->uses;
+    use.sum.emplace(use.holder->kept_gradient, mesh.same_bits);
+  }
+}
+
+std::vector<ParameterPtr> Gradients::find_uses(const std::vector<Chunk>& chunks) {
+  std::vector<ParameterPtr> twins;
+  std::set<ParameterPtr> seen;
   for (const StageLayer& layer : chunks | std::views::join) {
+    std::vector<Use>& uses = uses_[&layer];
     for (const ParameterPtr& parameter : layer.parameters) {
-      if (parameter->trainable) ++bucket_of_.at(parameter.get())->uses;
+      if (!parameter->trainable) continue;
+      // Where a pipeline parts the two uses, their sums meet last. So they must in all layouts.
+      const bool is_second = rank_.mesh().same_bits && !seen.insert(parameter).second;
+      if (is_second) twins.push_back(std::make_shared<Parameter>(*parameter));
+      uses.push_back({parameter, is_second ? twins.back() : parameter});
     }
   }
+  return twins;
 }
 
 void Gradients::zero() {
@@ -104,40 +122,41 @@ void Gradients::zero() {
     bucket.uses_done = 0;
     bucket.flat.zero_();
   }
+  for (Use& use : uses_ | std::views::values | std::views::join) use.sum->restart();
 }
 
 void Gradients::open(const StageLayer& layer) {
-  for (const ParameterPtr& p : layer.parameters) {
-    if (!p->shards_gradient()) continue;
-    const Shape shape = p->local_shape(rank_.index());
-    p->gradient = p->kept_gradient.new_zeros(shape);
+  for (Use& use : uses_.at(&layer)) {
+    Parameter& p = *use.parameter;
+    p.gradient = p.shards_gradient() ? p.kept_gradient.new_zeros(p.local_shape(rank_.index()))
+                                     : use.sum->open();
   }
 }
 
-void Gradients::take_from_autograd(const StageLayer& layer) {
-  for (const ParameterPtr& parameter : layer.parameters) {
-    if (!parameter->trainable) continue;
-    at::Tensor& left = parameter->value.mutable_grad();
-    if (!left.defined() || left.is_same(parameter->gradient)) continue;
-    parameter->gradient.add_(left);
-    left.reset();
+void Gradients::close(const StageLayer& layer) {
+  for (Use& use : uses_.at(&layer)) {
+    Parameter& p = *use.parameter;
+    if (at::Tensor& left = p.value.mutable_grad(); left.defined() && !left.is_same(p.gradient)) {
+      p.gradient.add_(std::exchange(left, {}));
+    }
+    if (p.shards_gradient()) continue;
+    use.sum->close();
+    p.gradient = p.kept_gradient;
   }
 }
 
 void Gradients::start_reduce(const StageLayer& layer, bool is_final) {
   finish_scatters();  // those of the layer before have had this one's pass to arrive
-  for (const ParameterPtr& parameter : layer.parameters) {
-    if (!parameter->trainable) continue;
-    if (parameter->shards_gradient()) {
-      const auto whole = std::exchange(parameter->gradient, {});
-      const auto rows = at::empty_like(parameter->kept_gradient);
-      const Group& group = rank_.group(parameter->zero);
+  for (Use& use : uses_.at(&layer)) {
+    if (Parameter& p = *use.parameter; p.shards_gradient()) {
+      const auto whole = std::exchange(p.gradient, {});
+      const auto rows = at::empty_like(p.kept_gradient);
+      const Group& group = rank_.group(p.zero);
       scatters_.push_back(
-          {parameter->kept_gradient, whole, rows,
+          {&use, whole, rows,
            group.start_reduce_scatter(rows, whole, share_sizes(whole.size(0), group.size()))});
-    } else if (Bucket& bucket = *bucket_of_.at(parameter.get()); is_final) {
-      // A tied bucket would wait for another stage, which may be waiting for this one.
-      if (++bucket.uses_done == bucket.uses && bucket.tied.size() == 1) start_sum(bucket);
+    } else if (is_final && ++use.bucket->uses_done == use.bucket->uses) {
+      start_sum(*use.bucket);
     }
   }
 }
@@ -145,38 +164,45 @@ void Gradients::start_reduce(const StageLayer& layer, bool is_final) {
 void Gradients::finish_scatters() {
   for (Scatter& scatter : std::exchange(scatters_, {})) {
     scatter.pending.wait();
-    scatter.kept.add_(scatter.rows);
+    scatter.use->sum->open().add_(scatter.rows);
+    scatter.use->sum->close();
   }
 }
 
 void Gradients::start_sum(Bucket& bucket) {
   const Parameter& first = bucket.first();
-  for (const Axis axis : first.unreduced) rank_.group(axis).all_reduce(bucket.flat);
-  bucket.tied.all_reduce(bucket.flat);
-  bucket.reduction = rank_.group(first.gradient_replicas()).start_all_reduce(bucket.flat);
+  for (const Axis axis : first.unreduced) rank_.sum(axis, bucket.flat);
+  bucket.reduction = rank_.start_sum(first.gradient_replicas(), bucket.flat);
 }
 
 void Gradients::reduce() {
   for (Bucket& bucket : buckets_) {
     if (!bucket.reduction) start_sum(bucket);
   }
-  for (Bucket& bucket : buckets_) bucket.reduction->wait();
+  for (Bucket& bucket : buckets_) {
+    bucket.reduction->wait();
+    bucket.tied.all_reduce(bucket.flat);
+  }
+  for (const Use& use : uses_ | std::views::values | std::views::join) {
+    if (use.holder != use.parameter) use.parameter->kept_gradient.add_(use.holder->kept_gradient);
+  }
 }
 
 void Gradients::scale(double factor) {
-  for (const Bucket& bucket : buckets_) bucket.flat.mul_(factor);
+  for (const Bucket& bucket : buckets()) bucket.flat.mul_(factor);
 }
 
 double Gradients::norm() {
-  long double squares = 0;
-  for (const Bucket& bucket : buckets_) {
+  Tensors parts;
+  for (const Bucket& bucket : buckets()) {
     if (!bucket.first().is_led_by(rank_.index(), rank_.mesh())) continue;
     const Axis replicas = bucket.first().gradient_replicas();
     const Range mine =
         share(bucket.flat.numel(), replicas.size, replicas.coordinate(rank_.index()));
-    squares += sum_of_squares(bucket.flat.narrow(0, mine.begin, mine.size()));
+    parts.push_back(bucket.flat.narrow(0, mine.begin, mine.size()));
   }
-  return std::sqrt(sum_over(rank_.everyone(), static_cast<double>(squares), rank_.device()));
+  return rank_.mesh().same_bits ? norm_on_grid(parts, rank_.everyone())
+                                : norm_over(parts, rank_.everyone(), rank_.device());
 }
 
 }  // namespace rankwise

@@ -3,7 +3,6 @@
 #include "common/base/fail.h"
 #include "common/base/text.h"
 #include "engine/kernels/differentiable.h"
-#include "engine/kernels/product.h"
 
 namespace rankwise {
 namespace {
@@ -44,15 +43,17 @@ Tensors Linear::operator()(const at::Tensor& x, Rank& rank, const RowCounts& row
          printable(matrix().weight->name), x.sizes().vec());
   }
   const Mesh& mesh = rank.mesh();
-  const Route route = direction_ == Direction::Expand
-                          ? Route{&rank, &mesh.stream, &mesh.inner, rows.stream, rows.inner}
-                          : Route{&rank, &mesh.inner, &mesh.stream, rows.inner, rows.stream};
+  const Route route =
+      direction_ == Direction::Expand
+          ? Route{&rank, &mesh.stream, &mesh.inner, rows.stream, rows.inner, rows.leaf_rows}
+          : Route{&rank, &mesh.inner, &mesh.stream, rows.inner, rows.stream, rows.leaf_rows};
   const Matmul* matmul = &matmul_of(mesh);
   Backward backward = [=, matrices = matrices_](const Tensors& gradients) {
     for (size_t i = 0; i < gradients.size(); ++i) {
       const ParameterPtr& bias = (*matrices)[i].bias;
-      if (bias)
-        route.rank->for_weights([bias, dy = gradients[i]] { add_rows(bias->gradient, dy); });
+      if (!bias) continue;
+      const auto dy = rows_to_sum(*route.rank, *route.to, route.to_rows, gradients[i]);
+      add_to_gradient(*route.rank, bias, sum_rows(dy, route.leaf_rows));
     }
     return Tensors{matmul->backward(route, x, *matrices, gradients).to(x.scalar_type())};
   };

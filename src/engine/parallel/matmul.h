@@ -25,6 +25,7 @@ struct Route {
   const Side* from;
   const Side* to;
   Shape from_rows, to_rows;
+  LeafRows leaf_rows;
 };
 
 /// What a tensor-parallel mode supplies: where a matrix lies, and how to multiply by it. Results
@@ -52,6 +53,21 @@ inline const Matmul& matmul_of(const Mesh& mesh) {
 at::Tensor gather_rows(Rank& rank, const Side& side, const Shape& rows, const at::Tensor& x);
 /// This rank's rows of the sum along `side`'s exchange axis. It may overwrite `term`.
 at::Tensor sum_terms(Rank& rank, const Side& side, const Shape& rows, const at::Tensor& term);
+
+/// This rank's rows of `x` for a sum over tokens. With same bits, which need whole examples, all
+/// rows.
+inline at::Tensor rows_to_sum(Rank& rank, const Side& side, const Shape& rows,
+                              const at::Tensor& x) {
+  return rank.mesh().same_bits ? gather_rows(rank, side, rows, x) : x;
+}
+
+/// For a layer's backward, which may run before the parameter has a gradient.
+inline void add_to_gradient(Rank& rank, const ParameterPtr& parameter, const at::Tensor& term) {
+  rank.for_weights([=] { parameter->gradient.add_(term); });
+}
+
+/// Whether a weight that meets so many rows at a time stays packed from one microbatch to the next.
+bool keeps_weights_packed(const Mesh& mesh, int64_t rows);
 
 /// A weight as it multiplies: its own shard, and in 3D those along the weight axis.
 class GatheredWeight {

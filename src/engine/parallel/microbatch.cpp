@@ -13,8 +13,10 @@ namespace rankwise {
 namespace {
 
 Placement by_examples(const Mesh& mesh, const Side& side, int64_t rows) {
-  const Axis microbatches{mesh.layout.microbatch_count(), mesh.world.size};
-  Placement placement{{{mesh.data, 0, rows}, {microbatches, 0, rows}}};
+  Placement placement;
+  for (const Axis axis : mesh.examples) {
+    placement.splits.push_back({.axis = axis, .unit = rows, .halves = mesh.same_bits});
+  }
   if (side.cuts_sequences) return placement;
   for (const Axis axis : side.tokens) placement.splits.push_back({axis, 0, rows});
   return placement;
@@ -35,7 +37,9 @@ Placement MicrobatchState::placement(const Side& side) const {
   if (side.cuts_sequences) {
     for (const Axis axis : side.tokens) splits.push_back({axis});
   }
-  if (side.features.size > 1) splits.push_back({side.features, 1});
+  if (side.features.size > 1) {
+    splits.push_back({.axis = side.features, .dim = 1, .halves = mesh().same_bits});
+  }
   return placement;
 }
 
@@ -74,7 +78,7 @@ RowCounts MicrobatchState::row_counts() const {
     }
     return sizes;
   };
-  return {counts(mesh().stream), counts(mesh().inner)};
+  return {counts(mesh().stream), counts(mesh().inner), leaf_rows()};
 }
 
 Shape MicrobatchState::stream_shape(int64_t width) const {

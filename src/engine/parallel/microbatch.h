@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/base/random.h"
+#include "engine/kernels/row_sums.h"
 #include "engine/parallel/collect.h"
 #include "engine/parallel/parameter.h"
 #include "engine/parallel/rank.h"
@@ -35,6 +36,7 @@ struct BatchState {
 /// The token rows of each rank along a side's exchange axis. Empty where all hold the same rows.
 struct RowCounts {
   Shape stream, inner;
+  LeafRows leaf_rows;
 };
 
 /// Microbatches are one more axis of the mesh, beyond the ranks. So a placement on that larger
@@ -48,6 +50,8 @@ struct MicrobatchState : BatchState {
   const Mesh& mesh() const { return rank.mesh(); }
   int position() const { return rank.index() + index * mesh().world.size; }
   int64_t whole_rows() const { return examples * batch.rows_per_example; }
+  /// Of sums over tokens.
+  LeafRows leaf_rows() const { return mesh().same_bits ? batch.rows_per_example : LeafRows(); }
 
   /// Of a matrix with a row for each token.
   Placement placement(const Side& side) const;

@@ -29,6 +29,12 @@ std::shared_ptr<torch::nn::Module> make_seeded(
 void adopt(Builder& builder, const std::string& name,
            const std::function<std::shared_ptr<torch::nn::Module>()>& make) {
   const Mesh& mesh = builder.mesh();
+  if (mesh.same_bits) {
+    fail(
+        "{} is an ordinary module, whose sums same-bits cannot order. Use the layers of "
+        "rankwise/layers.h, or leave same-bits out.",
+        printable(name));
+  }
   const auto module = make_seeded(builder.random_key(name).bits(0), make);
   auto tensors = module->named_parameters().pairs();
   for (const auto& buffer : module->named_buffers()) tensors.push_back(buffer.pair());

@@ -1,6 +1,7 @@
 #include "engine/parallel/pipeline.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include "common/base/fail.h"
 #include "engine/kernels/differentiable.h"
@@ -60,10 +61,10 @@ class Executor {
     }
   }
 
-  double finish() {
+  Tensors finish() {
     last_send_.wait();
     stage_.gradients.finish_scatters();
-    return loss_.defined() ? loss_.item<double>() : 0;
+    return std::move(losses_);
   }
 
  private:
@@ -130,8 +131,7 @@ class Executor {
     }
     call(stage_.options.hooks.after_loss, microbatch);
     if (stage_.options.hooks.on_outputs) stage_.options.hooks.on_outputs(microbatch, outputs, loss);
-    const auto term = loss.detach().to(at::kDouble);
-    loss_ = loss_.defined() ? loss_ + term : term;
+    losses_.push_back(loss.detach().to(at::kDouble).reshape({}));
     return loss;
   }
 
@@ -145,7 +145,7 @@ class Executor {
         return backward(action, layer, microbatch);
       case Pass::Weights:
         live_.extract(key_of(action)).mapped().finish_weights();
-        return Gradients::take_from_autograd(layer);
+        return stage_.gradients.close(layer);
     }
   }
 
@@ -197,7 +197,7 @@ class Executor {
     const bool finds_gradients = weights_pass(layout_) == Pass::Backward;
     carried_ = pass.backward(std::move(carried_), batch_.rank, !finds_gradients);
     if (finds_gradients) {
-      Gradients::take_from_autograd(layer);
+      stage_.gradients.close(layer);
       live_.erase(key_of(action));
     }
     if (action.layer > 0) return;
@@ -224,17 +224,39 @@ class Executor {
   /// From one layer to the next and, after a pass, to its send, which comes before the next pass.
   Tensors carried_;
   PendingTransfer last_send_;
-  at::Tensor loss_;
+  Tensors losses_;
 };
+
+/// Of all ranks' `losses`, which each has for all its microbatches or for none.
+double summed(Tensors losses, Rank& rank) {
+  const Mesh& mesh = rank.mesh();
+  if (mesh.stream_is_replicated() && mesh.tensor.coordinate(rank.index()) > 0) losses.clear();
+  if (!mesh.same_bits) {
+    const double own = losses.empty() ? 0 : at::stack(losses).sum().item<double>();
+    return sum_over(rank.everyone(), own, rank.device());
+  }
+  const auto terms =
+      at::zeros({int64_t{mesh.data.size} * mesh.layout.microbatch_count()}, at::kDouble);
+  for (int index = 0; index < std::ssize(losses); ++index) {
+    int64_t leaf = 0;
+    for (const Axis axis : mesh.examples) {
+      leaf = leaf * axis.size + axis.coordinate(rank.index() + index * mesh.world.size);
+    }
+    terms[leaf] = losses[index];
+  }
+  rank.everyone().all_reduce(terms);
+  return sum_in_halves({terms.const_data_ptr<double>(), static_cast<size_t>(terms.numel())});
+}
 
 }  // namespace
 
 double run_actions(const std::vector<Action>& actions, const Stage& stage, const BatchState& batch,
                    double loss_weight) {
   const at::AutoGradMode mode(batch.training);
+  const auto unpack = c10::make_scope_exit([&] { batch.rank.packed_weights.clear(); });
   Executor executor(stage, batch, loss_weight);
   for (const Action& action : actions) executor.run(action);
-  return executor.finish();
+  return summed(executor.finish(), batch.rank);
 }
 
 }  // namespace rankwise

@@ -19,8 +19,8 @@ struct Stage {
   Gradients& gradients;
 };
 
-/// Runs any list that `by_layer` has made on one batch, and returns the sum of the losses that
-/// arose here. Backward starts from `loss_weight` times each of them.
+/// Runs any list that `by_layer` has made on one batch, and returns the sum of all ranks' losses.
+/// Backward starts from `loss_weight` times each of them.
 double run_actions(const std::vector<Action>& actions, const Stage& stage, const BatchState& batch,
                    double loss_weight);
 

@@ -4,6 +4,7 @@
 
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "common/sharding/shares.h"
 
 namespace rankwise {
 namespace {
@@ -37,7 +38,8 @@ std::vector<std::string> texts_of(const at::Tensor& bytes, const Shape& lengths)
 
 }  // namespace
 
-Rank::Rank(World& world, const Layout& layout) : world_(&world), mesh_(layout) {
+Rank::Rank(World& world, Mesh mesh) : world_(&world), mesh_(std::move(mesh)) {
+  const Layout& layout = mesh_.layout;
   if (world.size() != layout.ranks()) {
     fail(
         "the layout {} needs dp * cp * pp * tp = {}, and the job has {}. Change one to fit the "
@@ -53,6 +55,21 @@ const Group& Rank::group(const std::vector<Axis>& axes) {
                 .first;
   }
   return found->second;
+}
+
+void Rank::sum(Axis axis, const at::Tensor& tensor, Site site) {
+  if (!mesh_.same_bits || axis.size <= 2)
+    return group(axis).all_reduce(tensor, Reduction::Sum, site);
+  start_sum(axis, tensor, site).wait();
+}
+
+Pending Rank::start_sum(Axis axis, const at::Tensor& tensor, Site site) {
+  const Group& peers = group(axis);
+  if (!mesh_.same_bits || axis.size <= 2)
+    return peers.start_all_reduce(tensor, Reduction::Sum, site);
+  const auto flat = tensor.view(-1);
+  const Shape shares = share_sizes(flat.numel(), axis.size);
+  return peers.start_all_gather(flat, peers.reduce_scatter(flat, shares, site), shares, site);
 }
 
 void Rank::for_weights(std::function<void()> work) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/kernels/product.h"
 #include "engine/layout/mesh.h"
 #include "rankwise/launch.h"
 
@@ -16,7 +17,7 @@ using WeightWork = std::vector<std::function<void()>>;
 /// One rank's view of a layout: where it stands, and its groups.
 class Rank {
  public:
-  Rank(World& world, const Layout& layout);
+  Rank(World& world, Mesh mesh);
 
   const Mesh& mesh() const { return mesh_; }
   World& world() const { return *world_; }
@@ -28,9 +29,17 @@ class Rank {
   const Group& group(const std::vector<Axis>& axes);
   const Group& everyone() { return group(mesh_.world); }
 
+  /// Sums a contiguous tensor along `axis`, in place. With same bits, the ranks' terms are added in
+  /// halves, which no backend's own all-reduce promises.
+  void sum(Axis axis, const at::Tensor& tensor, Site site = Site::current());
+  [[nodiscard]] Pending start_sum(Axis axis, const at::Tensor& tensor, Site site = Site::current());
+
   /// For a layer's backward: does `work` now, or adds it to the list that `put_off_to` has named.
   void for_weights(std::function<void()> work);
   void put_off_to(WeightWork* list) { put_off_ = list; }
+
+  /// The weights that the running batch has packed, by layer and by whether for backward.
+  std::map<std::pair<const void*, bool>, PackedFactors> packed_weights;
 
  private:
   WeightWork* put_off_ = nullptr;

@@ -5,18 +5,21 @@
 #include "engine/kernels/differentiable.h"
 #include "engine/kernels/precision.h"
 #include "engine/parallel/builder.h"
+#include "engine/parallel/matmul.h"
 #include "engine/parallel/shard_ops.h"
-#include "rankwise/layers.h"
 
 namespace rankwise {
 namespace {
 
-at::Tensor mean_over_features(const at::Tensor& x, int64_t width, Rank& rank) {
-  return sum_over_features(x.sum(1, true), rank) / width;
-}
-
-at::Tensor to_unit_rms(const at::Tensor& x, int64_t width, double eps, Rank& rank) {
-  return x * at::rsqrt(mean_over_features(x * x, width, rank) + eps);
+/// Where each token of the microbatch stands in its sequence, or in its packed document.
+at::Tensor positions_of(const MicrobatchState& state) {
+  if (state.batch.tensors.contains("positions")) {
+    return Microbatch(state).input("positions").flatten().to(at::kLong);
+  }
+  const int64_t length = state.batch.rows_per_example;
+  return at::arange(state.own_examples().size() * length,
+                    at::dtype(at::kLong).device(state.rank.device()))
+      .remainder(length);
 }
 
 }  // namespace
@@ -32,36 +35,27 @@ at::Tensor sum_over_features(const at::Tensor& term, Rank& rank) {
   return conjugates(term, summed, summed);
 }
 
-at::Tensor stream_positions(const MicrobatchState& state) {
-  const int64_t length = state.batch.rows_per_example;
-  const auto all = state.batch.tensors.contains("positions")
-                       ? Microbatch(state).input("positions").flatten()
-                       : at::arange(state.own_examples().size() * length,
-                                    at::dtype(at::kLong).device(state.rank.device()))
-                             .remainder(length);
-  return state.rows_on(state.mesh().stream, all);
-}
-
-Operation layer_norm(Builder& builder, const std::string& name, int64_t width, double eps) {
-  const auto weight = builder.declare_on_stream(name + ".weight", {width}, {.constant = 1});
-  const auto bias = builder.declare_on_stream(name + ".bias", {width}, {});
+Operation position_embedding(Builder& builder, const std::string& name, int64_t positions,
+                             int64_t width, double init_std) {
+  const auto table =
+      builder.declare_on_stream(name + ".weight", {positions, width}, {.std = init_std});
   return [=](const at::Tensor& x, const Microbatch& microbatch) {
-    Rank& rank = microbatch.state().rank;
-    const auto input = widened(x);
-    if (rank.mesh().stream.features.size == 1) {
-      return at::layer_norm(input, {width}, widened(weight->value), widened(bias->value), eps)
-          .to(x.scalar_type());
-    }
-    const auto unit = to_unit_rms(input - mean_over_features(input, width, rank), width, eps, rank);
-    return at::addcmul(widened(bias->value), unit, widened(weight->value)).to(x.scalar_type());
-  };
-}
-
-Operation rms_norm(Builder& builder, const std::string& name, int64_t width, double eps) {
-  const auto weight = builder.declare_on_stream(name + ".weight", {width}, {.constant = 1});
-  return [=](const at::Tensor& x, const Microbatch& microbatch) {
-    const auto unit = to_unit_rms(widened(x), width, eps, microbatch.state().rank);
-    return (unit * widened(weight->value)).to(x.scalar_type());
+    const MicrobatchState& state = microbatch.state();
+    Rank* rank = &state.rank;
+    const Side* stream = &state.mesh().stream;
+    const RowCounts rows = state.row_counts();
+    const auto all = positions_of(state);
+    const auto own = state.rows_on(*stream, all);
+    return differentiable({x, table->value}, [&] {
+      return Differentiated{{x + table->value.index_select(0, own)}, [=](const Tensors& gradients) {
+                              rank->for_weights([=] {
+                                add_to_rows(table->gradient, rank->mesh().same_bits ? all : own,
+                                            rows_to_sum(*rank, *stream, rows.stream, gradients[0]),
+                                            rows.leaf_rows);
+                              });
+                              return gradients;
+                            }};
+    })[0];
   };
 }
 

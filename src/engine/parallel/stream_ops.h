@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/parallel/microbatch.h"
+#include "rankwise/layers.h"
 
 namespace rankwise {
 
@@ -8,7 +9,8 @@ namespace rankwise {
 /// features, so each has a term of the gradient, and backward sums too.
 at::Tensor sum_over_features(const at::Tensor& term, Rank& rank);
 
-/// Where each of this rank's stream rows stands in its sequence, or in its packed document.
-at::Tensor stream_positions(const MicrobatchState& state);
+/// Adds to each token of the stream a learned row for its position.
+Operation position_embedding(Builder& builder, const std::string& name, int64_t positions,
+                             int64_t width, double init_std);
 
 }  // namespace rankwise

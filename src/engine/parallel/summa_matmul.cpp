@@ -23,7 +23,7 @@ class Summa {
     at::Tensor result;
     for (int k = 0; k < row_.size(); ++k) {
       const auto block = block_along_row(a, k);
-      add_product(result, block, weight_along_column(k));
+      add_product(result, {block, weight_along_column(k)});
     }
     return result;
   }

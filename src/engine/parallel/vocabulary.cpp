@@ -4,27 +4,28 @@
 #include "common/sharding/shares.h"
 #include "engine/kernels/differentiable.h"
 #include "engine/kernels/precision.h"
-#include "engine/kernels/product.h"
 #include "engine/kernels/softmax.h"
 #include "engine/parallel/linear.h"
 
 namespace rankwise {
 namespace {
 
-/// The ids that fall in this rank's part of the vocabulary.
-struct LocalIds {
-  at::Tensor rows;
-  at::Tensor local_ids;
-};
-
-LocalIds local_ids_in(const at::Tensor& ids, int64_t vocabulary, Axis axis, int rank) {
+/// The places of `ids` in this rank's part of the vocabulary, or -1 for those that are elsewhere.
+at::Tensor local_ids_in(const at::Tensor& ids, int64_t vocabulary, Axis axis, const Rank& rank) {
   if (ids.numel() > 0 && ids.max().item<int64_t>() >= vocabulary) {
     fail("the id {} is beyond the vocabulary of {}. Use the tokenizer that belongs to the model.",
          ids.max().item<int64_t>(), vocabulary);
   }
-  const Range mine = share(vocabulary, axis.size, axis.coordinate(rank));
-  const auto rows = at::nonzero((ids >= mine.begin) & (ids < mine.end)).squeeze(1);
-  return {rows, ids.index_select(0, rows) - mine.begin};
+  const int index = axis.coordinate(rank.index());
+  const Range mine = rank.mesh().same_bits ? halved_share(vocabulary, axis.size, index)
+                                           : share(vocabulary, axis.size, index);
+  return at::where((ids >= mine.begin) & (ids < mine.end), ids - mine.begin, -1);
+}
+
+/// The rows that have a local id, and those ids.
+std::pair<at::Tensor, at::Tensor> found_among(const at::Tensor& local_ids) {
+  const auto rows = at::nonzero(local_ids >= 0).squeeze(1);
+  return {rows, local_ids.index_select(0, rows)};
 }
 
 /// The entries of a microbatch's `ids` for the tokens that this rank has on `side`.
@@ -51,22 +52,21 @@ at::Tensor look_up(const ParameterPtr& table, const at::Tensor& all_ids,
     fail("{} got the id {}. Ids start at 0.", printable(table->name), ids.min().item<int64_t>());
   }
   const Shape rows = state.row_counts().stream;
-  const auto local_ids_of = [&](const at::Tensor& some) {
-    return local_ids_in(some, table->shape[0], stream->exchange, rank->index());
-  };
+  const LeafRows leaf_rows = state.leaf_rows();
   return differentiable({table->value}, [&] {
-    const LocalIds local_ids = local_ids_of(ids);
-    const LocalIds trained =
-        padding_id ? local_ids_of(ids.masked_fill(ids == *padding_id, -1)) : local_ids;
+    const auto local_ids = local_ids_in(ids, table->shape[0], stream->exchange, *rank);
+    const auto trained = padding_id ? local_ids.masked_fill(ids == *padding_id, -1) : local_ids;
+    const auto [found_rows, found_ids] = found_among(local_ids);
     const auto weight = GatheredWeight(*rank, *table).value();
-    const auto term = weight.new_zeros({ids.numel(), weight.size(1)});
-    term.index_copy_(0, local_ids.rows, weight.index_select(0, local_ids.local_ids));
+    // Adding minus zero changes nothing, not even a zero's sign.
+    const auto term = weight.new_full({ids.numel(), weight.size(1)}, -0.0);
+    term.index_copy_(0, found_rows, weight.index_select(0, found_ids));
     return Differentiated{
         {sum_terms(*rank, *stream, rows, term)}, [=](const Tensors& gradients) {
           rank->for_weights([=] {
             const auto dy = gather_rows(*rank, *stream, rows, gradients[0]);
             GatheredWeight(*rank, *table).accumulate([&](const at::Tensor& gradient) {
-              add_to_rows(gradient, trained.local_ids, widened(dy.index_select(0, trained.rows)));
+              add_to_rows(gradient, trained, dy, leaf_rows);
             });
           });
           return Tensors{};
@@ -93,33 +93,31 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& labels, int
   const Group& group = state.rank.group(inner.features);
   const auto targets = ids_on(inner, labels, state);
   return differentiable({logits}, [&] {
-    const auto scores = widened(logits);
-    const auto peak = row_maxima(scores);
+    const auto peak = row_maxima(logits);
     group.all_reduce(peak, Reduction::Max);
-    const auto [exponentials, row_sums] = shifted_exponentials(scores, peak);
+    const auto [exponentials, row_sums] =
+        shifted_exponentials(logits, peak, inner.leaves.value_or(1));
 
-    const LocalIds local_ids =
-        local_ids_in(targets, vocabulary, inner.features, state.rank.index());
-    const auto at_targets = local_ids.rows * scores.size(1) + local_ids.local_ids;
+    const auto [rows, columns] =
+        found_among(local_ids_in(targets, vocabulary, inner.features, state.rank));
+    const auto at_targets = rows * logits.size(1) + columns;
     const auto margins =
-        scores.flatten().index_select(0, at_targets) - peak.index_select(0, local_ids.rows);
-    const auto sums =
-        at::stack({row_sums, at::zeros_like(peak).index_copy_(0, local_ids.rows, margins)});
-    group.all_reduce(sums);
+        widened(logits.flatten().index_select(0, at_targets)) - peak.index_select(0, rows);
+    const auto sums = at::stack({row_sums, at::zeros_like(peak).index_copy_(0, rows, margins)});
+    state.rank.sum(inner.features, sums);
 
     const auto counts = targets >= 0;
-    auto loss = at::where(counts, sums[0].log() - sums[1], 0).sum(at::kDouble);
+    auto loss = summed_loss(sums[0], sums[1], counts, state.leaf_rows());
     // Where the stream is split, the engine adds up all ranks' losses, so only one may report it.
     if (!state.mesh().stream_is_replicated() && group.rank() > 0) loss.zero_();
 
     const auto type = logits.scalar_type();
-    return Differentiated{{loss}, [=, probabilities = exponentials](const Tensors& gradients) {
-                            const auto weights = counts * gradients[0].to(sums.scalar_type());
-                            probabilities.mul_((weights / sums[0]).unsqueeze(1));
-                            probabilities.view(-1).index_add_(
-                                0, at_targets, weights.index_select(0, local_ids.rows), -1);
-                            return Tensors{probabilities.to(type)};
-                          }};
+    return Differentiated{
+        {loss}, [=, unscaled = exponentials, found = rows](const Tensors& gradients) {
+          const auto weights = counts * gradients[0].to(sums.scalar_type());
+          unscaled.view(-1).index_add_(0, at_targets, sums[0].index_select(0, found), -1);
+          return Tensors{scaled_rows(unscaled, weights / sums[0], type)};
+        }};
   })[0];
 }
 

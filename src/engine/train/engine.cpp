@@ -7,7 +7,7 @@
 namespace rankwise {
 
 Engine::Engine(World& world, const Model& model, const EngineOptions& options) {
-  check_options(model, options);
+  check_options(model, options, world.device().type());
   core_ = std::make_unique<EngineCore>(*this, world, model, options);
 }
 

@@ -20,7 +20,7 @@ bool reduces_in_backward(const EngineOptions& options) {
 /// A chunk is one layer to the executor, unless something happens between its layers.
 std::vector<Chunk> as_executed(std::vector<Chunk> chunks, const EngineOptions& options) {
   if (zero_stage(options.layout) < 2 && !options.layout.recompute &&
-      !reduces_in_backward(options)) {
+      !reduces_in_backward(options) && !options.same_bits) {
     for (Chunk& chunk : chunks) chunk = fused(chunk);
   }
   return chunks;
@@ -28,10 +28,16 @@ std::vector<Chunk> as_executed(std::vector<Chunk> chunks, const EngineOptions& o
 
 }  // namespace
 
-void check_options(const Model& model, const EngineOptions& options) {
+void check_options(const Model& model, const EngineOptions& options, c10::DeviceType device) {
   const at::ScalarType type = options.dtype;
   if (type != at::kFloat && type != at::kDouble && type != at::kBFloat16 && type != at::kHalf) {
     fail("cannot train in {}. Use fp32, fp64, bf16 or fp16.", c10::toString(type));
+  }
+  if (options.same_bits) {
+    if (type == at::kDouble) fail("same-bits has no kernels for fp64. Use fp32, bf16 or fp16.");
+    if (device != c10::kCPU)
+      fail("same-bits has kernels only for the CPU. Use that, or leave it out.");
+    check_same_bits(options.layout, model);
   }
   check_layout(options.layout, model);
   check_options(options.optimizer);
@@ -40,7 +46,7 @@ void check_options(const Model& model, const EngineOptions& options) {
 EngineCore::EngineCore(Engine& owner, World& world, Model whole_model, EngineOptions engine_options)
     : model(std::move(whole_model)),
       options(std::move(engine_options)),
-      rank(world, options.layout),
+      rank(world, mesh_of(options.layout, model, options.same_bits)),
       owner_(owner),
       builder_(rank.mesh(), rank.index(), options.seed),
       chunks_(as_executed(builder_.build(model), options)),
@@ -125,10 +131,12 @@ void EngineCore::zero_grad() {
 
 double EngineCore::run(const Batch& batch, bool training, Probe* probe) {
   if (training && reduced_) fail("the gradients are still the last step's. Call zero_grad first.");
-  if (training && std::exchange(has_batch_, true) && options.reduce_in_backward) {
+  if (training && std::exchange(has_batch_, true) &&
+      (options.reduce_in_backward || options.same_bits)) {
     fail(
-        "with reduce_in_backward, a step takes one batch. Call step and zero_grad first, or "
-        "accumulate with the layout's microbatches.");
+        "with {}, a step takes one batch. Call step and zero_grad first, or "
+        "accumulate with the layout's microbatches.",
+        options.same_bits ? "same_bits" : "reduce_in_backward");
   }
   const int64_t examples = count_examples(batch);
   const double terms = batch.loss_terms.value_or(examples);
@@ -137,12 +145,9 @@ double EngineCore::run(const Batch& batch, bool training, Probe* probe) {
   if (training) ++batches;
 
   const Stage stage{model, chunks_, options, weights, gradients};
-  const double sum = run_actions(training ? training_actions_ : evaluation_actions_, stage,
-                                 {rank, batch, examples, options.dtype, training, random, probe},
-                                 weight * loss_scale.value);
-  const Mesh& mesh = rank.mesh();
-  const bool is_copy = mesh.stream_is_replicated() && mesh.tensor.coordinate(rank.index()) > 0;
-  return sum_over(rank.everyone(), is_copy ? 0 : sum, rank.device()) * weight;
+  return weight * run_actions(training ? training_actions_ : evaluation_actions_, stage,
+                              {rank, batch, examples, options.dtype, training, random, probe},
+                              weight * loss_scale.value);
 }
 
 double EngineCore::finish_gradients() {

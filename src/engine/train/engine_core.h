@@ -15,7 +15,7 @@
 namespace rankwise {
 
 /// Throws unless an engine can be made of these.
-void check_options(const Model& model, const EngineOptions& options);
+void check_options(const Model& model, const EngineOptions& options, c10::DeviceType device);
 
 /// An `Engine` from the inside. `verify` calls the phases of a step one by one, and looks between.
 class EngineCore {

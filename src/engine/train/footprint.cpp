@@ -10,6 +10,7 @@
 #include "engine/layout/partition.h"
 #include "engine/layout/schedule.h"
 #include "engine/parallel/builder.h"
+#include "engine/parallel/matmul.h"
 
 namespace rankwise {
 namespace {
@@ -41,6 +42,7 @@ class LayerCosts {
         mesh_(mesh),
         narrow_(static_cast<double>(c10::elementSize(step.dtype))),
         wide_(static_cast<double>(c10::elementSize(wide_type(step.dtype)))),
+        packed_bytes_(static_cast<double>(packed_element_bytes(step.dtype))),
         length_(step.seq_len),
         sequences_(std::ceil(std::ceil(1.0 * step.batch / mesh.data.size) /
                              mesh.layout.microbatch_count())),
@@ -66,7 +68,7 @@ class LayerCosts {
     const double routed =
         block_.experts_per_token > 0 ? (visits_ + 1) * (narrow_ + wide_) - 2 * narrow_ : 0;
     const double per_stream = 2 * norm() + routed + (block_.drops_stream ? 2 : 0);
-    const double per_hidden = block_.is_llama ? 4 * narrow_ : narrow_ + wide_;
+    const double per_hidden = !block_.is_llama ? narrow_ + wide_ : 3 * narrow_ + wide_;
     return per_stream * on(mesh_.stream, width_) + attention_kept() +
            per_hidden * visits_ * on(mesh_.inner, hidden_);
   }
@@ -79,6 +81,14 @@ class LayerCosts {
     return bytes;
   }
   double head_put_off() const { return put_off(head_); }
+
+  /// The weights that stay packed from one microbatch to the next.
+  double block_packed() const {
+    double bytes = 0;
+    for (const Product& product : products_) bytes += packed(product);
+    return bytes;
+  }
+  double head_packed() const { return packed(head_); }
 
   /// What is alive beside all that, while a block or the head computes.
   double block_scratch() const {
@@ -119,29 +129,37 @@ class LayerCosts {
 
   /// For each element of the stream: a norm's input, what it derives, and its output.
   double norm() const {
-    const bool is_one_kernel = !block_.is_llama && mesh_.stream.features.size == 1;
-    return (is_one_kernel ? 1 : 2) * wide_ + narrow_;
+    const bool is_one_kernel = (is_fused() || !block_.is_llama) && mesh_.stream.features.size == 1;
+    return (is_one_kernel ? narrow_ : 2 * wide_) + narrow_;
   }
 
-  bool is_fused() const {
-    return wide_ == 4 && length_ <= std::min(kLongestFused, block_.window.value_or(kLongestFused));
-  }
+  bool is_fused() const { return wide_ == 4; }
   bool keeps_scores() const {
-    return mesh_.context.size == 1 && (is_fused() || block_.drops_attention);
+    return mesh_.context.size == 1 &&
+           (is_fused() ? length_ <= kLongestKept : block_.drops_attention);
   }
 
   double attention_kept() const {
     const double inputs = on(mesh_.inner, queries_ + 2 * keys_);
     const double output = on(mesh_.inner, queries_);
-    const double normed = block_.has_head_norms ? 2 * wide_ * on(mesh_.inner, queries_ + keys_) : 0;
-    if (!keeps_scores()) {
-      const double input_bytes = mesh_.context.size > 1 ? narrow_ : wide_;
-      return normed + input_bytes * inputs + (narrow_ < wide_ ? narrow_ + wide_ : wide_) * output;
+    const double normed = block_.has_head_norms ? (is_fused() ? narrow_ : 2 * wide_) *
+                                                      on(mesh_.inner, queries_ + keys_)
+                                                : 0;
+    if (mesh_.context.size > 1) {
+      return normed + narrow_ * inputs + (narrow_ < wide_ ? narrow_ + wide_ : wide_) * output;
     }
-    const double mask = block_.drops_attention ? 1 : 0;
-    return normed + narrow_ * output +
-           (is_fused() ? wide_ * inputs + (wide_ + mask) * scores()
-                       : 3 * wide_ * output + (2 * wide_ + mask) * scores());
+    const double per_score = (block_.drops_attention ? 1 : 0) + (keeps_scores() ? wide_ : 0);
+    const bool is_unfolded = keeps_scores() && !is_fused();
+    return normed + narrow_ * output + per_score * scores() +
+           wide_ * (is_unfolded ? 3 * output + scores() : inputs);
+  }
+
+  /// For forward and for backward.
+  double packed(const Product& product) const {
+    const double rows = tokens() * product.visits / product.copies;
+    if (!keeps_weights_packed(mesh_, std::llround(rows))) return 0;
+    const double outs = std::reduce(product.outs.begin(), product.outs.end());
+    return 2 * packed_bytes_ * product.copies * product.in * outs / mesh_.tensor.size;
   }
 
   std::tuple<const Side&, const Side&> sides_of(const Product& product) const {
@@ -186,7 +204,8 @@ class LayerCosts {
 
   const BlockSizes& block_;
   const Mesh& mesh_;
-  double narrow_, wide_, length_, sequences_, width_, queries_, keys_, hidden_, visits_;
+  double narrow_, wide_, packed_bytes_, length_, sequences_, width_, queries_, keys_, hidden_,
+      visits_;
   Product head_;
   std::vector<Product> products_;
 };
@@ -217,6 +236,10 @@ double activations_of(const LayerCosts& costs, const Layout& layout,
     } else {
       live -= put_off;
     }
+  }
+  for (const Range& chunk : chunks) {
+    peak += static_cast<double>(chunk.size()) * costs.block_packed() +
+            (chunk.end == layers ? costs.head_packed() : 0);
   }
   return peak;
 }

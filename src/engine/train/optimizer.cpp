@@ -65,11 +65,11 @@ void Optimizer::update(OptimizerSlot& slot, int64_t updates, double grad_norm) c
                slot.exp_avg_sq);
 }
 
-void Optimizer::publish(const std::vector<Bucket>& buckets) {
+void Optimizer::publish(std::span<const Bucket> buckets) {
   for (const OptimizerSlot& slot : slots_) {
     const Parameter& parameter = *slot.parameter;
     if (slot.master.scalar_type() == parameter.value.scalar_type()) continue;
-    parameter.own_value(rank_.index()).copy_(slot.master);
+    round_master(slot.master, parameter.own_value(rank_.index()));
   }
   for (const Bucket& bucket : buckets) {
     if (bucket.first().zero.size > 1 && !bucket.first().shards_value()) share_rows(bucket);

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/kernels/simd.h"
+#include "engine/kernels/simd/elementwise.h"
 #include "engine/parallel/gradients.h"
 #include "rankwise/engine.h"
 
@@ -32,7 +32,7 @@ class Optimizer {
   /// Applies the update that follows `updates` earlier ones, to a gradient of that whole norm.
   void update(OptimizerSlot& slot, int64_t updates, double grad_norm) const;
   /// Brings the parameters' values up to date with all ranks' master weights.
-  void publish(const std::vector<Bucket>& buckets);
+  void publish(std::span<const Bucket> buckets);
 
   std::vector<OptimizerSlot>& slots() { return slots_; }
 

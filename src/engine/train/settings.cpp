@@ -100,6 +100,7 @@ std::vector<Setting> table_of(Settings& s) {
       {"decay-steps", &o.decay_steps, "The step at which a cosine decay reaches --min-lr"},
       {"min-lr", &o.min_lr, "The rate after the decay"},
       {"dtype", &s.dtype, "fp32, fp64, bf16 or fp16"},
+      {"same-bits", &s.same_bits, "Give the serial run's bytes in every layout, or refuse it"},
       {"device", &s.device, "cpu or cuda", {}, false},
       {"backend", &s.backend, "threads, gloo or nccl", {}, false},
       {"timeout", &s.timeout, "The longest wait for a peer, in seconds", {}, false},
@@ -179,7 +180,8 @@ EngineOptions Settings::engine_options(const Layout& chosen) const {
           .seed = static_cast<uint64_t>(seed),
           .optimizer = optimizer,
           // Threads reduce on the cores that backward needs, so they would gain nothing.
-          .reduce_in_backward = backend != "threads" || current_job().has_value()};
+          .reduce_in_backward = backend != "threads" || current_job().has_value(),
+          .same_bits = same_bits};
 }
 
 LaunchOptions Settings::launch_options() const {

@@ -27,6 +27,7 @@ struct Settings {
   OptimizerOptions optimizer;
   std::string device = "cpu";
   std::string dtype = "fp32";
+  bool same_bits = false;
   std::string backend = "threads";
   double timeout = LaunchOptions().timeout.count();
 

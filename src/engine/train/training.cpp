@@ -282,7 +282,7 @@ void train(const Settings& settings, const std::optional<Checkpoint>& resumed,
   if (resumed) check_saved_paths(*resumed, settings);
   const LanguageModel architecture = open_architecture(settings.model);
   if (resumed) check_same_model(*resumed, architecture.config);
-  check_options(architecture.model, options);
+  check_options(architecture.model, options, launch_options.device);
   check_memory(architecture.model, options, launch_options, 0);
   RunFolder folder(settings, resumed);
   const Workload workload = open_workload(settings, !resumed);

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <ranges>
 #include <set>
 
 #include "checker/judge/gradient_noise.h"
@@ -55,8 +56,7 @@ Traced run_once(EngineCore& engine, const Batch& batch,
   Traced traced{.probe = {.imposed = choices}};
   engine.zero_grad();
   engine.batches = 0;
-  traced.loss =
-      at::scalar_tensor(engine.run(batch, true, &traced.probe), wide_type(engine.options.dtype));
+  traced.loss = judged_scalar(engine.run(batch, true, &traced.probe), engine.options);
   traced.grad_norm = engine.finish_gradients();
   return traced;
 }
@@ -81,31 +81,40 @@ void pool_noise(std::vector<Expectation>& expectations) {
 
 }  // namespace
 
+at::Tensor judged_scalar(double value, const EngineOptions& options) {
+  return at::scalar_tensor(value, options.same_bits ? at::kDouble : wide_type(options.dtype));
+}
+
 References::References(const Model& model, const EngineOptions& options, c10::Device device)
     : world_(std::make_unique<SerialWorld>(device)),
-      reference_(*world_, model, serial(options, options.dtype)),
-      calibration_(*world_, model,
-                   serial(options, options.dtype == at::kDouble ? at::kFloat : at::kDouble)) {}
+      reference_(*world_, model, serial(options, options.dtype)) {
+  if (options.same_bits) return;
+  calibration_.emplace(*world_, model,
+                       serial(options, options.dtype == at::kDouble ? at::kFloat : at::kDouble));
+}
 
 References::~References() = default;
 
-Expectation References::expect(Kind kind, const std::string& name, const at::Tensor& own,
-                               const at::Tensor& calibration) {
-  return {{static_cast<int>(reference().steps) + 1, kind, name},
-          own,
-          measure_noise(view_of(own), view_of(calibration), dtype_of(reference().options.dtype))};
+Expectation References::expect(Kind kind, const std::string& name, const at::Tensor& own) {
+  return {{static_cast<int>(reference().steps) + 1, kind, name}, own};
+}
+
+void References::measure(Expectation& expected, const at::Tensor& calibration) {
+  expected.noise = measure_noise(view_of(expected.reference), view_of(calibration),
+                                 dtype_of(reference().options.dtype));
 }
 
 Expectation References::expect_buffer(size_t index) {
   const Parameter& own = *reference().parameters[index];
-  return expect(Kind::Weight, own.name, own.value, calibration_.core().parameters[index]->value);
+  Expectation expected = expect(Kind::Weight, own.name, own.value);
+  if (calibration_) measure(expected, calibration_->core().parameters[index]->value);
+  return expected;
 }
 
 Expectations References::run(const Batch& batch) {
   const auto& parameters = reference().parameters;
-  const auto& calibration_parameters = calibration_.core().parameters;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    calibration_parameters[i]->value.detach().copy_(parameters[i]->value.detach());
+  for (size_t i = 0; calibration_ && i < parameters.size(); ++i) {
+    calibration_->core().parameters[i]->value.detach().copy_(parameters[i]->value.detach());
   }
   Batch rounded = batch;  // the calibration run must see the inputs as the run does
   for (auto& [name, tensor] : rounded.tensors) {
@@ -114,26 +123,34 @@ Expectations References::run(const Batch& batch) {
   const at::Generator& generator = at::detail::getDefaultCPUGenerator();
   const auto random_state = generator.get_state();
   const Traced own = run_once(reference(), rounded, choices);
-  const Traced calibration = run_once(calibration_.core(), rounded, choices);
 
   Expectations expected{.grad_norm = own.grad_norm,
                         .drew_random_numbers = !at::equal(random_state, generator.get_state())};
   std::set<std::string> names;
-  for (size_t i = 0; i < own.probe.activations.size(); ++i) {
-    const LocalTensor& activation = own.probe.activations[i];
+  for (const LocalTensor& activation : own.probe.activations) {
     if (!names.insert(activation.name).second) {
       fail("two activations are recorded as {}. Give each its own name.",
            printable(activation.name));
     }
-    expected.forward.push_back(expect(Kind::Activation, activation.name, activation.values,
-                                      calibration.probe.activations.at(i).values));
+    expected.forward.push_back(expect(Kind::Activation, activation.name, activation.values));
   }
-  expected.backward.push_back(expect(Kind::Loss, "loss", own.loss, calibration.loss));
-  for (size_t i = parameters.size(); i-- > 0;) {
-    const Parameter& parameter = *parameters[i];
-    if (!parameter.trainable) continue;
-    expected.backward.push_back(expect(Kind::Gradient, parameter.name, parameter.gradient,
-                                       calibration_parameters[i]->gradient));
+  expected.backward.push_back(expect(Kind::Loss, "loss", own.loss));
+  for (const ParameterPtr& p : std::views::reverse(parameters)) {
+    if (p->trainable) expected.backward.push_back(expect(Kind::Gradient, p->name, p->gradient));
+  }
+  if (calibration_) calibrate(expected, rounded);
+  return expected;
+}
+
+void References::calibrate(Expectations& expected, const Batch& batch) {
+  const Traced calibration = run_once(calibration_->core(), batch, choices);
+  for (size_t i = 0; i < expected.forward.size(); ++i) {
+    measure(expected.forward[i], calibration.probe.activations.at(i).values);
+  }
+  auto next = expected.backward.begin();
+  measure(*next++, calibration.loss);
+  for (const ParameterPtr& p : std::views::reverse(calibration_->core().parameters)) {
+    if (p->trainable) measure(*next++, p->gradient);
   }
   pool_noise(expected.forward);
   pool_noise(expected.backward);
@@ -141,7 +158,6 @@ Expectations References::run(const Batch& batch) {
   for (Expectation& gradient : std::span(expected.backward).subspan(1))
     gradients.push_back({&gradient.noise, gradient.reference.numel()});
   rankwise::pool_noise(gradients, dtype_of(reference().options.dtype));
-  return expected;
 }
 
 // Where a few tokens dominate a gradient, as in a model that has learnt its data, all tensors share
@@ -193,7 +209,7 @@ Expectations References::run_thoroughly(const Batch& batch) {
 
 void References::finish_step(double grad_norm) {
   reference().finish_step(grad_norm);
-  calibration_.core().finish_step(grad_norm);
+  if (calibration_) calibration_->core().finish_step(grad_norm);
 }
 
 }  // namespace rankwise

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,9 @@
 #include "rankwise/engine.h"
 
 namespace rankwise {
+
+/// A loss or a norm, in the precision that it is judged in.
+at::Tensor judged_scalar(double value, const EngineOptions& options);
 
 /// What the reference computed for one tensor, and how far rounding alone moves it.
 struct Expectation {
@@ -25,7 +29,7 @@ struct Expectations {
 };
 
 /// Two serial runs of a model: the reference, in the run's dtype, and a calibration run that shows
-/// its noise.
+/// its noise. With same bits there is no noise, and only the first.
 class References {
  public:
   References(const Model& model, const EngineOptions& options, c10::Device device);
@@ -44,11 +48,14 @@ class References {
   void finish_step(double grad_norm);
 
  private:
-  Expectation expect(Kind kind, const std::string& name, const at::Tensor& own,
-                     const at::Tensor& calibration);
+  /// Without noise.
+  Expectation expect(Kind kind, const std::string& name, const at::Tensor& own);
+  void measure(Expectation& expected, const at::Tensor& calibration);
+  void calibrate(Expectations& expected, const Batch& batch);
 
   std::unique_ptr<World> world_;
-  Engine reference_, calibration_;
+  Engine reference_;
+  std::optional<Engine> calibration_;
 };
 
 }  // namespace rankwise

@@ -72,6 +72,7 @@ void Verifier::expect_close(PendingChecks& checks, const Expectation& expected) 
   const auto judge = [this, expected](const ShardedTensor& tensor) {
     const auto& [what, reference, noise] = expected;
     const bool is_root = !decided();
+    if (options_.same_bits) return checker_.identical(what, tensor, view_of(reference));
     checker_.within_noise(what, tensor, view_of(reference), noise);
     if (is_root && decided()) {
       const Finding root = checker_.report().findings.front();
@@ -83,6 +84,12 @@ void Verifier::expect_close(PendingChecks& checks, const Expectation& expected) 
   };
   expect(checks, key_of(expected.subject.kind, expected.subject.name), expected.subject,
          expected.reference, judge);
+}
+
+void Verifier::judge_replay(const Subject& subject, const ShardedTensor& tensor,
+                            const at::Tensor& replay, const std::optional<TensorView>& before) {
+  if (options_.same_bits) return checker_.identical(subject, tensor, view_of(replay));
+  checker_.replayed(subject, tensor, view_of(replay), before);
 }
 
 void Verifier::set_inconclusive(std::string reason) {
@@ -162,9 +169,7 @@ void Verifier::expect_norm(PendingChecks& checks) {
   const Subject norm{step(), Kind::GradNorm, "grad_norm"};
   checks.add(key_of(norm.kind, norm.name), {}, [=, this](const ShardedTensor& tensor) {
     if (decided()) return;
-    const auto replay =
-        at::scalar_tensor(references_.reference().gradients.norm(), wide_type(options_.dtype));
-    checker_.replayed(norm, tensor, view_of(replay));
+    judge_replay(norm, tensor, judged_scalar(references_.reference().gradients.norm(), options_));
   });
 }
 
@@ -189,7 +194,7 @@ PendingChecks Verifier::update(double grad_norm) {
                  before = view_of(own.clone());
                  references_.reference().update(slot, grad_norm);
                }
-               checker_.replayed(updated, tensor, view_of(own), before);
+               judge_replay(updated, tensor, own, before);
                if (!decided()) copy_from_run(updated.name, tensor, own);
              });
     }

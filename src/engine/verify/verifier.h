@@ -63,6 +63,8 @@ class Verifier {
               const at::Tensor& like, PendingChecks::Handler judge);
   void expect_close(PendingChecks& checks, const Expectation& expected);
   void expect_norm(PendingChecks& checks);
+  void judge_replay(const Subject& subject, const ShardedTensor& tensor, const at::Tensor& replay,
+                    const std::optional<TensorView>& before = std::nullopt);
   void set_inconclusive(std::string reason);
 
   EngineOptions options_;

@@ -5,7 +5,6 @@
 #include "checker/report/render.h"
 #include "common/base/fail.h"
 #include "engine/comm/rank.h"
-#include "engine/kernels/precision.h"
 #include "engine/verify/verifier.h"
 
 namespace rankwise {
@@ -123,9 +122,7 @@ class VerifiedRun {
     for (LocalTensor& activation : locals) {
       activation.name = key_of(Kind::Activation, activation.name);
     }
-    const auto scalar = [&](double value) {
-      return at::scalar_tensor(value, wide_type(run_.options.dtype));
-    };
+    const auto scalar = [&](double value) { return judged_scalar(value, run_.options); };
     locals.push_back({key_of(Kind::Loss, "loss"), {}, me_, scalar(loss)});
     locals.push_back({key_of(Kind::GradNorm, "grad_norm"), {}, me_, scalar(norm)});
     for (const ParameterPtr& p : run_.parameters) {
@@ -172,7 +169,7 @@ Report verify_on(World& world, const Model& model, const Batches& batches,
 Report verify(const Model& model, const Batches& batches, const VerifyOptions& options,
               const StepListener& listener) {
   if (options.steps < 1) fail("steps is {}. Verify at least one.", options.steps);
-  check_options(model, options.engine);
+  check_options(model, options.engine, options.launch.device);
   const std::string text = launch(options.engine.layout.ranks(), options.launch, [&](World& world) {
     return to_full_json(verify_on(world, model, batches, options, listener)).dump();
   });

@@ -153,10 +153,9 @@ TEST_P(Collectives, AReductionCompletesWhileAPeerWaitsForSomethingElse) {
   EXPECT_EQ(run(2, body), "no error");
 }
 
-TEST(ThreadCollectives, SumInRankOrderAndKeepNaN) {
+TEST(ThreadCollectives, SumInHalvesAndKeepNaN) {
   const auto terms = at::randn({5, 70'001});
-  auto expected = terms[0].clone();
-  for (int rank = 1; rank < 5; ++rank) expected += terms[rank];
+  const auto expected = ((terms[0] + terms[1]) + terms[2]) + (terms[3] + terms[4]);
   const auto body = [&](World& world) {
     const Group group = world.everyone();
     const auto mine = terms[world.rank()].clone();

@@ -1,35 +1,20 @@
 // Each SIMD kernel against ATen in fp64, on every instruction set that this machine has.
-#include <ATen/CPUGeneratorImpl.h>
-#include <gtest/gtest.h>
-#include <hwy/targets.h>
-
 #include "engine/kernels/activations.h"
 #include "engine/kernels/attention.h"
 #include "engine/kernels/differentiable.h"
+#include "engine/kernels/norm.h"
+#include "engine/kernels/on_targets.h"
 #include "engine/kernels/optimizer.h"
-#include "engine/kernels/product.h"
+#include "engine/kernels/row_sums.h"
 #include "engine/kernels/softmax.h"
+#include "engine/parallel/global_norm.h"
 #include "support/scratch.h"
 
 namespace rankwise {
-namespace {
 
-class Kernels : public testing::TestWithParam<int64_t> {
- protected:
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-
-  at::Tensor random(at::IntArrayRef shape) { return at::randn(shape, generator_); }
-
- private:
-  at::Generator generator_ = at::detail::createCPUGenerator(7);
-};
 INSTANTIATE_TEST_SUITE_P(Targets, Kernels, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()));
 
-bool near(const at::Tensor& value, const at::Tensor& exact, double tolerance = 4e-7) {
-  return value.sizes() == exact.sizes() &&
-         ((value - exact).norm() <= tolerance * exact.norm() + 1e-15).item<bool>();
-}
+namespace {
 
 using Function = std::function<at::Tensor(const Tensors&)>;
 
@@ -50,31 +35,97 @@ void expect_same_function(const Function& ours, const Function& theirs, const Te
   }
 }
 
-TEST_P(Kernels, Gelu) {
-  for (const int64_t count : {0, 3, 100003}) {
-    expect_same_function([](const Tensors& in) { return gelu_tanh(in[0]); },
-                         [](const Tensors& in) { return at::gelu(in[0], "tanh"); },
-                         {random({count}) * 4});
+TEST_P(Kernels, Activations) {
+  // In fp64 the same calls are torch's.
+  for (const auto activate : {rankwise::gelu, gelu_tanh, rankwise::silu}) {
+    const auto function = [&](const Tensors& in) { return activate(in[0]); };
+    for (const int64_t count : {0, 3, 100003}) {
+      expect_same_function(function, function, {random({count}) * 4});
+    }
+    EXPECT_TRUE(activate(at::tensor({-1e4F, 1e4F})).equal(at::tensor({0.0F, 1e4F})));
+    EXPECT_TRUE(activate(at::full({1}, NAN)).isnan().item<bool>());
+    const auto x = random({100});
+    EXPECT_TRUE(activate(x.slice(0, 3, 90)).equal(activate(x).slice(0, 3, 90)));
   }
-  EXPECT_TRUE(gelu_tanh(at::tensor({-1e4F, 1e4F})).equal(at::tensor({0.0F, 1e4F})));
-  EXPECT_TRUE(gelu_tanh(at::full({1}, NAN)).isnan().item<bool>());
+}
+
+TEST_P(Kernels, Norms) {
+  for (int trial = 0; trial < 40; ++trial) {
+    const int64_t width = awkward_size() + 3;
+    const auto x = random({awkward_size(), width}) + 1;
+    const auto weight = random({width});
+    const auto bias = trial % 2 == 0 ? random({width}) : at::Tensor();
+    const auto dy = random(x.sizes());
+    const auto exact_x = x.to(at::kDouble).requires_grad_();
+    const auto exact_weight = weight.to(at::kDouble).requires_grad_();
+    const auto exact =
+        bias.defined() ? at::layer_norm(exact_x, {width}, exact_weight, bias.to(at::kDouble), 1e-5)
+                       : at::rms_norm(exact_x, {width}, exact_weight, 1e-5);
+    exact.backward(dy.to(at::kDouble));
+
+    const FusedNorm norm(x, bias, 1e-5);
+    EXPECT_TRUE(near(norm.forward(weight), exact)) << x.sizes();
+    const auto d = norm.backward(weight, dy);
+    EXPECT_TRUE(near(d.input, exact_x.grad(), 1e-6)) << x.sizes();
+    EXPECT_TRUE(near(sum_rows(d.weight_terms), exact_weight.grad())) << x.sizes();
+  }
 }
 
 TEST_P(Kernels, ShiftedExponentials) {
   for (const int64_t width : {0, 5, 50257}) {
     const auto scores = random({3, width}) * 3;
-    const auto [values, sums] = shifted_exponentials(scores, row_maxima(scores));
-    const auto exact = (scores - row_maxima(scores).unsqueeze(1)).to(at::kDouble).exp();
+    const auto [values, sums] = shifted_exponentials(scores, row_maxima(scores), 8);
+    const auto peaks = row_maxima(scores.to(at::kDouble));
+    const auto exact = (scores - peaks.to(at::kFloat).unsqueeze(1)).to(at::kDouble).exp();
     EXPECT_TRUE(near(values, exact) && near(sums, exact.sum(1))) << width;
+    EXPECT_TRUE(near(scaled_rows(values, 1 / sums, at::kFloat), exact / exact.sum(1, true)));
   }
   EXPECT_TRUE(shifted_exponentials(at::tensor({0.0F, NAN}).view({1, 2}), at::zeros({1}))
                   .second.isnan()
                   .item<bool>());
 }
 
+TEST_P(Kernels, Bf16IsFp32RoundedAsTorchRoundsIt) {
+  for (int trial = 0; trial < 20; ++trial) {
+    const auto x = random({awkward_size(), awkward_size()}).to(at::kBFloat16);
+    const auto dy = random(x.sizes()).to(at::kBFloat16);
+    const auto weight = random({x.size(1)});
+    const auto results_in = [&](at::ScalarType type) {
+      const auto input = x.to(type, false, true).requires_grad_();
+      const auto activated = gelu_tanh(input);
+      activated.backward(dy.to(type));
+      const FusedNorm norm(input, weight, 1e-5);
+      const auto [exponentials, sums] = shifted_exponentials(input, row_maxima(input));
+      return Tensors{activated,
+                     input.grad(),
+                     norm.forward(weight),
+                     norm.backward(weight, dy.to(type)).input,
+                     sum_rows(input),
+                     scaled_rows(exponentials, sums, type)};
+    };
+    const Tensors wide = results_in(at::kFloat);
+    for (size_t i = 0; const at::Tensor& narrow : results_in(at::kBFloat16)) {
+      EXPECT_TRUE(narrow.equal(wide[i++].to(narrow.scalar_type()))) << i << " of " << x.sizes();
+    }
+    const auto master = random(x.sizes());
+    round_master(master, x);
+    EXPECT_TRUE(x.equal(master.to(at::kBFloat16)));
+  }
+  // Two ties, a denormal, an overflow, and a NaN whose payload would carry into the sign.
+  const auto edges = at::tensor({0x3F808000, 0x3F818000, 0x00018001, 0x7F7FFFFF, 0x7FFFFFFF})
+                         .view(at::kFloat)
+                         .view({1, -1});
+  EXPECT_TRUE(scaled_rows(edges.clone(), at::ones({1}), at::kBFloat16)
+                  .allclose(edges.to(at::kBFloat16), 0, 0, true));
+}
+
 TEST_P(Kernels, Attention) {
-  for (const auto& [length, head_dim, keys] :
-       {std::array<int64_t, 3>{1, 2, 1}, {7, 6, 4}, {64, 32, 2}, {37, 50, 1}}) {
+  for (const auto& [length, head_dim, keys] : {std::array<int64_t, 3>{1, 2, 1},
+                                               {7, 6, 4},
+                                               {64, 32, 2},
+                                               {37, 50, 1},
+                                               {131, 16, 2},
+                                               {kLongestKept + 7, 5, 2}}) {
     const AttentionPattern plain{.length = length, .head_dim = head_dim, .scale = 0.2};
     const auto by_torch = [&](const Tensors& in) {
       const auto heads = [&](const at::Tensor& x) {
@@ -99,14 +150,55 @@ TEST_P(Kernels, Attention) {
     const auto drop = [&](const Tensors& in) { return causal_attention(in, dropping); };
     expect_same_function(drop, drop, inputs);
     expect_same_function(drop, drop, {features(12)});
+
+    dropping.window = length / 3 + 1;
+    expect_same_function(drop, drop, inputs);
+    dropping.positions = at::stack({at::arange(length) % (length / 2 + 1), at::arange(length) % 5});
+    expect_same_function(drop, drop, inputs);
+    EXPECT_EQ(causal_attention({features(12).slice(0, 0, 0)}, plain).size(0), 0);
   }
 }
 
-TEST_P(Kernels, AddRows) {
-  const auto matrix = random({1000, 37});
-  const auto sums = at::ones({37});
-  add_rows(sums, matrix);
-  EXPECT_TRUE(near(sums, matrix.to(at::kDouble).sum(0) + 1));
+TEST_P(Kernels, RowsAreSummedInHalves) {
+  for (int trial = 0; trial < 30; ++trial) {
+    const int64_t leaves = awkward_size();
+    const int64_t leaf_rows = 1 + awkward_size();
+    const auto matrix = random({leaves * leaf_rows, awkward_size()});
+    const auto exact = matrix.to(at::kDouble).sum(0);
+    EXPECT_TRUE(near(sum_rows(matrix), exact, 1e-6) &&
+                near(sum_rows(matrix, leaf_rows), exact, 1e-6));
+    const auto halves = matrix.tensor_split(at::IntArrayRef{(leaves + 1) / 2 * leaf_rows});
+    EXPECT_TRUE(sum_rows(matrix, leaf_rows)
+                    .equal(sum_rows(halves[0], leaf_rows) + sum_rows(halves[1], leaf_rows)));
+  }
+}
+
+TEST_P(Kernels, RowsAreAddedToTheirIdsInHalves) {
+  for (int trial = 0; trial < 30; ++trial) {
+    const int64_t leaves = awkward_size();
+    const auto rows = random({leaves * 5, awkward_size()});
+    const auto ids = (random({leaves * 5}).abs() * 3).to(at::kLong).clamp_max(6) - 1;
+    const auto sums_of = [&](const at::Tensor& all, int64_t begin, int64_t end) {
+      auto sums = all.new_zeros({6, all.size(1)});
+      add_to_rows(sums, ids.slice(0, 5 * begin, 5 * end), all.slice(0, 5 * begin, 5 * end), 5);
+      return sums;
+    };
+    const auto whole = sums_of(rows, 0, leaves);
+    EXPECT_TRUE(near(whole, sums_of(rows.to(at::kDouble), 0, leaves)));
+    const int64_t middle = (leaves + 1) / 2;
+    EXPECT_TRUE(whole.equal(sums_of(rows, 0, middle) + sums_of(rows, middle, leaves)));
+  }
+}
+
+TEST_P(Kernels, TheNormOnAGridIsTheSameInAnyOrder) {
+  for (const double scale : {1e-42, 1.0, 1e30}) {
+    const auto values = (random({20011}) * 2).exp() * scale;
+    const double norm = norm_on_grid({values}, {});
+    EXPECT_NEAR(norm / values.to(at::kDouble).norm().item<double>(), 1, 1e-12);
+    EXPECT_EQ(norm_on_grid(values.flip(0).split(37), {}), norm);
+  }
+  EXPECT_EQ(norm_on_grid({at::zeros({3}), at::zeros({0})}, {}), 0);
+  EXPECT_FALSE(std::isfinite(norm_on_grid({at::tensor({1.0F, NAN, 2.0F})}, {})));
 }
 
 TEST_P(Kernels, SumOfSquares) {

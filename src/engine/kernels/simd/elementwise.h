@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-// Loops over contiguous memory, dispatched to the best instruction set at run time. An element's
-// result does not depend on where it stands, so a tensor gives the same bits however it is split.
+#include "engine/kernels/simd/elements.h"
+
 namespace rankwise::simd {
 
 struct AdamWStep {
@@ -23,16 +23,13 @@ void adamw(const AdamWStep& step, const float* gradient, float* weight, float* e
 void adamw(const AdamWStep& step, const double* gradient, double* weight, double* exp_avg,
            double* exp_avg_sq, int64_t count);
 
-/// Summed in fp64.
-double sum_of_squares(const float* values, int64_t count);
+enum class Activation { Gelu, GeluTanh, Silu };
 
-/// Adds every row of `x` to `sums`.
-void add_rows(const float* x, float* sums, int64_t rows, int64_t width);
+/// Writes the function and its derivative.
+void activate(Activation kind, Elements x, Elements y, float* slope, int64_t count);
 
-/// The tanh approximation, and its derivative.
-void gelu(const float* x, float* y, float* slope, int64_t count);
-
-/// Writes exp(x - shift), and returns its sum.
-float shifted_exponentials(const float* x, float shift, float* y, int64_t count);
+// `y` may be `x` in these.
+void multiply_each(const float* x, Elements factors, Elements y, int64_t count);
+void multiply_all(const float* x, float factor, Elements y, int64_t count);
 
 }  // namespace rankwise::simd

@@ -8,6 +8,8 @@ namespace rankwise::simd {
 struct Rows {
   float* data;
   int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
 };
 
 /// Causal attention of one head on one sequence.
@@ -16,7 +18,10 @@ struct AttentionHead {
   int64_t width;
   float scale;
   Rows query, key, value;
-  /// The softmax, a square of the padded length. `attend` writes it for `attend_backward`.
+  /// For each query, the first key that it sees.
+  const int64_t* first_seen;
+  /// The softmax, a square of the padded length, which `attend` writes for `attend_backward`. If
+  /// null, that computes it again.
   float* weights;
   /// Null, or for [length, length] whether dropout keeps the weight.
   const bool* kept;

@@ -1,5 +1,6 @@
 """Training beside PyTorch on two cores: median ratios of runs in alternation, with their range."""
 
+import functools
 import os
 import statistics
 import subprocess
@@ -10,23 +11,41 @@ from pathlib import Path
 
 import torch
 from baselines.torch_train import MODELS
+from library_products import fp32_libraries, rates
 from step_runs import ROUNDS
-from training_runs import Speed, ours, prepare, spread, theirs
+from training_runs import ours, prepare, spread, theirs
 
 PIPELINE = "pp=2,microbatches=4"
+MEMORY = "peak memory, medium, dp=2,zero=1, over DDP"
+VERIFIED = "a verified step, small, dp=2,tp=2, in steps"
 
-# model, our flags, PyTorch's modes (of which the best counts), target
+# model, our flags, PyTorch's modes (of which the best counts)
 RACES = [
-    ("small", "--layout dp=2", ["ddp"], 1.5),
-    ("small", "--layout tp=2", ["tp"], 2.5),
-    ("small", f"--layout {PIPELINE}", ["pp"], 1.3),
-    ("medium", "--layout dp=2", ["single", "ddp", "tp"], 0.95),
-    ("medium", "--layout tp=2", ["single", "ddp", "tp"], 0.9),
-    ("small", "--layout dp=2 --backend gloo", ["ddp"], 1.0),
-    ("small", "--layout tp=2 --backend gloo", ["tp"], 1.0),
-    ("small", f"--layout {PIPELINE} --backend gloo", ["pp"], 1.0),
-    ("medium", "--layout dp=2 --backend gloo", ["ddp"], 1.0),
-    ("medium", "--layout tp=2 --backend gloo", ["tp"], 1.0),
+    ("small", "--layout dp=2", ["ddp"]),
+    ("small", "--layout tp=2", ["tp"]),
+    ("small", f"--layout {PIPELINE}", ["pp"]),
+    ("medium", "--layout dp=2", ["single", "ddp", "tp"]),
+    ("medium", "--layout tp=2", ["single", "ddp", "tp"]),
+    ("small", "--layout dp=2 --backend gloo", ["ddp"]),
+    ("small", "--layout tp=2 --backend gloo", ["tp"]),
+    ("small", f"--layout {PIPELINE} --backend gloo", ["pp"]),
+    ("medium", "--layout dp=2 --backend gloo", ["ddp"]),
+    ("medium", "--layout tp=2 --backend gloo", ["tp"]),
+    ("small", "--layout dp=2", ["single --compile", "ddp --compile"]),
+    ("medium", "--layout dp=2", ["single --compile", "ddp --compile"]),
+]
+if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # elsewhere autocast is fifty times slower
+    RACES.append(("medium", "--layout dp=2 --dtype bf16", ["single --bf16", "ddp --bf16"]))
+
+# model, our flags, and what is added to them
+CHANGES = [
+    ("small", "--layout dp=2", " --dtype bf16"),
+    ("medium", f"--layout {PIPELINE}", ",balance=1"),
+    ("small", "--layout dp=2", " --same-bits"),
+    ("small", "--layout tp=2,sp=1", " --same-bits"),
+    ("medium", "--layout dp=2", " --same-bits"),
+    ("medium", "--layout tp=2", " --same-bits"),
+    ("medium", f"--layout {PIPELINE},balance=1", " --same-bits"),
 ]
 
 
@@ -44,12 +63,14 @@ def seconds_per_verified_step(job: list[str]) -> float:
     return (run(11) - run(1)) / 10
 
 
-def peak_flops() -> float:
-    def rate(side: int) -> float:
-        a, out = torch.randn(2, side, side)
-        return 2 * side**3 / seconds(lambda: torch.mm(a, a, out=out))
-
-    return max(rate(side) for side in (1024, 1536, 2048) for _ in range(8))
+def fastest_product() -> dict[str, float]:
+    """The FLOP/s of the fastest square fp32 product of any library: its median call, and its best."""
+    runs = [
+        rates(product, *torch.randn(2, side, side), seconds=1)
+        for product in fp32_libraries().values()
+        for side in (1024, 1536, 2048)
+    ]
+    return {"median": 1e9 * max(map(statistics.median, runs)), "best": 1e9 * max(map(max, runs))}
 
 
 def flops_per_token(model: str) -> float:
@@ -59,30 +80,26 @@ def flops_per_token(model: str) -> float:
 
 
 def one_round(jobs: dict[str, list[str]]) -> dict[str, float]:
-    torchs: dict[tuple[str, str], Speed] = {}
+    @functools.cache
+    def speed(model: str, flags: str) -> float:
+        return ours(jobs[model], MODELS[model]["steps"], flags).tokens_per_s
+
+    peer = functools.cache(theirs)
     figures = {}
-    for model, flags, modes, _ in RACES:
-        for mode in modes:
-            if (model, mode) not in torchs:
-                torchs[model, mode] = theirs(model, mode)
-        speed = ours(jobs[model], MODELS[model]["steps"], flags).tokens_per_s
-        figures[f"{model} {flags}"] = speed / max(torchs[model, m].tokens_per_s for m in modes)
-        figures[f"{model} {flags} speed"] = speed
+    for model, flags, modes in RACES:
+        figures[f"{model} {flags} speed"] = speed(model, flags)
+        best = max(peer(model, *mode.split()).tokens_per_s for mode in modes)
+        figures[f"{model} {flags} against {modes}"] = speed(model, flags) / best
+    for model, flags, change in CHANGES:
+        both = [ours(jobs[model], MODELS[model]["steps"], f) for f in (flags + change, flags)]
+        figures[f"{model} {flags}{change}, over without"] = (
+            both[0].tokens_per_s / both[1].tokens_per_s
+        )
     zero = ours(jobs["medium"], 3, "--layout dp=2,zero=1")
-    figures["memory"] = zero.peak_mb / torchs["medium", "ddp"].peak_mb
-    small = MODELS["small"]
-    step = (
-        small["batch"] * small["seq"] / ours(jobs["small"], 30, "--layout dp=2,tp=2").tokens_per_s
-    )
-    figures["verify"] = seconds_per_verified_step(jobs["small"]) / step
-    bf16 = ours(jobs["small"], 30, "--layout dp=2 --dtype bf16").tokens_per_s
-    figures["bf16"] = bf16 / figures["small --layout dp=2 speed"]
-    by_count, by_cost = (
-        ours(jobs["medium"], 8, f"--layout {PIPELINE},balance={on}").tokens_per_s for on in (0, 1)
-    )
-    figures["balance"] = by_cost / by_count
-    figures["peak"] = peak_flops()
-    return figures
+    figures[MEMORY] = zero.peak_mb / peer("medium", "ddp").peak_mb
+    step = MODELS["small"]["batch"] * MODELS["small"]["seq"] / speed("small", "--layout dp=2,tp=2")
+    figures[VERIFIED] = seconds_per_verified_step(jobs["small"]) / step
+    return figures | fastest_product()
 
 
 def main() -> None:
@@ -95,20 +112,22 @@ def main() -> None:
     def of(name: str) -> list[float]:
         return [figures[name] for figures in rounds]
 
-    peak = max(of("peak"))
-    print(f"matmul peak: {peak / 1e9:.0f} GFLOP/s; {ROUNDS} rounds")
-    print(
-        f"{'':52}{'times PyTorch':>18}{'target':>8}{'tokens/s':>10}{'of peak':>9}  PyTorch's mode"
-    )
-    for model, flags, modes, target in RACES:
+    peaks = {"median": statistics.median(of("median")), "best": max(of("best"))}
+    print(f"{ROUNDS} rounds with {torch.backends.cpu.get_cpu_capability()}")
+    for call, peak in peaks.items():
+        print(f"the fastest fp32 product, {call} call: {peak / 1e9:.0f} GFLOP/s")
+    print(f"{'':72}{'times PyTorch':>18}{'tokens/s':>10} of median   of best  PyTorch's mode")
+    for model, flags, modes in RACES:
         name = f"{model} {flags}"
         speed = statistics.median(of(f"{name} speed"))
-        share = speed * flops_per_token(model) / peak
-        print(f"{name:52}{spread(of(name))}{target:8}{speed:10.0f}{share:9.0%}  {'|'.join(modes)}")
-    print(f"{'peak memory, medium, dp=2,zero=1, over DDP':52}{spread(of('memory'))}{0.6:8}")
-    print(f"{'a verified step, small, dp=2,tp=2, in steps':52}{spread(of('verify'))}{8:8}")
-    print(f"{'bf16 over fp32, small, dp=2':52}{spread(of('bf16'))}{0.5:8}")
-    print(f"{'balance=1 over balance=0, medium, pp=2':52}{spread(of('balance'))}")
+        shares = "".join(
+            f"{speed * flops_per_token(model) / peak:10.0%}" for peak in peaks.values()
+        )
+        ratios = of(f"{name} against {modes}")
+        print(f"{name:72}{spread(ratios)}{speed:10.0f}{shares}  {'|'.join(modes)}")
+    changed = [f"{model} {flags}{change}, over without" for model, flags, change in CHANGES]
+    for name in (*changed, MEMORY, VERIFIED):
+        print(f"{name:72}{spread(of(name))}")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def seconds_per_verified_step(job: list[str]) -> float:
 
 
 def fastest_product() -> dict[str, float]:
-    """The FLOP/s of the fastest square fp32 product of any library: its median call, and its best."""
+    """FLOP/s of the fastest square fp32 product of any library: its median call, and its best."""
     runs = [
         rates(product, *torch.randn(2, side, side), seconds=1)
         for product in fp32_libraries().values()

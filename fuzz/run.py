@@ -115,13 +115,18 @@ def run_tests() -> None:
     ask = [os.environ["CXX"], "-print-runtime-dir"]
     folder = Path(subprocess.check_output(ask, text=True).strip())
     runtime = next(folder.parent.rglob("libclang_rt.asan*.so"))
+    ours = f"{BUILD}/lib/librankwise_core.so {BUILD}/lib/libsanitized_kernels.so"
     variables = os.environ | {
-        "LD_PRELOAD": f"{runtime} {BUILD}/lib/librankwise_core.so {BUILD}/lib/libsanitized_kernels.so",
+        "LD_PRELOAD": f"{runtime} {ours}",
         "ASAN_OPTIONS": "detect_leaks=0",  # LibTorch, their oracle, keeps what it allocates
     }
     sources = [*ROOT.glob("tests/common/*/*_test.cpp"), *ROOT.glob("tests/checker/*/*_test.cpp")]
     for suite in sorted({source.parent.name for source in sources} | {"kernels"}):
-        tests = [ROOT / f"build/dev/tests/{suite}_tests", "--gtest_filter=-Slow*", "--gtest_brief=1"]
+        tests = [
+            ROOT / f"build/dev/tests/{suite}_tests",
+            "--gtest_filter=-Slow*",
+            "--gtest_brief=1",
+        ]
         subprocess.run(tests, env=variables, check=True)
 
 
@@ -137,7 +142,9 @@ def main(seconds: str | None = None) -> int:
         "--log-level=WARNING",
     ]
     subprocess.run(configure, check=True)
-    subprocess.run(["ninja", "--quiet", "-C", BUILD, "sanitized_kernels", "fuzz_formats"], check=True)
+    subprocess.run(
+        ["ninja", "--quiet", "-C", BUILD, "sanitized_kernels", "fuzz_formats"], check=True
+    )
     run_tests()
     (BUILD / "corpus").mkdir(exist_ok=True)
     write_seeds(BUILD / "corpus")

@@ -54,9 +54,9 @@ class Microbatch {
 /// Collects the parameters of one rank's layers; see rankwise/layers.h.
 class Builder;
 
-/// Under `zero` 2 and 3, `recompute` and `reduce_in_backward`, each layer has an autograd graph of
-/// its own. It may then use only its inputs, the batch and the parameters that its factory
-/// declared.
+/// Under `zero` 2 and 3, `recompute`, `reduce_in_backward` and `same_bits`, each layer has an
+/// autograd graph of its own. It may then use only its inputs, the batch and the parameters that
+/// its factory declared.
 using Layer = std::function<Tensors(const Tensors& inputs, const Microbatch&)>;
 /// Called only on the ranks that hold the layer.
 using LayerFactory = std::function<Layer(Builder&)>;

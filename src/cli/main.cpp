@@ -20,7 +20,9 @@ CLI::App* add_run(CLI::App& app, Command command, RunArguments& a) {
       a.flags[name].push_back(word);
     };
     if (std::holds_alternative<bool*>(setting.value)) {
-      run->add_flag_callback("--" + setting.name, [keep] { keep(""); }, setting.help);
+      // CLI11 counts --flag=false as -1.
+      const auto keep_truth = [keep](int64_t count) { keep(count > 0 ? "true" : "false"); };
+      run->add_flag_function("--" + setting.name, keep_truth, setting.help);
       continue;
     }
     auto* option = run->add_option_function<std::string>("--" + setting.name, keep, setting.help);

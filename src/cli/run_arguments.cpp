@@ -17,7 +17,7 @@ Settings RunArguments::over(Settings base) const {
     const auto words = flags.find(setting.name);
     if (words == flags.end()) continue;
     if (std::holds_alternative<bool*>(setting.value)) {
-      setting.read_json(true, "--");
+      setting.read_json(words->second.back() == "true", "--");
     } else if (std::holds_alternative<std::vector<std::string>*>(setting.value)) {
       setting.read_json(words->second, "--");
     } else {

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import subprocess
 
 import pytest
 import torch
@@ -100,6 +101,30 @@ def test_verify_allows_no_error_and_refuses_what_it_cannot_serve():
     assert (report["verdict"], report["sensitivity"]) == ("equal", 0)
     assert "bit for bit" in rankwise("verify", "--same-bits", "--steps", 1).stdout
     assert "dp=3 must be a power of two" in refusal("train", "--same-bits", "--layout", "dp=3")
+
+
+def test_the_flag_is_turned_off_with_a_note(tmp_path):
+    rankwise("train", "--same-bits", "--steps", 1, "--out", tmp_path)
+    resume = ("train", "--resume", tmp_path, "--steps", 2, "--layout", "dp=3")
+    assert "power of two" in refusal(*resume)
+    done = rankwise(*resume, "--same-bits=false")
+    assert "same-bits has changed" in done.stdout + done.stderr
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs bf16 instructions")
+def test_cpus_that_round_apart_are_told(tmp_path):
+    job = ("train", "--same-bits", "--dtype", "bf16", "--steps", "1", "--out", tmp_path / "a")
+    rankwise(*job)
+    narrow = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    done = rankwise("train", "--resume", tmp_path / "a", "--steps", 2, env=narrow)
+    assert "this CPU uses fused multiply-adds" in done.stdout + done.stderr
+
+    script = '[ "$RANK" = 0 ] || export ATEN_CPU_CAPABILITY=avx2; exec rankwise "$@"'
+    launch = ("torchrun", "--standalone", "--nproc-per-node", "2", "--no-python", "sh", "-c")
+    command = [*launch, script, "sh", *job, "--overwrite", "--layout", "dp=2"]
+    mixed = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert mixed.returncode != 0
+    assert "rank 1 uses fused multiply-adds" in mixed.stderr
 
 
 @pytest.mark.slow

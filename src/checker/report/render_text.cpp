@@ -66,7 +66,7 @@ std::string headline(const Report& report, const Palette& palette) {
   line += fmt::format(" in {}{}", scope, is_part ? " of a run that went on" : "");
   if (std::ranges::all_of(report.measurements, [](auto& m) { return m.allowed == 0; }) &&
       report.sensitivity == 0) {
-    return line + ", bit for bit\n";
+    return line + (report.verdict == Verdict::Equal ? ", bit for bit\n" : ", allowing no error\n");
   }
   line += fmt::format(", sensitivity {:.1e}", report.sensitivity);
   if (bluntest.sensitivity > 4 * report.sensitivity) {

@@ -137,4 +137,11 @@ int64_t packed_element_bytes(at::ScalarType type) {
   return type == at::kBFloat16 && simd::gemm_features().has_bf16 ? 2 : 4;
 }
 
+std::string_view arithmetic_of(at::ScalarType type) {
+  const simd::GemmFeatures features = simd::gemm_features();
+  if (type == at::kBFloat16 && features.has_amx) return "AMX";
+  if (type == at::kBFloat16 && features.has_bf16) return "bf16 dot products";
+  return features.has_fma ? "fused multiply-adds" : "unfused multiply-adds";
+}
+
 }  // namespace rankwise

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 // Matrix products. On a CPU, those of 16-bit floats are summed and returned in fp32.
@@ -44,5 +45,9 @@ void add_product(at::Tensor& sum, const Factors& factors, Leaves leaves = {});
 
 /// What `PackedFactors` take on this CPU, for each element, where any order will do.
 int64_t packed_element_bytes(at::ScalarType type);
+
+/// Names the instructions that products of that type use here. CPUs that differ in them round
+/// apart.
+std::string_view arithmetic_of(at::ScalarType type);
 
 }  // namespace rankwise

@@ -33,8 +33,10 @@ Linear::Linear(Builder& builder, Direction direction, Features in,
 }
 
 Tensors Linear::operator()(const at::Tensor& x, const Microbatch& microbatch) const {
-  microbatch.state().check_is_declared(matrix().weight);
-  return (*this)(x, microbatch.state().rank, microbatch.state().row_counts());
+  const MicrobatchState& state = microbatch.state();
+  const Side& from = direction_ == Direction::Expand ? state.mesh().stream : state.mesh().inner;
+  if (x.dim() == 2) state.begin_use(matrix().weight, from, x.size(0));
+  return (*this)(x, state.rank, state.row_counts());
 }
 
 Tensors Linear::operator()(const at::Tensor& x, Rank& rank, const RowCounts& rows) const {

@@ -107,12 +107,29 @@ at::Tensor MicrobatchState::dropout_mask(const std::string& name, const Shape& w
       .to(rank.device());
 }
 
-void MicrobatchState::check_is_declared(const ParameterPtr& parameter) const {
-  if (std::ranges::count(parameters, parameter) > 0) return;
-  fail(
-      "{} is used by a layer that did not declare it, and {} runs each layer by itself. Make the "
-      "operation again, under the same name, in that layer's factory.",
-      printable(parameter->name), mesh().layout.text());
+void MicrobatchState::begin_use(const ParameterPtr& parameter, const Side& side,
+                                int64_t rows) const {
+  if (std::ranges::count(parameters, parameter) == 0) {
+    fail(
+        "{} is used by a layer that did not declare it, and {} runs each layer by itself. Make the "
+        "operation again, under the same name, in that layer's factory.",
+        printable(parameter->name), mesh().layout.text());
+  }
+  if (!mesh().same_bits || !training || !at::GradMode::is_enabled()) return;
+  if (rows != row_count(side)) {
+    fail(
+        "{} got {} rows where the microbatch has {} tokens, and same-bits sums its gradient "
+        "example "
+        "by example. Give it a row for each token, or leave same-bits out.",
+        printable(parameter->name), rows, row_count(side));
+  }
+  if (std::ranges::count(used, parameter.get()) > 0) {
+    fail(
+        "one layer uses {} twice, and same-bits cannot order that sum. Make two layers of it, or "
+        "leave same-bits out.",
+        printable(parameter->name));
+  }
+  used.push_back(parameter.get());
 }
 
 void MicrobatchState::observe(const std::string& name, const Side& side,

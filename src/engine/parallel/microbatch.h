@@ -46,6 +46,8 @@ struct MicrobatchState : BatchState {
   int index;
   /// What the factory of the running layer has declared.
   const std::vector<ParameterPtr>& parameters;
+  /// With same bits, those that it has used so far.
+  mutable std::vector<const Parameter*> used;
 
   const Mesh& mesh() const { return rank.mesh(); }
   int position() const { return rank.index() + index * mesh().world.size; }
@@ -73,8 +75,9 @@ struct MicrobatchState : BatchState {
   /// Which elements of its part of a tensor this rank keeps, by their place in the whole.
   at::Tensor dropout_mask(const std::string& name, const Shape& whole, const Placement& placed,
                           double probability) const;
-  /// Throws for another layer's parameter, which is neither gathered nor reduced for this one.
-  void check_is_declared(const ParameterPtr& parameter) const;
+  /// The layer is about to apply `parameter` to so many rows of `side`. Throws for another layer's,
+  /// which is neither gathered nor reduced for this one, and for a use that same bits cannot order.
+  void begin_use(const ParameterPtr& parameter, const Side& side, int64_t rows) const;
   void observe(const std::string& name, const Side& side, const at::Tensor& activation) const;
   /// `own`, unless this is a reference that is told the run's choice.
   at::Tensor choose(const std::string& name, const Side& side, const at::Tensor& own) const;

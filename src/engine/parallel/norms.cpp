@@ -24,7 +24,6 @@ struct Norm {
   int64_t width() const { return weight->shape[0]; }
 
   at::Tensor fused(const at::Tensor& x, const MicrobatchState& state, const SumOfTerms& sum) const {
-    state.check_is_declared(weight);
     return differentiable({x, weight->value}, [&] {
       const FusedNorm kernel(x, bias ? bias->value : at::Tensor(), eps);
       return Differentiated{{kernel.forward(weight->value)},
@@ -59,6 +58,7 @@ struct Norm {
            x.sizes().vec(), width());
     }
     if (has_whole_rows && takes_fused_path(x)) {
+      state.begin_use(weight, *stream, x.numel() / width());
       const auto sum = [=, rows = state.row_counts()](const at::Tensor& terms) {
         return sum_rows(rows_to_sum(*rank, *stream, rows.stream, terms), rows.leaf_rows);
       };
@@ -113,6 +113,7 @@ Operation head_norm(Builder& builder, const std::string& name, int64_t head_dim,
       return norm.composed(rows, [](const at::Tensor& values) { return values.mean(1, true); })
           .view(x.sizes());
     }
+    state.begin_use(norm.weight, state.mesh().inner, x.size(0));
     const auto sum = [=, rank = &state.rank,
                       leaf_rows = state.leaf_rows()](const at::Tensor& terms) {
       return sum_over_heads(terms, heads, *rank, leaf_rows);

@@ -43,6 +43,7 @@ Operation position_embedding(Builder& builder, const std::string& name, int64_t 
     const MicrobatchState& state = microbatch.state();
     Rank* rank = &state.rank;
     const Side* stream = &state.mesh().stream;
+    state.begin_use(table, *stream, x.size(0));
     const RowCounts rows = state.row_counts();
     const auto all = positions_of(state);
     const auto own = state.rows_on(*stream, all);

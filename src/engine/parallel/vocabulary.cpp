@@ -42,9 +42,9 @@ at::Tensor ids_on(const Side& side, const at::Tensor& ids, const MicrobatchState
 // looks up its part of the vocabulary for the tokens of its whole exchange group, and they sum.
 at::Tensor look_up(const ParameterPtr& table, const at::Tensor& all_ids,
                    std::optional<int64_t> padding_id, const MicrobatchState& state) {
-  state.check_is_declared(table);
   Rank* rank = &state.rank;
   const Side* stream = &state.mesh().stream;
+  state.begin_use(table, *stream, state.row_count(*stream));
   Side gathered = *stream;
   std::erase(gathered.tokens, stream->exchange);
   const auto ids = ids_on(gathered, all_ids, state);

@@ -36,7 +36,7 @@ void check_options(const Model& model, const EngineOptions& options, c10::Device
   if (options.same_bits) {
     if (type == at::kDouble) fail("same-bits has no kernels for fp64. Use fp32, bf16 or fp16.");
     if (device != c10::kCPU)
-      fail("same-bits has kernels only for the CPU. Use that, or leave it out.");
+      fail("same-bits has kernels only for the CPU. Use that, or --same-bits=false.");
     check_same_bits(options.layout, model);
   }
   check_layout(options.layout, model);

@@ -5,6 +5,7 @@
 
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "engine/kernels/product.h"
 #include "engine/train/engine_core.h"
 #include "engine/train/export.h"
 #include "engine/train/memory.h"
@@ -118,6 +119,16 @@ class Training {
       tell(fmt::format(
           "note: {} has changed, so the batches are not those that the run would have had", key));
     }
+    if (saved["settings"].value("same-bits", false) != settings_.same_bits) {
+      tell(
+          "note: same-bits has changed, so the bytes are not those of a serial run from the start");
+    } else if (const std::string before = saved.value("arithmetic", arithmetic());
+               settings_.same_bits && before != arithmetic()) {
+      tell(
+          fmt::format("note: the run has used {}, and this CPU uses {}, so the bytes are not those "
+                      "that the run would have had",
+                      printable(before), arithmetic()));
+    }
   }
 
   void run() {
@@ -128,6 +139,7 @@ class Training {
           "give more.",
           last, core_.steps);
     }
+    if (settings_.same_bits) check_ranks_round_alike();
     if (leads_) folder_.open(core_.steps);
     if (workload_.note) tell(*workload_.note);
     const auto is_due = [&](int64_t every) {
@@ -166,6 +178,18 @@ class Training {
     if (leads_) listener_.on_news(news);
   }
 
+  std::string arithmetic() const { return std::string(arithmetic_of(core_.options.dtype)); }
+
+  void check_ranks_round_alike() const {
+    const auto all = all_gather_text(core_.rank.everyone(), arithmetic(), core_.rank.device());
+    const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
+    if (other == all.end()) return;
+    fail(
+        "same-bits needs all ranks to round alike, but rank 0 uses {} and rank {} uses {}. Set "
+        "ATEN_CPU_CAPABILITY=avx2 on all hosts.",
+        printable(all[0]), other - all.begin(), printable(*other));
+  }
+
   void report(const StepMetrics& metrics, int64_t last) const {
     if (!leads_) return;
     folder_.log(metrics.json());
@@ -188,6 +212,7 @@ class Training {
     if (settings.epochs) settings.steps = last_step();
     return {{"position", position_},
             {"epochs", epochs_done()},
+            {"arithmetic", arithmetic()},
             {"config", workload_.language_model.config},
             {"settings", saved_settings(settings)}};
   }

@@ -9,6 +9,7 @@
 #include "engine/layout/sweep.h"
 #include "engine/parallel/builder.h"
 #include "engine/verify/verify.h"
+#include "rankwise/layers.h"
 #include "support/scratch.h"
 #include "support/tapped_world.h"
 #include "support/tiny_models.h"
@@ -136,6 +137,27 @@ TEST(SameBits, RefuseWhatTheyCannotOrder) {
   });
 }
 
+TEST(SameBits, RefuseAUseWhoseGradientTheyCannotOrder) {
+  const auto with_layer = [](const auto& apply) {
+    Model model = awkward_model("gpt2").model;
+    model.layers[0] = [=](Builder& builder) -> Layer {
+      const Operation up = expand(builder, "up", 36, {8});
+      const Operation down = contract(builder, "down", {8}, 36);
+      return [=](const Tensors& inputs, const Microbatch& microbatch) {
+        const auto mlp = [&](const at::Tensor& x) { return down(up(x, microbatch), microbatch); };
+        return Tensors{inputs[0] + apply(mlp, inputs[0])};
+      };
+    };
+    return model;
+  };
+  expect_same_bits(Layout::parse("dp=2"), with_layer([](auto& mlp, auto& x) { return mlp(x); }),
+                   at::kFloat, random_batches(29));
+  EXPECT_CONTAINS(refusal("", with_layer([](auto& mlp, auto& x) { return mlp(mlp(x)); })),
+                  "uses up.weight twice");
+  EXPECT_CONTAINS(refusal("", with_layer([](auto& mlp, auto& x) { return mlp(x.mean(0, true)); })),
+                  "up.weight got 1 rows");
+}
+
 /// Swaps what the second and the third of four ranks bring to one of their collectives.
 class Swap {
  public:
@@ -176,7 +198,9 @@ Verdict verdict_with(Swap& swap, const std::string& layout, const Model& model) 
     const Report report =
         verify_on(tapped, model, random_batches(29, 8, 8),
                   {.engine = {.layout = Layout::parse(layout), .same_bits = true}, .steps = 1});
-    if (world.rank() == 0) verdict = report.verdict;
+    if (world.rank() > 0) return std::string();
+    verdict = report.verdict;
+    EXPECT_EQ(describe(report).find("bit for bit") != std::string::npos, verdict == Verdict::Equal);
     return std::string();
   });
   return verdict;

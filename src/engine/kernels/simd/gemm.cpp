@@ -227,7 +227,13 @@ void pack_right(const Gemm& gemm, float* packed) {
   });
 }
 
-GemmFeatures gemm_features() { return {kLanes, kHasBf16}; }
+GemmFeatures gemm_features() {
+  GemmFeatures features{kLanes, HWY_NATIVE_FMA != 0, kHasBf16, false};
+#if HWY_TARGET == HWY_AVX3_SPR
+  features.has_amx = amx::is_usable();
+#endif
+  return features;
+}
 
 }  // namespace rankwise::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -49,7 +49,7 @@ void multiply(const Gemm& gemm);
 /// Of the instruction set in use.
 struct GemmFeatures {
   int64_t lanes;
-  bool has_bf16;
+  bool has_fma, has_bf16, has_amx;
 };
 GemmFeatures gemm_features();
 

@@ -180,8 +180,11 @@ void with_plan(const Gemm& gemm, const auto& work) {
   if (amx::is_usable()) return run(AmxWords());
 #endif
   // The baseline emulates the instructions, which lets every machine test that path.
-  constexpr bool kPairs = kHasBf16 || (HWY_TARGET & (HWY_SSE2 | HWY_EMU128)) != 0;
-  run(std::conditional_t<kPairs, PairedBf16Words, WidenedBf16Words>());
+#if HWY_NATIVE_DOT_BF16 || HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128
+  run(PairedBf16Words());
+#else
+  run(WidenedBf16Words());
+#endif
 }
 
 /// Thread `thread`'s share of `count` rows or columns, in whole tiles.

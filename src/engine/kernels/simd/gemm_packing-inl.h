@@ -43,6 +43,7 @@ struct WidenedBf16Words {
   }
 };
 
+#if HWY_TARGET != HWY_SCALAR
 struct PairedBf16Words {
   using Element = uint16_t;
   static constexpr int64_t kElements = 2, kGrain = 1;
@@ -58,6 +59,7 @@ struct PairedBf16Words {
 struct AmxWords : PairedBf16Words {
   static constexpr int64_t kGrain = amx::kRegisterSide;
 };
+#endif
 
 /// The first `count` elements at `from`, and zeros to fill a vector.
 template <typename Element>

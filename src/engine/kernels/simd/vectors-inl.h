@@ -137,6 +137,7 @@ class RowSum {
   Vector terms_[kVectors];
 };
 
+#if HWY_TARGET != HWY_SCALAR
 /// Four floats from each of the lines 0, 4, 8... at `from`.
 template <typename Tag>
 HWY_INLINE hn::Vec<Tag> load_fours(Tag tag, const float* from, int64_t line_stride) {
@@ -149,6 +150,7 @@ HWY_INLINE hn::Vec<Tag> load_fours(Tag tag, const float* from, int64_t line_stri
                        load_fours(half, from, line_stride));
   }
 }
+#endif
 
 /// Turns a vector of lines, `line_stride` apart, into `words` vectors, `stride` apart. It may read
 /// and write three more.

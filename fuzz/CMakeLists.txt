@@ -8,7 +8,7 @@ target_link_options(rankwise_core PRIVATE ${sanitizers} -shared-libsan)
 file(GLOB simd_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/engine/kernels/simd/*.cpp)
 add_library(sanitized_kernels SHARED ${simd_sources})
 target_compile_options(sanitized_kernels PRIVATE -O1 -gline-tables-only -ffp-contract=off
-  -fsanitize=address,undefined -fno-sanitize-recover=all)
+  -Wno-pass-failed -fsanitize=address,undefined -fno-sanitize-recover=all)
 target_link_options(sanitized_kernels PRIVATE -fsanitize=address,undefined -shared-libsan)
 target_link_libraries(sanitized_kernels PRIVATE rankwise_core)
 rankwise_internal(sanitized_kernels)

@@ -219,6 +219,7 @@ int64_t packed_size(const Gemm& gemm) {
 }
 
 void pack_right(const Gemm& gemm, float* packed) {
+  if (gemm.columns == 0) return;  // the factors may be null
   with_plan(gemm, [&]<typename Format>(Format /*format*/, const GemmPlan& plan) {
     run_on_team(gemm.threads, [&](int thread, int threads) {
       const Range columns = tiles_of(gemm.columns, kTileColumns, thread, threads);

@@ -119,8 +119,7 @@ void MicrobatchState::begin_use(const ParameterPtr& parameter, const Side& side,
   if (rows != row_count(side)) {
     fail(
         "{} got {} rows where the microbatch has {} tokens, and same-bits sums its gradient "
-        "example "
-        "by example. Give it a row for each token, or leave same-bits out.",
+        "example by example. Give it a row for each token, or leave same-bits out.",
         printable(parameter->name), rows, row_count(side));
   }
   if (std::ranges::count(used, parameter.get()) > 0) {

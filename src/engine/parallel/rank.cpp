@@ -57,16 +57,21 @@ const Group& Rank::group(const std::vector<Axis>& axes) {
   return found->second;
 }
 
+namespace {
+
+/// Two terms give the same sum in either order.
+bool needs_order(const Mesh& mesh, Axis axis) { return mesh.same_bits && axis.size > 2; }
+
+}  // namespace
+
 void Rank::sum(Axis axis, const at::Tensor& tensor, Site site) {
-  if (!mesh_.same_bits || axis.size <= 2)
-    return group(axis).all_reduce(tensor, Reduction::Sum, site);
+  if (!needs_order(mesh_, axis)) return group(axis).all_reduce(tensor, Reduction::Sum, site);
   start_sum(axis, tensor, site).wait();
 }
 
 Pending Rank::start_sum(Axis axis, const at::Tensor& tensor, Site site) {
   const Group& peers = group(axis);
-  if (!mesh_.same_bits || axis.size <= 2)
-    return peers.start_all_reduce(tensor, Reduction::Sum, site);
+  if (!needs_order(mesh_, axis)) return peers.start_all_reduce(tensor, Reduction::Sum, site);
   const auto flat = tensor.view(-1);
   const Shape shares = share_sizes(flat.numel(), axis.size);
   return peers.start_all_gather(flat, peers.reduce_scatter(flat, shares, site), shares, site);

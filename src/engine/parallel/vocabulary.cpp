@@ -1,7 +1,6 @@
 // The two ends of a language model. The vocabulary is split unevenly, so nothing is ever padded.
 #include "common/base/fail.h"
 #include "common/base/text.h"
-#include "common/sharding/shares.h"
 #include "engine/kernels/differentiable.h"
 #include "engine/kernels/precision.h"
 #include "engine/kernels/softmax.h"
@@ -16,9 +15,9 @@ at::Tensor local_ids_in(const at::Tensor& ids, int64_t vocabulary, Axis axis, co
     fail("the id {} is beyond the vocabulary of {}. Use the tokenizer that belongs to the model.",
          ids.max().item<int64_t>(), vocabulary);
   }
-  const int index = axis.coordinate(rank.index());
-  const Range mine = rank.mesh().same_bits ? halved_share(vocabulary, axis.size, index)
-                                           : share(vocabulary, axis.size, index);
+  const Placement placement{{{.axis = axis, .halves = rank.mesh().same_bits}}};
+  const auto ranges = placement.shard({vocabulary}, rank.index()).ranges[0];
+  const Range mine = ranges.empty() ? Range{} : ranges.front();
   return at::where((ids >= mine.begin) & (ids < mine.end), ids - mine.begin, -1);
 }
 

@@ -22,15 +22,25 @@ def outermost(module: nn.Module) -> nn.Module:
     A program need not call that one: it may call its `forward`, another method, or its layers.
     """
     parents: dict[int, list[nn.Module]] = {}
-    for other in gc.get_objects():
-        if issubclass(type(other), nn.Module):
-            for child in _torch.children_of(other).values():
-                parents.setdefault(id(child), []).append(other)
+    for other in _all_modules():
+        for child in _torch.children_of(other).values():
+            parents.setdefault(id(child), []).append(other)
     climbed = {id(module)}
     while above := [other for other in parents.get(id(module), []) if id(other) not in climbed]:
         module = max(above, key=lambda other: len(list(other.parameters())))
         climbed.add(id(module))
     return module
+
+
+def all_roots() -> list[nn.Module]:
+    """Every module that is part of no other."""
+    modules = [module for module in _all_modules() if "_modules" in vars(module)]
+    inner = {id(child) for module in modules for child in _torch.children_of(module).values()}
+    return [module for module in modules if id(module) not in inner]
+
+
+def _all_modules() -> list[nn.Module]:
+    return [other for other in gc.get_objects() if issubclass(type(other), nn.Module)]
 
 
 class Samples:

@@ -45,6 +45,16 @@ def state_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, torch.T
     }
 
 
+def other_slots_of(optimizer: Optimizer) -> set[str]:
+    """The names of its tensors that `state_of` leaves out, such as a factored moment."""
+    return {
+        str(slot)
+        for parameter in parameters_of(optimizer)
+        for slot, value in optimizer.state.get(parameter, {}).items()
+        if isinstance(value, torch.Tensor) and value.shape != parameter.shape and slot != "step"
+    }
+
+
 def _numbers(group: dict[str, Any], keys: set[str]) -> Iterator[tuple[str, float]]:
     """A group's other keys are the notes of a scheduler or a framework."""
     for key, value in group.items():

@@ -1,77 +1,95 @@
 """Finds the state that no gradient reaches: buffers, and the weights of untrained models."""
 
-import gc
-from collections import Counter
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from rankwise import _core, _torch
-from rankwise._host_memory import in_host_memory
-from rankwise._program.models import sharded_by_unsharded
-from rankwise._program.tensors import local_part
+from rankwise._program.models import all_roots, sharded_by_unsharded
+from rankwise._record.digests import Digests
+from rankwise._record.models import Models
 
 
-def described(tensor: torch.Tensor) -> dict[str, Any] | None:
-    """The digest, dtype and shape of this rank's part."""
-    local = local_part(tensor)
-    return None if local is None else _core.store_put("", in_host_memory(local.values))
+class Buffer(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    fields: dict[str, Any]
+    """What the manifest must say about it."""
 
 
 class Buffers:
-    def __init__(
-        self, trained: dict[str, nn.Module], list_as_unchecked: Callable[[str, str], None]
-    ) -> None:
-        """`trained` has the models that are recorded in full, by their prefixes. It may grow."""
+    """An untrained model is named by its class, and is whatever of it no trained model holds."""
+
+    def __init__(self, trained: Models, list_as_unchecked: Callable[[str, str], None]) -> None:
         self._trained, self._list_as_unchecked = trained, list_as_unchecked
-        self._digests: dict[str, str] = {}
-        others = [root for root in _roots() if self._is_untrained(root)]
-        kinds = [type(root).__name__.removeprefix("FSDP") for root in others]
-        counts = Counter(kinds)
-        self._others = {k: root for k, root in zip(kinds, others, strict=True) if counts[k] == 1}
-        for kind in counts.keys() - self._others.keys():
-            list_as_unchecked(
-                f"untrained {kind} models", "several cannot be told apart; rankwise check can"
-            )
+        self._untrained: dict[str, nn.Module] = {}
+        self._digests = Digests()
+        self._called: set[int] = set()
 
-    def changed(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
-        """Since the last call; at the first, all. Each with its name and whether it is a weight."""
-        is_first = not self._digests
-        for name, tensor, is_weight in self._all():
-            if (description := described(tensor)) is None:
-                continue
-            digest = description["digest"]
-            if not is_first and name not in self._digests:
-                self._list_as_unchecked(name, "it was first seen after the first step began")
-            elif self._digests.get(name) != digest:
-                self._digests[name] = digest
-                yield name, tensor, is_weight
-        self._digests[""] = ""
+    def changed(self) -> Iterator[Buffer]:
+        """Those that are new or have changed since the last call."""
+        self._find_untrained()
+        return (buffer for buffer in self._all() if self._digests.take(buffer.name, buffer.tensor))
 
-    def _all(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
-        for prefix, root in self._trained.items():
-            yield from ((name, buffer, False) for name, buffer in root.named_buffers(prefix))
-        for prefix, root in self._others.items():
-            if not self._is_untrained(root):
-                continue
-            sharded = dict(sharded_by_unsharded(root))
-            for name, weight in root.named_parameters(prefix):
-                yield name, sharded.get(id(weight), weight), True
-            yield from ((name, buffer, False) for name, buffer in root.named_buffers(prefix))
+    def forget_values(self) -> None:
+        self._digests = Digests()
 
-    def _is_untrained(self, root: nn.Module) -> bool:
-        own = {id(weight) for weight in root.parameters()}
-        trained = (id(weight) for model in self._trained.values() for weight in model.parameters())
-        return bool(own) and own.isdisjoint(trained)
+    def note_call(self, module: nn.Module) -> None:
+        self._called.add(id(module))
+
+    def pop_called(self) -> list[str]:
+        """The untrained models of which a part has been called, other than a shared one."""
+        called, self._called, known = self._called, set(), self._trained_ids()
+        return [
+            name
+            for name, root in self._untrained.items()
+            if any(id(part) in called and _own_state(part, "", known) for part in root.modules())
+        ]
+
+    def _all(self) -> Iterator[Buffer]:
+        for prefix, root in self._trained.roots.items():
+            yield from (Buffer(name, buffer, {}) for name, buffer in root.named_buffers(prefix))
+        known = self._trained_ids()
+        for prefix, root in self._untrained.items():
+            yield from _own_state(root, prefix, known)
+
+    def _trained_ids(self) -> set[int]:
+        buffers = (buffer for root in self._trained.roots.values() for buffer in root.buffers())
+        return {*map(id, buffers), *(id(weight) for weight, _ in self._trained.parameters())}
+
+    def _find_untrained(self) -> None:
+        for name, roots in self._new_roots().items():
+            if len(roots) == 1 and self._release(name):
+                self._untrained[name] = roots[0]
+            else:
+                self._list_as_unchecked(
+                    f"untrained {name} models", "several cannot be told apart; rankwise check can"
+                )
+
+    def _new_roots(self) -> dict[str, list[nn.Module]]:
+        """By the names of their classes."""
+        known, named = self._trained_ids(), set(map(id, self._untrained.values()))
+        roots: dict[str, list[nn.Module]] = {}
+        for root in all_roots():
+            if id(root) not in named and _own_state(root, "", known):
+                roots.setdefault(type(root).__name__.removeprefix("FSDP"), []).append(root)
+        return roots
+
+    def _release(self, name: str) -> bool:
+        """Frees a name, unless the program still holds its model. A target may be made anew."""
+        model = weakref.ref(self._untrained.pop(name))() if name in self._untrained else None
+        if model is not None:
+            self._untrained[name] = model
+        return model is None
 
 
-def _roots() -> list[nn.Module]:
-    modules = [
-        other
-        for other in gc.get_objects()
-        if issubclass(type(other), nn.Module) and "_modules" in vars(other)
+def _own_state(root: nn.Module, model: str, known: set[int]) -> list[Buffer]:
+    sharded = dict(sharded_by_unsharded(root))
+    weights = [
+        Buffer(name, sharded.get(id(weight), weight), {"model": model, "is_weight": True})
+        for name, weight in root.named_parameters(model)
     ]
-    inner = {id(child) for module in modules for child in _torch.children_of(module).values()}
-    return [module for module in modules if id(module) not in inner]
+    buffers = [Buffer(name, buffer, {"model": model}) for name, buffer in root.named_buffers(model)]
+    return [state for state in weights + buffers if id(state.tensor) not in known]

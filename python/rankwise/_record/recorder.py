@@ -19,14 +19,22 @@ from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.graph import graph_behind
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples
-from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of, state_of
+from rankwise._program.optimizers import (
+    loss_scale_of,
+    other_slots_of,
+    parameters_of,
+    settings_of,
+    state_of,
+)
 from rankwise._program.tensors import local_part, tensors_in
 from rankwise._program.terms import Terms
 from rankwise._rank import rank_and_world
 from rankwise._record import quantisers
-from rankwise._record.buffers import Buffers, described
+from rankwise._record.buffers import Buffers
 from rankwise._record.draws import Draws
 from rankwise._record.models import Models
+from rankwise._record.precision import precision_of
+from rankwise._record.settling import Settling
 
 _OF_MODULES_AND_WEIGHTS = ("weight", "activation", "unclipped", "gradient", "state", "buffer")
 
@@ -59,10 +67,11 @@ class Recorder(Observer):
         self._only, self._skip, self._activations = only, skip, activations
         self._process: int | None = os.getpid()
         self._models = Models()
-        self._buffers: Buffers | None = None
+        self._buffers = Buffers(self._models, self.list_as_unchecked)
+        self._has_initial_buffers = False
         self._unchecked: dict[str, str] = {}
         self._initial_weights: set[str] = set()
-        self._before_gathering: dict[str, dict[str, Any] | None] = {}
+        self._settling: Settling | None = None
         self._gathered_late: set[str] = set()
         self._optimizers: list[Optimizer] = []
         self._stepping: list[Optimizer] = []
@@ -71,6 +80,7 @@ class Recorder(Observer):
         self._is_watching = False
         self._draws = Draws()
         self._calls: Counter[str] = Counter()
+        self._output_dtypes: Counter[torch.dtype] = Counter()
         self._terms = Terms()
         self._step = 0
         self._begin_step()
@@ -112,20 +122,26 @@ class Recorder(Observer):
             return call(module, *a, **k)
         if self._in_forward:
             return self._watch(call, module, a, k)
-        if not self._stepping:
-            self._finish_if_updated(is_before_forward=True)
-        self._is_watching = torch.is_grad_enabled() and not (
-            in_shape_inference() or in_construction() or self._step > self._last_step
-        )
+        has_gradients = torch.is_grad_enabled() and not (in_shape_inference() or in_construction())
+        trains = has_gradients and any(weight.requires_grad for weight in module.parameters())
+        is_first_since_step = not self._stepping and self._is_updated
+        if is_first_since_step:
+            self._finish_step(is_before_forward=True)
+        elif trains:
+            self._write_late_changes()
+        self._is_watching = has_gradients and self._step <= self._last_step
         if self._is_watching:
             self._before_forward(module, a, k)
         self._in_forward = True
         try:
             output = self._watch(call, module, a, k)
-            self._write_gathered_weights()
+            if is_first_since_step or trains:
+                # A program may leave it to a pass to gather the weights that it updated.
+                self._gathered_late.update(self._rewrite_weights())
         finally:
             self._in_forward = False
-            self._end_if_complete(goes_on=True)
+            if trains:
+                self._settle()
         if self._samples and self._has_work:
             self._samples.take(module)
         return output
@@ -139,7 +155,7 @@ class Recorder(Observer):
 
     def before_backward(self, roots: Any) -> None:
         if not self._stepping:
-            self._finish_if_updated()
+            self._resume_training()
         if not self.is_on or in_shape_inference():
             return
         self.settle_start()
@@ -174,8 +190,8 @@ class Recorder(Observer):
         # torch's get_state_dict takes a step at a rate of 0, only to create the state.
         if not self._has_work and all(group.get("lr") == 0 for group in optimizer.param_groups):
             return None
-        if not self._stepping and optimizer in self._stepped:
-            self._finish_if_updated()
+        if not self._stepping and (optimizer in self._stepped or not self._is_updated):
+            self._resume_training()
         self._stepping.append(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not self.is_on or not callable(closure):
@@ -188,7 +204,7 @@ class Recorder(Observer):
             return loss
 
         if len(self._stepping) == 1:
-            self._finish_if_updated()
+            self._resume_training()
         if len(args) > 1:
             return (args[0], recorded_closure, *args[2:]), kwargs
         return args, kwargs | {"closure": recorded_closure}
@@ -199,7 +215,8 @@ class Recorder(Observer):
         self._stepping.pop()
         if self.is_on:
             self._stepped.append(optimizer)
-            self._is_updated = self._is_updated or not self._stepping
+            if not self._stepping:
+                self._mark_updated()
 
     def list_as_unchecked(self, what: str, why: str) -> None:
         self._unchecked.setdefault(what, why)
@@ -213,7 +230,7 @@ class Recorder(Observer):
 
     def before_capture(self) -> None:
         if not self._stepping:
-            self._finish_if_updated()
+            self._resume_training()
         if self.is_on and self._step == 1:
             self._end(Ending.FAILED, CAPTURED)
         elif self.is_on:
@@ -222,9 +239,9 @@ class Recorder(Observer):
             self._end(Ending.LIMIT, "")
 
     def before_manual_update(self) -> None:
-        self._finish_if_updated()
+        self._resume_training()
         self._write_gradients(None)
-        self._is_updated = True
+        self._mark_updated()
 
     def add_named(self, name: str, tensor: torch.Tensor) -> None:
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
@@ -237,13 +254,19 @@ class Recorder(Observer):
         """`failure` says what went wrong with the program, if anything."""
         if not self.is_on or not self.has_begun:
             return
-        if self._has_work and not self._is_updated and not failure:
+        # No training goes on, so the evaluated weights count, unless they were swapped in.
+        if self._settling and not self._settling.were_written_as_stepped:
+            self._write_late_changes()
+        is_open = self._has_work and not self._is_updated and self._step <= self._last_step
+        if is_open and not failure:
             # A program without an optimizer has taken one step, up to its gradients.
             self._write_gradients(None)
             self._is_updated = self._weights_have_changed()
             if not self._is_updated:
-                self._writer.finish_step(self._step)
-        self._finish_if_updated(goes_on=False)
+                self._write_end_of_step()
+        if self._is_updated:
+            self._finish_step()
+        self._settle(goes_on=False)
         self._end(Ending.FAILED if failure else Ending.FINISHED, failure or "")
 
     def _weights_have_changed(self) -> bool:
@@ -267,8 +290,8 @@ class Recorder(Observer):
         if self._models.adopt(module):
             self._write_initial_weights()
         if self._models.name_of(module) is not None:
-            if self._buffers is None:
-                self._buffers = Buffers(self._models.roots, self.list_as_unchecked)
+            if not self._has_initial_buffers:
+                self._has_initial_buffers = True
                 self._write_buffers(self._step - 1)
             self._has_work = True
             inputs = tensors_in(args) + tensors_in(kwargs)
@@ -286,17 +309,20 @@ class Recorder(Observer):
         self._opened = self._open()
         self._samples = Samples()
         self._drew_unseen = False
-        self._buffers = None
+        self._has_initial_buffers = False
+        self._buffers.forget_values()
         self._initial_weights.clear()
         self._write_initial_weights()
 
     def _watch(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._buffers.note_call(module)
         name = self._models.name_of(module)
         if not self._is_watching or name is None:
             return call(module, *args, **kwargs)
         with self._draws.of_module(module) as draws:
             output = call(module, *args, **kwargs)
         floats = [t for _, t in tensors_in(output) if t.is_floating_point() and t.dim() > 0]
+        self._output_dtypes.update(tensor.dtype for tensor in floats[:1])
         values = floats[0] if floats and self._activations else None
         if not self._write("activation", name, values, call=self._calls[name], random=draws.drew):
             self._drew_unseen |= draws.drew
@@ -349,51 +375,82 @@ class Recorder(Observer):
                 self._write("state", names[0], value, step=step, slot=slot)
 
     def _write_buffers(self, step: int) -> None:
-        for name, tensor, is_weight in self._buffers.changed() if self._buffers else ():
-            self._write("buffer", name, tensor, step=step, is_weight=is_weight)
+        for name, tensor, fields in self._buffers.changed() if self._has_initial_buffers else ():
+            self._write("buffer", name, tensor, step=step, **fields)
 
-    def _finish_if_updated(self, goes_on: bool = True, is_before_forward: bool = False) -> None:
-        if not self.is_on or not self._is_updated:
+    def _mark_updated(self) -> None:
+        self._is_updated = True
+        self._settling = Settling(self._models)
+
+    def _finish_step(self, is_before_forward: bool = False) -> None:
+        if not self.is_on:
             return
+        written = []
         for parameter, (name, *_) in self._models.parameters():
             if name in self._gathered_late and not is_before_forward:
                 self.list_as_unchecked(
                     f"the update of {name} in step {self._step}",
                     "the next forward pass would have gathered it, and none came",
                 )
-            elif self._write("weight", name, parameter) and is_before_forward:
-                self._before_gathering[name] = described(parameter)
+            elif self._write("weight", name, parameter):
+                written.append((name, parameter))
+        if self._settling and is_before_forward:
+            self._settling.note_written(written)
         for optimizer in self._optimizers:
             self._write_state(optimizer, self._step)
+            for slot in sorted(other_slots_of(optimizer)):
+                self.list_as_unchecked(f"the optimizer's {slot}", "it is not shaped as its weight")
         self._write_buffers(self._step)
-        self._writer.finish_step(self._step)
+        self._write_end_of_step()
         self._begin_step()
-        if not is_before_forward:
-            self._end_if_complete(goes_on)
 
-    def _write_gathered_weights(self) -> None:
-        """A program may leave it to the next forward pass to gather the weights that it updated."""
-        earlier, self._before_gathering = self._before_gathering, {}
-        for parameter, (name, *_) in self._models.parameters() if earlier else ():
-            then, now = earlier.get(name), described(parameter)
-            if then and now and now != then and now["shape"] == then["shape"]:
-                self._write("weight", name, parameter, step=self._step - 1)
-                self._gathered_late.add(name)
+    def _write_end_of_step(self) -> None:
+        self._remark(called=self._buffers.pop_called())
+        self._writer.finish_step(self._step)
 
-    def _end_if_complete(self, goes_on: bool) -> None:
+    def _rewrite_weights(self) -> list[str]:
+        """Those that have changed since the last step was written. Returns their names."""
+        changed = self._settling.changed() if self._settling and not self._is_updated else []
+        return [
+            name for name, new in changed if self._write("weight", name, new, step=self._step - 1)
+        ]
+
+    def _write_late_changes(self) -> None:
+        """Those since the first call of a module after the last step, as in an evaluation."""
+        if self._settling and not self._is_updated:
+            self._rewrite_weights()
+            self._write_buffers(self._step - 1)
+
+    def _resume_training(self) -> None:
+        if self._is_updated:
+            self._finish_step()
+        else:
+            self._write_late_changes()
+        self._settle()
+
+    def _settle(self, goes_on: bool = True) -> None:
+        """The weights of the last finished step are final."""
+        if not self._is_updated:
+            self._settling = None
         if self.is_on and self._step > self._last_step:
             self._writer.remark(went_on=goes_on)
             self._end(Ending.LIMIT, "")
 
+    def _remark(self, **fields: Any) -> None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        precision = precision_of(self._output_dtypes)
+        self._writer.remark(deterministic=deterministic, precision=precision, **fields)
+
     def _end(self, ending: Ending, reason: str) -> None:
-        self._writer.remark(deterministic=torch.are_deterministic_algorithms_enabled())
+        self._remark()
         for what, why in self._unchecked.items():
             self._writer.remark(unchecked=unicode(what), why=why)
         self._writer.end(ending, reason)
-        self._process = self._buffers = None
+        self._process = self._settling = None
         self._terms.clear()
         self.settle_start()
         self._models = Models()
+        self._buffers = Buffers(self._models, self.list_as_unchecked)
         self._optimizers.clear()
 
     def _is_wanted(self, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "checker/judge/tiling.h"
@@ -61,6 +62,29 @@ std::optional<TensorView> as_tally(const BufferHistory& history, const TensorVie
       if (compare(values, reference, {.equal_nan = true}).distance() <= allowed) return values;
     }
   }
+  return std::nullopt;
+}
+
+/// Each rank has kept the greatest value of its own rows or, with `std::less`, the least.
+template <typename Order>
+std::optional<TensorView> as_extreme(const BufferHistory& history, const TensorView& reference,
+                                     double allowed, Order is_beyond) {
+  const ShardedTensor& now = history.states.back();
+  const ShardedTensor& before = history.states.at(history.states.size() - 2);
+  if (replicas_of(now).size() < 2 || replicas_of(before).empty()) return std::nullopt;
+  Values extreme = to_doubles(now.pieces[0].values);
+  for (const Piece& piece : now.pieces) {
+    const Values own = to_doubles(piece.values);
+    // A running extreme never falls back, unlike a mean, of which one rank's may be right by luck.
+    const auto old = std::ranges::find(before.pieces, piece.rank, &Piece::rank);
+    if (old == before.pieces.end() ||
+        !std::ranges::equal(to_doubles(old->values), own, std::not_fn(is_beyond)))
+      return std::nullopt;
+    std::ranges::transform(extreme, own, extreme.begin(),
+                           [&](double a, double b) { return is_beyond(b, a) ? b : a; });
+  }
+  TensorView values = view_of_doubles(std::move(extreme), reference.shape);
+  if (compare(values, reference, {.equal_nan = true}).distance() <= allowed) return values;
   return std::nullopt;
 }
 
@@ -126,11 +150,16 @@ std::optional<TensorView> as_queue(const BufferHistory& history, const TensorVie
 std::optional<RestatedBuffer> restate(const BufferHistory& history, const TensorView& reference,
                                       double allowed) {
   if (history.states.back().shape != reference.shape) return std::nullopt;
-  if (auto total = as_tally(history, reference, allowed)) {
-    return RestatedBuffer{std::move(*total), " on each rank",
-                          "only the ranks' sum is the reference's, so reduce it before it is "
-                          "read or saved"};
-  }
+  const auto unreduced = [](TensorView values, const std::string& reduction) {
+    return RestatedBuffer{std::move(values), " on each rank",
+                          "only the ranks' " + reduction +
+                              " is the reference's, so reduce it before it is read or saved"};
+  };
+  if (auto total = as_tally(history, reference, allowed)) return unreduced(*total, "sum");
+  if (auto greatest = as_extreme(history, reference, allowed, std::greater()))
+    return unreduced(*greatest, "maximum");
+  if (auto least = as_extreme(history, reference, allowed, std::less()))
+    return unreduced(*least, "minimum");
   if (auto queue = as_queue(history, reference, allowed)) {
     return RestatedBuffer{std::move(*queue), "'s order",
                           "it holds the reference's rows in another order, as a queue may"};

@@ -18,6 +18,8 @@ void SettingNoise::add(double reference, double calibration) {
 
 void SettingNoise::mark_computed() { relative_ = std::max(relative_, unit_roundoff(precision_)); }
 
+void SettingNoise::mark_uncalibrated() { unseen_ = std::max(unseen_, unit_roundoff(precision_)); }
+
 SettingNoise::Fit SettingNoise::fit(double actual, double expected) const {
   constexpr double kAllowed = 8;
   // The noise of one number is measured by few samples, which may all be low.
@@ -25,7 +27,7 @@ SettingNoise::Fit SettingNoise::fit(double actual, double expected) const {
   const double error = std::abs(actual / expected - 1);
   if (is_same_setting(actual, expected) || error <= std::min(kAllowed * relative_, kBluntest))
     return Fit::Within;
-  const double noise = std::max(relative_, is_measured_ ? 0 : unit_roundoff(DType::Float32));
+  const double noise = std::max(relative_, unseen_);
   return error <= std::min(kBeyondDoubt * noise, kBluntest) ? Fit::Doubtful : Fit::Beyond;
 }
 

@@ -46,7 +46,7 @@ enum class Role {
   Gradient,
   /// The optimizer's, at the end of its step, or in step 0 at the start.
   State,
-  /// A buffer, or a weight of a model that is not trained: at the start, and when it has changed.
+  /// A buffer, or a weight of a model that is not trained: when first seen, and when it changes.
   Buffer,
 };
 
@@ -99,13 +99,16 @@ struct Entry {
   std::vector<Kink> kinks;
   /// Of a gradient: the norm of this rank's own terms of it, before any reduction.
   double terms = 0;
-  /// Of a buffer.
+  /// Of a buffer: whether it is a weight, and the model that it is part of, if that is not trained.
   bool is_weight = false;
+  std::string model;
 
   int64_t file = 0;
   std::string key;
   /// Version 1 has none.
   std::string checksum;
+
+  bool is_of_untrained_model() const { return is_weight || !model.empty(); }
 };
 
 /// Why a rank stopped recording.
@@ -148,6 +151,12 @@ class Recording {
   const std::string& reason() const { return reason_; }
   /// Whether the program asked for deterministic kernels.
   bool is_deterministic() const { return is_deterministic_; }
+  /// The dtype in which its modules computed, if the recorder saw it.
+  std::optional<DType> pass_precision() const { return pass_precision_; }
+  /// Whether `rank` called a model that is not trained, in `step`.
+  bool calls(int rank, const std::string& model, int step) const {
+    return calls_.contains({rank, model, step});
+  }
   /// Whether it took more steps than were recorded.
   bool went_on() const { return went_on_; }
   /// What it had and could not record.
@@ -173,6 +182,8 @@ class Recording {
   std::string reason_;
   std::vector<Entry> entries_;
   bool is_deterministic_ = false;
+  std::optional<DType> pass_precision_;
+  std::set<std::tuple<int, std::string, int>> calls_;
   bool went_on_ = false;
   std::vector<Unchecked> unchecked_;
   mutable std::deque<OpenFile> recent_;

@@ -73,6 +73,7 @@ Entry parse_entry(const Json& line, int rank, const std::string& where) {
               .power = line.value("power", 1.0),
               .terms = line.value("terms", 0.0),
               .is_weight = line.value("is_weight", false),
+              .model = line.value("model", ""),
               .file = line.at("file").get<int64_t>(),
               .key = line.at("key").get<std::string>(),
               .checksum = line.value("checksum", "")};
@@ -149,6 +150,9 @@ void Recording::read_rank(int rank) {
         went_on_ = line["went_on"].get<bool>();
       } else if (line.contains("deterministic")) {
         is_deterministic_ = line["deterministic"].get<bool>();
+        if (!pass_precision_) pass_precision_ = safetensors_dtype(line.value("precision", ""));
+        for (const std::string& model : line.value("called", std::vector<std::string>()))
+          calls_.emplace(rank, model, steps + 1);
       } else {
         entries_.push_back(parse_entry(line, rank, where));
       }

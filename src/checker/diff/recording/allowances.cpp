@@ -39,6 +39,9 @@ DType precision_of(const Run& reference) {
       if (unit_roundoff(dtype) > unit_roundoff(precision)) precision = dtype;
     }
   }
+  // The outputs that show autocast may not have been recorded.
+  if (const auto passes = reference.pass_precision(); passes && size_of(*passes) <= 2)
+    precision = std::ranges::max(precision, *passes, {}, unit_roundoff);
   return has_floats ? precision : DType::Float32;
 }
 
@@ -125,7 +128,8 @@ Noise Allowances::noise(const TensorView& values, const std::optional<TensorView
 }
 
 Noise Allowances::noise(const Entry& entry) const {
-  const Entry* other = twin_ ? twin_->find(entry.role, entry.step, 0, entry.name) : nullptr;
+  const Entry* other =
+      twin_ ? twin_->find(entry.role, entry.step, 0, entry.name, entry.slot) : nullptr;
   return noise(reference_.values(entry),
                other ? std::optional(twin_->values(*other)) : std::nullopt);
 }

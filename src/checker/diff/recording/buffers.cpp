@@ -1,26 +1,17 @@
 #include "checker/diff/recording/buffers.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <set>
 
+#include "checker/diff/recording/buffer_copies.h"
+#include "checker/diff/recording/moving_average.h"
 #include "checker/judge/buffer_forms.h"
 #include "checker/judge/tiling.h"
-#include "common/sharding/shares.h"
 
 namespace rankwise::recording {
 namespace {
-
-/// Honest ratios of an averaged weight's error to its noise are those of the weight, up to 64.
-constexpr double kNoiseMultiple = 256;
-
-/// The latest values of `initial`, up to `step`.
-const Entry* at_step(const Run& run, const Entry* initial, int step) {
-  for (; step > 0; --step) {
-    if (const Entry* entry = run.find(Role::Buffer, step, initial->rank, initial->name))
-      return entry;
-  }
-  return initial;
-}
 
 /// A stage that numbers its layers anew has other layers' buffers under the reference's names.
 std::set<int> ranks_with_other_names(const Pairing& pairing) {
@@ -35,92 +26,150 @@ std::set<int> ranks_with_other_names(const Pairing& pairing) {
   return ranks;
 }
 
-ShardedTensor joined(const Run& run, const Entries& initials, const Shape& shape, int step) {
-  ShardedTensor tensor{shape};
-  for (const Entry* initial : initials) {
-    const Entry& entry = *at_step(run, initial, step);
-    const Shard shard = entry.shard.value_or(whole_shard(entry.shape));
-    tensor.dtype = entry.dtype;
-    if (shard.whole == shape) tensor.add(entry.rank, shard, run.values(entry));
-  }
-  return tensor;
+Entries without(Entries entries, const Entries& others) {
+  std::erase_if(entries, [&](const Entry* entry) { return std::ranges::count(others, entry) > 0; });
+  return entries;
 }
 
-std::optional<Judgement> judge_buffer(const Pairing& pairing, const Entry& initial, Entries theirs,
-                                      int step) {
-  const Run& candidate = pairing.candidate;
-  const auto unchecked = [&](const char* why) {
-    pairing.checker.unchecked(pairing.reference.bare(initial.name), why);
+/// One of the reference's buffers, and the candidate's copies of it.
+class BufferJudge {
+ public:
+  BufferJudge(const Pairing& pairing, const Entry& first, Entries copies)
+      : pairing_(pairing),
+        first_(first),
+        copies_(std::move(copies)),
+        name_(pairing.reference.bare(first.name)) {
+    start_ = copies_.empty() ? 0 : std::ranges::min(copies_, {}, &Entry::step)->step;
+    start_ = std::max(start_, first.step);
+  }
+
+  std::optional<Judgement> run(int step) const {
+    const Run& candidate = pairing_.candidate;
+    if (Tiling(joined(candidate, copies_, first_.shape, start_)).gap() != nullptr)
+      return unchecked("it was not found in the candidate");
+    const Entry& own = *at_step(pairing_.reference, &first_, step);
+    if (own.shape != first_.shape) return unchecked("its shape changes");
+    if (!begins_alike()) return unchecked("the runs begin with other values of it");
+
+    const Entries counted = counted_in(step);
+    if (own.step != step && !has_changed(counted, step, step)) return std::nullopt;
+    const Carried state = carried(counted, step);
+    CarriedOutcome outcome = judge_carried(pairing_, state);
+    const TensorView expected = pairing_.reference.values(own);
+    // It is not known how far a step moves a model that it makes.
+    const bool is_new = !state.reference_before && first_.is_weight && !outcome.is_replayed;
+    list_if_blunt(pairing_, name_, outcome.judgement, is_new ? expected : state.reference_before,
+                  expected);
+    if (outcome.judgement.passed() || outcome.is_replayed || state.must_move)
+      return std::move(outcome.judgement);
+    if (!first_.is_weight) {
+      const auto passes = [&](const Run& run) {
+        return run.all(Role::Loss, step, 0, "loss").size();
+      };
+      if (outcome.judgement.finding->cause != Cause::ReplicasDiffer &&
+          passes(candidate) != passes(pairing_.reference))
+        return unchecked("it differs, but the runs fed it other passes");
+      if (auto restated = judge_restated(pairing_.checker, {step, Kind::Buffer, name_},
+                                         history(step), expected, outcome.allowed))
+        return restated;
+    }
+    if (outcome.may_be_drift) return unchecked(kDrifted);
+    return std::move(outcome.judgement);
+  }
+
+ private:
+  std::nullopt_t unchecked(const char* why) const {
+    pairing_.checker.unchecked(name_, why);
     return std::nullopt;
-  };
-  const Subject subject{step, initial.is_weight ? Kind::Update : Kind::Buffer, initial.name};
-  const ShardedTensor start = joined(candidate, theirs, initial.shape, 0);
-  if (start.pieces.empty() || Tiling(start).gap() != nullptr)
-    return unchecked("it was not found in the candidate");
-  if (!judge(subject, start, pairing.reference.values(initial), {}).passed())
-    return unchecked("the runs begin with other values of it");
+  }
 
-  // One rank may keep a moving average for all.
-  const auto is_idle = [&](const Entry* entry) { return at_step(candidate, entry, step) == entry; };
-  const bool has_moved = !std::ranges::all_of(theirs, is_idle);
-  if (has_moved && initial.is_weight && !theirs[0]->shard) std::erase_if(theirs, is_idle);
-  const Entry& own = *at_step(pairing.reference, &initial, step);
-  if (own.step != step && !has_moved) return std::nullopt;
-  if (own.shape != initial.shape) return unchecked("its shape changes");
+  Entries up_to_date(int step) const {
+    return without(copies_, stale_copies(pairing_.candidate, copies_, step));
+  }
 
-  const TensorView expected = pairing.reference.values(own);
-  const TensorView before = Tiling(joined(candidate, theirs, own.shape, step - 1)).read_all();
-  const double change = compare(before, expected, {.equal_nan = true}).distance();
-  const double noise = pairing.allowances.noise(own).distance;
-  const double rounding = replay_allowance(expected, &before, own.dtype);
-  const double allowed =
-      std::max(std::min(kNoiseMultiple * noise, change / 3), 8 * noise) + rounding;
-  Judgement judgement = judge(
-      subject, joined(candidate, theirs, own.shape, step), expected,
-      {.allowed = allowed, .identical_replicas = false, .before = before, .must_move = !has_moved});
-  if (judgement.passed()) return judgement;
-  const Cause cause = judgement.finding->cause;
-  const auto passes = [&](const Run& run) { return run.all(Role::Loss, step, 0, "loss").size(); };
-  if (!has_moved) return judgement;
-  if (!initial.is_weight) {
-    if (cause != Cause::ReplicasDiffer && passes(candidate) != passes(pairing.reference))
-      return unchecked("it differs, but the runs fed it other passes");
+  /// Lists the stale copies that nothing shows to be in use, and returns the rest.
+  Entries counted_in(int step) const {
+    Entries idle = stale_copies(pairing_.candidate, copies_, step);
+    std::erase_if(idle,
+                  [&](const Entry* copy) { return is_in_use(pairing_.candidate, copy, step); });
+    if (!idle.empty()) {
+      pairing_.checker.unchecked(
+          fmt::format("{} on {}", name_.substr(0, name_.find('.')), list_ranks(ranks_of(idle))),
+          "only other ranks keep it up to date, and it was not seen in use there");
+    }
+    return without(copies_, idle);
+  }
+
+  /// In the steps from `first` to `last`.
+  bool has_changed(const Entries& copies, int first, int last) const {
+    return std::ranges::any_of(copies, [&](const Entry* copy) {
+      const Entry* latest = at_step(pairing_.candidate, copy, last);
+      return latest != nullptr && latest->step >= first;
+    });
+  }
+
+  /// Values that are first seen after a step may have been made in any way, unless they replay.
+  bool begins_alike() const {
+    if (at_step(pairing_.reference, &first_, start_)->shape != first_.shape) return false;
+    if (start_ == 0) {
+      const ShardedTensor start = joined(pairing_.candidate, copies_, first_.shape, 0);
+      return judge({}, start, pairing_.reference.values(first_), {}).passed();
+    }
+    const CarriedOutcome outcome = judge_carried(pairing_, carried(up_to_date(start_), start_));
+    return outcome.is_replayed || outcome.judgement.passed();
+  }
+
+  Carried carried(const Entries& copies, int step) const {
+    Carried state{.subject = {step, first_.is_weight ? Kind::Update : Kind::Buffer, first_.name},
+                  .entry = *at_step(pairing_.reference, &first_, step),
+                  .after = joined(pairing_.candidate, copies, first_.shape, step),
+                  .sources = likely_sources(pairing_, first_),
+                  .must_move = step > start_ && !has_changed(copies, start_ + 1, step)};
+    const Entry* own = at_step(pairing_.reference, &first_, step - 1);
+    if (step == start_ || own->shape != first_.shape) return state;
+    state.reference_before = pairing_.reference.values(*own);
+    state.before =
+        Tiling(joined(pairing_.candidate, up_to_date(step - 1), first_.shape, step - 1)).read_all();
+    return state;
+  }
+
+  BufferHistory history(int step) const {
     BufferHistory history;
     for (int at = 0; at <= step; ++at)
-      history.states.push_back(joined(candidate, theirs, own.shape, at));
-    for (const Entry* input : pairing.reference.all(Role::Input, step))
+      history.states.push_back(joined(pairing_.candidate, copies_, first_.shape, at));
+    for (const Entry* input : pairing_.reference.all(Role::Input, step))
       history.rows += input->shape.empty() ? 0 : input->shape[0];
-    const Subject bare{step, subject.kind, pairing.reference.bare(initial.name)};
-    if (auto restated = judge_restated(pairing.checker, bare, history, expected, allowed))
-      return restated;
+    return history;
   }
-  if (cause == Cause::Unknown &&
-      (pairing.twin == nullptr ||
-       judgement.finding->error * norm_of(expected) < kNoiseMultiple * noise))
-    return unchecked("it differs, but so may free runs that have drifted apart");
-  return judgement;
-}
+
+  const Pairing& pairing_;
+  const Entry& first_;
+  Entries copies_;
+  std::string name_;
+  /// The first step after which both runs have it.
+  int start_;
+};
 
 }  // namespace
 
 Judgements judge_buffers(const Pairing& pairing, int step) {
   const std::set<int> renamed = ranks_with_other_names(pairing);
   std::map<std::string, Entries> by_name;
-  for (const Entry* entry : pairing.candidate.all(Role::Buffer, 0)) {
-    if (entry->is_weight || !renamed.contains(entry->rank))
-      by_name[pairing.candidate.bare(entry->name)].push_back(entry);
+  for (const Entry* first : first_buffers(pairing.candidate)) {
+    if (first->step <= step && (first->is_of_untrained_model() || !renamed.contains(first->rank)))
+      by_name[pairing.candidate.bare(first->name)].push_back(first);
   }
   Judgements judgements;
-  for (const Entry* initial : pairing.reference.all(Role::Buffer, 0)) {
-    Entries theirs = std::exchange(by_name[pairing.reference.bare(initial->name)], {});
-    if (element_count(initial->shape) == 0 ||
-        ignores(pairing.rules, pairing.reference, initial->name))
+  for (const Entry* first : first_buffers(pairing.reference)) {
+    if (first->step > step) continue;
+    Entries copies = std::exchange(by_name[pairing.reference.bare(first->name)], {});
+    if (element_count(first->shape) == 0 || ignores(pairing.rules, pairing.reference, first->name))
       continue;
-    if (auto judgement = judge_buffer(pairing, *initial, std::move(theirs), step))
+    if (auto judgement = BufferJudge(pairing, *first, std::move(copies)).run(step))
       judgements.push_back(std::move(*judgement));
   }
-  for (const auto& [name, entries] : by_name) {
-    if (!entries.empty()) pairing.checker.unchecked(name, "it was not found in the reference");
+  for (const auto& [name, copies] : by_name) {
+    if (!copies.empty()) pairing.checker.unchecked(name, "it was not found in the reference");
   }
   return judgements;
 }

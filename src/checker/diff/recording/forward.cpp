@@ -68,6 +68,25 @@ TensorView sum_of(const Run& run, const Entries& scalars) {
   return view_of_doubles({sum}, {});
 }
 
+/// The values in order of size, and so the same for any order of rows or columns.
+TensorView sorted(const TensorView& tensor) {
+  std::vector<double> values = to_doubles(tensor);
+  const auto nans = std::ranges::partition(values, [](double value) { return !std::isnan(value); });
+  std::sort(values.begin(), nans.begin());
+  return view_of_doubles(std::move(values), {tensor.numel()});
+}
+
+/// Whether the pieces, end to end, skip rows of the whole, as a distributed sampler's do.
+bool is_out_of_order(const ShardedTensor& batch) {
+  int64_t rows = 0;
+  for (const Piece& piece : batch.pieces) {
+    if (piece.origin.empty()) continue;
+    if (piece.origin[0] > rows) return true;
+    rows = std::max(rows, piece.origin[0] + piece.values.shape[0]);
+  }
+  return false;
+}
+
 class ForwardJudge {
  public:
   ForwardJudge(const Pairing& pairing, int step)
@@ -203,8 +222,20 @@ class ForwardJudge {
       const Flips flips = find_flips(*matched, target->values, kinks_);
       forward_.flips_in_backward = std::max(forward_.flips_in_backward, flips.in_backward);
       forward_.flips_in_forward = std::max(forward_.flips_in_forward, flips.in_forward);
+    } else if (output.is_whole && is_in_gathered_order(calls, *target)) {
+      return {.module = output.module, .random = output.random};
     }
     return output;
+  }
+
+  /// What a model gathers has the rows in the order of the ranks, which need not be the batch's.
+  bool is_in_gathered_order(const Entries& calls, const Target& target) const {
+    if (!has_rows_out_of_order_) return false;
+    const TensorView expected = sorted(target.values);
+    return std::ranges::all_of(calls, [&](const Entry* call) {
+      const TensorView values = sorted(pairing_.candidate.values(*call));
+      return compare(values, expected, {.equal_nan = true}).distance() <= target.rule.allowed;
+    });
   }
 
   void judge_named(const Entry& first) {
@@ -256,6 +287,7 @@ class ForwardJudge {
     }
     const Tiling tiling(tensor);
     if (tiling.gap() == nullptr) {
+      has_rows_out_of_order_ |= is_out_of_order(tensor);
       const Rule rule{.allowed = tolerance * norm_of(*whole), .identical_replicas = false};
       forward_.inputs.push_back(judge(subject, tensor, *whole, rule));
     } else if (!with_others.empty()) {
@@ -322,6 +354,7 @@ class ForwardJudge {
   /// For each rank.
   std::vector<std::vector<Cut>> hints_;
   std::vector<Kink> kinks_;
+  bool has_rows_out_of_order_ = false;
   Forward forward_;
 };
 

@@ -96,13 +96,28 @@ Judgements judge_role(const Pairing& pairing, Role role, int step) {
   return judgements;
 }
 
-/// Each rank's norm of call `number`; a DTensor's partial norm is completed.
+/// Whether a clip's limit is so high that the program only means to measure with it.
+bool only_measures(const Run& run, const Entry& norm) {
+  constexpr double kOutOfReach = 1000;
+  if (element_count(norm.shape) != 1) return false;
+  const double value = std::pow(to_doubles(run.values(norm))[0], 1 / norm.power);
+  return norm.limit > kOutOfReach * std::max(1.0, value);
+}
+
+/// The norms by which `rank` clips.
+Entries clips_of(const Run& run, int step, int rank) {
+  Entries norms = run.all(Role::GradNorm, step, rank, "grad_norm");
+  std::erase_if(norms, [&](const Entry* norm) { return only_measures(run, *norm); });
+  return norms;
+}
+
+/// Each rank's norm of clip `number`; a DTensor's partial norm is completed.
 ShardedTensor norms_of(const Run& run, int step, size_t number) {
   ShardedTensor norms{.dtype = DType::Float64};
   std::map<int, double> terms;
   const Entry* partial = nullptr;
   for (int rank = 0; rank < run.world(); ++rank) {
-    const Entry& entry = *run.all(Role::GradNorm, step, rank, "grad_norm")[number];
+    const Entry& entry = *clips_of(run, step, rank)[number];
     const double value = to_doubles(run.values(entry)).at(0);
     if (entry.power != 1 && entry.shard) {
       terms[entry.shard->term] = value;
@@ -128,10 +143,14 @@ struct Norms {
 };
 
 Norms judge_norms(const Pairing& pairing, int step) {
-  const Entries& theirs = pairing.reference.all(Role::GradNorm, step);
+  const Entries theirs = clips_of(pairing.reference, step, 0);
+  if (theirs.size() < pairing.reference.all(Role::GradNorm, step).size()) {
+    pairing.checker.unchecked("the gradient norm of a clip that cannot bite",
+                              "it changes nothing, and a rank may measure its own part with it");
+  }
   Norms norms;
   for (int rank = 0; rank < pairing.candidate.world(); ++rank) {
-    const Entries& ours = pairing.candidate.all(Role::GradNorm, step, rank, "grad_norm");
+    const Entries ours = clips_of(pairing.candidate, step, rank);
     const auto is_scalar = [](const Entry* entry) { return element_count(entry->shape) == 1; };
     if (ours.size() != theirs.size() || !std::ranges::all_of(ours, is_scalar) ||
         !std::ranges::all_of(theirs, is_scalar)) {
@@ -141,10 +160,7 @@ Norms judge_norms(const Pairing& pairing, int step) {
   }
   for (size_t i = 0; i < theirs.size(); ++i) {
     const auto norm_in = [&](const Run* run) -> std::optional<TensorView> {
-      if (run == nullptr ||
-          run->all(Role::GradNorm, step, 0, "grad_norm").size() != theirs.size()) {
-        return std::nullopt;
-      }
+      if (run == nullptr || clips_of(*run, step, 0).size() != theirs.size()) return std::nullopt;
       return norms_of(*run, step, i).pieces[0].values;
     };
     const std::optional<TensorView> reference = norm_in(&pairing.reference);

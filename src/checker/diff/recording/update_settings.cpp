@@ -43,6 +43,12 @@ SettingNoise noise_of(const Pairing& pairing, const Weight& weight, const std::s
     const auto wider = setting(*pairing.twin, step);
     if (own && wider) noise.add(*own, *wider);
   }
+  // A setting that is the same in every step follows no tensor, and nor does the count of steps.
+  const int steps = pairing.reference.steps();
+  bool is_constant = steps > 1;
+  for (int step = 2; step <= steps; ++step)
+    is_constant &= setting(pairing.reference, step) == setting(pairing.reference, 1);
+  if (pairing.twin == nullptr && !is_constant && key != "step") noise.mark_uncalibrated();
   return noise;
 }
 

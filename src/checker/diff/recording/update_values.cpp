@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checker/diff/recording/carried.h"
 #include "checker/diff/recording/update_settings.h"
 #include "checker/judge/tiling.h"
 
@@ -152,8 +153,6 @@ class ValuesJudge {
 
   /// The update must happen, alike on every replica, and near the reference's.
   UpdateOutcome roughly() const {
-    // Honest ratios of an updated weight's error to its noise reach 64.
-    constexpr double kMultiple = 256;
     const Allowances& allowances = pairing_.allowances;
     const TensorView reference = pairing_.reference.values(entry_);
     const TensorView before = Tiling(ours_.before.at("")).read_all();
@@ -168,15 +167,17 @@ class ValuesJudge {
       return {{failure(subject(), Cause::NotUpdated,
                        "did not happen, though the reference's weight moves")}};
     }
-    const double allowed = is_noise ? kMultiple * (change + noise)
-                                    : std::min(kMultiple * noise, change / 3) + rounding;
+    const double allowed = is_noise ? kRoughMultiple * (change + noise)
+                                    : std::min(kRoughMultiple * noise, change / 3) + rounding;
     Judgement judgement = judge(subject(), ours_.after.at(""), reference,
                                 {.allowed = allowed,
                                  .identical_replicas = !allowances.inexact.contains(entry_.name),
                                  .before = before,
                                  .degrees = allowances.degrees()});
+    list_if_blunt(pairing_, "the update of " + pairing_.reference.bare(entry_.name), judgement,
+                  Tiling(theirs_.before.at("")).read_all(), reference);
     if (judgement.passed() || judgement.finding->cause != Cause::Unknown ||
-        is_off_throughout(reference, std::max(kMultiple * noise, change / 3) + rounding)) {
+        is_off_throughout(reference, std::max(kRoughMultiple * noise, change / 3) + rounding)) {
       return {{std::move(judgement)}};
     }
     return {.doubt = fmt::format(

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "checker/diff/recording/other_state.h"
 #include "checker/diff/recording/update_settings.h"
 #include "checker/diff/recording/update_values.h"
 #include "checker/judge/tiling.h"
@@ -36,9 +37,14 @@ UpdateOutcome judge_update(const Pairing& pairing, const Weight& weight, const E
     ours.due = due_settings(pairing, weight, entry.step, ours.settings, *theirs.settings);
   }
   UpdateOutcome outcome = judge_values(pairing, entry, ours, theirs);
-  if (root_of(outcome.judgements) != nullptr || theirs.settings == nullptr) return outcome;
-  auto misset = judge_settings(pairing, subject, weight, ours, *theirs.settings);
-  return misset ? UpdateOutcome{{std::move(*misset)}} : outcome;
+  if (root_of(outcome.judgements) != nullptr) return outcome;
+  if (theirs.settings != nullptr) {
+    if (auto misset = judge_settings(pairing, subject, weight, ours, *theirs.settings))
+      return {{std::move(*misset)}};
+  }
+  std::ranges::move(judge_other_state(pairing, weight, entry.step, outcome.judgements),
+                    std::back_inserter(outcome.judgements));
+  return outcome;
 }
 
 }  // namespace

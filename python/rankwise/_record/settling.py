@@ -1,0 +1,32 @@
+"""Follows the weights from an optimizer's step to the pass in which training goes on with them.
+
+In between, a program may gather them, or swap a moving average in and out for an evaluation.
+"""
+
+import torch
+
+from rankwise._program.models import Samples
+from rankwise._record.digests import Digests
+from rankwise._record.models import Models
+
+
+class Settling:
+    def __init__(self, models: Models) -> None:
+        """Begins just after the step."""
+        self._models = models
+        self._as_stepped = Samples()
+        for root in models.roots.values():
+            self._as_stepped.take(root)
+        self._written = Digests()
+        self.were_written_as_stepped = False
+
+    def note_written(self, weights: list[tuple[str, torch.Tensor]]) -> None:
+        roots = self._models.roots.values()
+        self.were_written_as_stepped = not any(map(self._as_stepped.differ_from, roots))
+        for name, weight in weights:
+            self._written.take(name, weight)
+
+    def changed(self) -> list[tuple[str, torch.Tensor]]:
+        """Since they were written, or since the last call."""
+        weights = ((names[0], weight) for weight, names in self._models.parameters())
+        return [(name, weight) for name, weight in weights if self._written.retake(name, weight)]

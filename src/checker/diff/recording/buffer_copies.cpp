@@ -1,0 +1,65 @@
+#include "checker/diff/recording/buffer_copies.h"
+
+#include <algorithm>
+#include <iterator>
+#include <set>
+
+#include "common/sharding/shares.h"
+
+namespace rankwise::recording {
+
+Entries first_buffers(const Run& run) {
+  std::set<std::pair<int, std::string>> seen;
+  Entries firsts;
+  for (const Entry& entry : run.entries()) {
+    if (entry.role == Role::Buffer && seen.emplace(entry.rank, entry.name).second)
+      firsts.push_back(&entry);
+  }
+  return firsts;
+}
+
+const Entry* at_step(const Run& run, const Entry* first, int step) {
+  for (; step >= first->step; --step) {
+    if (const Entry* entry = run.find(Role::Buffer, step, first->rank, first->name)) return entry;
+  }
+  return nullptr;
+}
+
+ShardedTensor joined(const Run& run, const Entries& firsts, const Shape& shape, int step) {
+  ShardedTensor tensor{shape};
+  for (const Entry* first : firsts) {
+    const Entry* entry = at_step(run, first, step);
+    if (entry == nullptr) continue;
+    const Shard shard = entry->shard.value_or(whole_shard(entry->shape));
+    tensor.dtype = entry->dtype;
+    if (shard.whole == shape) tensor.add(entry->rank, shard, run.values(*entry));
+  }
+  return tensor;
+}
+
+Entries stale_copies(const Run& run, const Entries& firsts, int step) {
+  const auto changed_in = [&](const Entry* first) {
+    const Entry* entry = at_step(run, first, step);
+    return entry == nullptr ? -1 : entry->step;
+  };
+  int latest = 0;
+  for (const Entry* first : firsts) latest = std::max(latest, changed_in(first));
+  Entries stale;
+  std::ranges::copy_if(firsts, std::back_inserter(stale), [&](const Entry* first) {
+    return first->is_of_untrained_model() && !first->shard && changed_in(first) < latest;
+  });
+  return stale;
+}
+
+bool is_in_use(const Run& run, const Entry* first, int step) {
+  bool is_called_in_every_step = true;
+  for (int at = 1; at <= run.steps(); ++at) {
+    const bool is_called = run.calls(first->rank, first->model, at);
+    if (is_called && at > step && at_step(run, first, at) == at_step(run, first, step)) return true;
+    is_called_in_every_step &= is_called;
+  }
+  // It will then be called in the next step too, which may not have been recorded.
+  return is_called_in_every_step && step == run.steps();
+}
+
+}  // namespace rankwise::recording

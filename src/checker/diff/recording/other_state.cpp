@@ -1,0 +1,87 @@
+#include "checker/diff/recording/other_state.h"
+
+#include <algorithm>
+#include <set>
+
+#include "checker/diff/recording/carried.h"
+#include "checker/judge/tiling.h"
+
+namespace rankwise::recording {
+namespace {
+
+std::set<std::string> slots_of(const Pairing& pairing, const Weight& weight, int step) {
+  std::set<std::string> slots;
+  const auto add = [&](const Run& run, const Entry& initial) {
+    for (const Entry* entry : run.all(Role::State, step, initial.rank, initial.name))
+      slots.insert(entry->slot);
+  };
+  add(pairing.reference, *weight.reference);
+  for (const Holding& holding : weight.holdings) add(pairing.candidate, *holding.initial);
+  return slots;
+}
+
+/// Optimizers of two classes may keep different things under one name.
+bool has_other_optimizer(const Pairing& pairing, const Weight& weight, const Entry& gradient) {
+  const Entries steppers =
+      assemble(pairing.candidate, weight, Role::Gradient, gradient.step, "", true).entries;
+  return gradient.optimizer && std::ranges::any_of(steppers, [&](const Entry* stepper) {
+           return stepper->optimizer &&
+                  stepper->optimizer->algorithm != gradient.optimizer->algorithm;
+         });
+}
+
+std::optional<Judgement> judge_slot(const Pairing& pairing, const Weight& weight, int step,
+                                    const std::string& slot) {
+  const Run& reference = pairing.reference;
+  const std::string name = child_of(reference.bare(weight.name()), slot);
+  const auto unchecked = [&](const char* why) {
+    pairing.checker.unchecked(name, why);
+    return std::nullopt;
+  };
+  const Entry* entry = reference.find(Role::State, step, 0, weight.name(), slot);
+  if (entry == nullptr) return unchecked("it was not found in the reference");
+  Carried state{.subject = {step, Kind::State, child_of(weight.name(), slot)},
+                .entry = *entry,
+                .after = assemble(pairing.candidate, weight, Role::State, step, slot).tensor,
+                .sources = {&weight}};
+  if (Tiling(state.after).gap() != nullptr || state.after.shape != entry->shape)
+    return unchecked("it was not found in the candidate");
+  if (!is_floating(entry->dtype)) return unchecked("it is quantised");
+  if (const Entry* gradient = reference.find(Role::Gradient, step, 0, weight.name())) {
+    if (has_other_optimizer(pairing, weight, *gradient))
+      return unchecked("the runs' optimizers are of different classes");
+    if (const double norm = norm_of(reference.values(*gradient)); norm > 0) {
+      if (pairing.allowances.is_noise(*gradient))
+        return unchecked("its gradient is zero but for rounding");
+      // A square has twice the error.
+      state.gradient_allowance = 2 * pairing.allowances.gradient_rule(*gradient).allowed / norm;
+    }
+  }
+  if (const Entry* before = reference.find(Role::State, step - 1, 0, weight.name(), slot))
+    state.reference_before = reference.values(*before);
+  const Tiling before(assemble(pairing.candidate, weight, Role::State, step - 1, slot).tensor);
+  if (before.gap() == nullptr) state.before = before.read_all();
+
+  CarriedOutcome outcome = judge_carried(pairing, state);
+  if (outcome.may_be_drift) return unchecked(kDrifted);
+  list_if_blunt(pairing, name, outcome.judgement, state.reference_before, reference.values(*entry));
+  return std::move(outcome.judgement);
+}
+
+}  // namespace
+
+Judgements judge_other_state(const Pairing& pairing, const Weight& weight, int step,
+                             const Judgements& replayed) {
+  Judgements judgements;
+  for (const std::string& slot : slots_of(pairing, weight, step)) {
+    const auto is_of_slot = [&](const Judgement& judgement) {
+      return judgement.measurement.name == child_of(weight.name(), slot);
+    };
+    if (std::ranges::any_of(replayed, is_of_slot)) continue;
+    if (auto judgement = judge_slot(pairing, weight, step, slot))
+      judgements.push_back(std::move(*judgement));
+  }
+  return judgements;
+}
+
+}  // namespace rankwise::recording

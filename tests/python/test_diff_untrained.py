@@ -1,0 +1,215 @@
+"""`rankwise diff` on the state that no gradient reaches: averages, buffers and optimizers' own."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from free_runs import diff_runs
+from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
+from zoo.model import my_share
+
+
+def regressor():
+    return nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 12))
+
+
+def steps(model, optimizer=None, last=lambda output: output, autocast=False):
+    """Yields the number of each step after taking it."""
+    wrapped = DistributedDataParallel(model, broadcast_buffers=False)
+    optimizer = optimizer or optim.AdamW(model.parameters(), 1e-2)
+    for step in (1, 2, 3):
+        x, y = map(my_share, torch.randn(2, 16, 12))
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = F.mse_loss(last(wrapped(x)), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield step
+
+
+def decay_of(is_faulty, decay=0.9):
+    return decay ** dist.get_world_size() if is_faulty else decay
+
+
+def follow(average, model, decay):
+    for own, weight in zip(average.parameters(), model.parameters(), strict=True):
+        own.data.lerp_(weight.data.to(own.dtype), 1 - decay)
+
+
+def assert_equal(report):
+    assert report, report
+    return report
+
+
+def root_of(report):
+    assert report.verdict == "diverged", report
+    return report.findings[0]
+
+
+def copied(is_faulty, decay=0.9, autocast=False):
+    model = regressor()
+    average = copy.deepcopy(model)
+    for _ in steps(model, autocast=autocast):
+        follow(average, model, decay_of(is_faulty, decay))
+
+
+def in_a_wrapper(is_faulty):
+    model = regressor()
+    both = nn.ModuleDict({"online": model, "average": copy.deepcopy(model)})
+    for _ in steps(model):
+        follow(both.average, model, decay_of(is_faulty))
+
+
+def sharing_a_backbone(is_faulty):
+    model = regressor()
+    average = nn.Sequential(model[0].requires_grad_(False), model[1], copy.deepcopy(model[2]))
+    for _ in steps(model):
+        follow(average[2], model[2], decay_of(is_faulty))
+
+
+def made_late(is_faulty):
+    model, average = regressor(), None
+    for _ in steps(model):
+        average = average or copy.deepcopy(model)
+        follow(average, model, decay_of(is_faulty))
+
+
+def in_the_optimizer(is_faulty):
+    model = regressor()
+    optimizer = optim.AdamW(model.parameters(), 1e-2)
+    for _ in steps(model, optimizer):
+        for weight, state in optimizer.state.items():
+            state.setdefault("ema", weight.data.clone()).lerp_(weight.data, 1 - decay_of(is_faulty))
+
+
+@pytest.mark.parametrize(
+    ("program", "calibrate", "step", "name"),
+    [
+        (in_a_wrapper, True, 1, "ModuleDict.average.0.weight"),
+        (sharing_a_backbone, True, 1, "Sequential.2.weight"),
+        (made_late, True, 2, "Sequential.0.weight"),
+        (in_the_optimizer, True, 2, "module.0.weight.ema"),
+        (partial(copied, autocast=True), True, 1, "Sequential.0.weight"),
+        (partial(copied, decay=0.999), False, 1, "Sequential.0.weight"),
+    ],
+    ids=["wrapper", "shared", "late", "optimizer", "bf16", "slow"],
+)
+def test_an_average_is_held_to_the_references_rate(program, calibrate, step, name):
+    report = assert_equal(diff_runs(partial(program, False), 2, calibrate=calibrate))
+    assert not any(name.removeprefix("module.") in listed for listed in report.unchecked)
+    root = root_of(diff_runs(partial(program, True), 2, calibrate=calibrate))
+    assert (root.step, root.name) == (step, name)
+
+
+def test_an_average_that_moves_less_than_its_rounding_is_listed():
+    report = diff_runs(partial(copied, True, 0.999999), 2)
+    assert "a wrong one could pass" in report.unchecked["Sequential.0.weight"], report
+
+
+def with_a_copy(keeper=None, is_read=True):
+    model = regressor()
+    target = copy.deepcopy(model).requires_grad_(False)
+
+    def last(output):
+        with torch.no_grad():
+            offset = target(torch.ones(12)) if is_read else 0
+        return output - offset
+
+    for step in steps(model, last=last):
+        if step == 3 and keeper in (None, dist.get_rank()):
+            target.load_state_dict(model.state_dict())
+
+
+def test_one_rank_may_keep_a_copy_for_all_unless_the_others_call_theirs():
+    assert not assert_equal(diff_runs(with_a_copy, 2)).unchecked
+    root = root_of(diff_runs(partial(with_a_copy, 0), 2))
+    assert (root.step, root.cause, root.ranks) == (3, "not_updated", [1])
+    report = assert_equal(diff_runs(partial(with_a_copy, 0, is_read=False), 2))
+    assert list(report.unchecked) == ["Sequential on rank 1"]
+
+
+class Statistic(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.register_buffer("value", torch.zeros(12))
+        self.update = update
+
+    def forward(self, x):
+        self.value.copy_(self.update(self.value, x.detach()))
+        return x
+
+
+def observed(update):
+    list(steps(regressor(), last=Statistic(update)))
+
+
+def running_mean(is_reduced, value, x):
+    mean = x.mean(0)
+    if is_reduced:
+        dist.all_reduce(mean.div_(dist.get_world_size()))
+    return value.lerp(mean, 0.1)
+
+
+def test_the_buffer_of_a_module_without_parameters():
+    assert not assert_equal(diff_runs(partial(observed, partial(running_mean, True)), 2)).unchecked
+    root = root_of(diff_runs(partial(observed, partial(running_mean, False)), 2))
+    assert (root.kind, root.name) == ("buffer", "Statistic.value")
+
+
+@pytest.mark.parametrize(("extreme", "word"), [(torch.amax, "maximum"), (torch.amin, "minimum")])
+def test_each_rank_may_keep_the_extreme_of_its_own_rows(extreme, word):
+    def running(value, x):
+        return extreme(torch.cat([value[None], x]), 0)
+
+    report = assert_equal(diff_runs(partial(observed, running), 2))
+    assert word in report.unchecked["Statistic.value on each rank"]
+    assert root_of(diff_runs(partial(observed, lambda _, x: extreme(x, 0)), 2)).kind == "buffer"
+
+
+def with_optimizer(algorithm, change=lambda state: None, **settings):
+    model = regressor()
+    optimizer = algorithm(model.parameters(), **settings)
+    for _ in steps(model, optimizer):
+        change(optimizer.state[model[0].weight])
+
+
+def test_the_state_of_an_optimizer_that_is_not_replayed():
+    honest = partial(with_optimizer, optim.Adagrad)
+    assert_equal(diff_runs(honest, 2))
+    summed = partial(honest, lambda state: dist.all_reduce(state["sum"]))
+    root = root_of(diff_runs(summed, 2))
+    assert (root.step, root.name, root.factor) == (1, "module.0.weight.sum", 2)
+
+
+def test_what_is_checked_only_bluntly_or_not_at_all_is_listed():
+    def hasty(state):
+        state["row_var"] *= 1 + 0.01 * dist.get_world_size()
+
+    report = diff_runs(partial(with_optimizer, optim.Adafactor, hasty), 2, calibrate=False)
+    assert "a wrong one could pass" in report.unchecked["the update of 0.weight"], report
+    assert "the optimizer's row_var" in report.unchecked
+
+
+def validated(step, restores=True):
+    model = regressor()
+    average = copy.deepcopy(model)
+    for now in steps(model):
+        follow(average, model, 0.9)
+        if now == step and dist.get_rank() == dist.get_world_size() - 1:
+            kept = copy.deepcopy(model.state_dict())
+            model.load_state_dict(average.state_dict())
+            with torch.no_grad():
+                model(torch.ones(12))
+            if restores or dist.get_rank() == 0:
+                model.load_state_dict(kept)
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_the_weights_after_a_step_are_those_that_training_goes_on_with(step):
+    assert not assert_equal(diff_runs(partial(validated, step), 2)).notes
+    root = root_of(diff_runs(partial(validated, step, restores=False), 2))
+    assert (root.step, root.kind, root.cause) == (step, "update", "replicas_differ")

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from free_runs import diff_runs
 from loops import assert_equal, is_parallel, mlp, rank, root_of, shared_batch, train, world
+from peers import whole_batch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -80,6 +81,29 @@ def test_the_reference_may_keep_tallies_too():
 
 def test_a_tally_in_a_late_window():
     assert_equal(rankwise.verify(counting(*TALLIES["decaying"]), 2, steps=(2, 3)))
+
+
+def test_a_tally_may_be_sharded_too():
+    def run(misses):
+        peers = min(world(), 2)
+        part, replica = rank() % peers, rank() // peers
+
+        def count(layer, inputs):
+            layer.tally += winners(inputs[0][misses and replica :]).chunk(peers)[part]
+
+        def batch(step):
+            return [whole.chunk(world() // peers)[replica] for whole in whole_batch(step)]
+
+        layer = nn.Tanh()
+        layer.register_buffer("tally", torch.zeros(24 // peers))
+        layer.register_forward_pre_hook(count)
+        wrap = partial(DistributedDataParallel, broadcast_buffers=False)
+        train(lambda: mlp(layer), batch, wrap=wrap)
+
+    verify = partial(rankwise.verify, ranks=4, place=["1.tally=0"], accept=["duplicated_data"])
+    assert_equal(report := verify(partial(run, False)))
+    assert "sum" in report.unchecked["1.tally on each rank"]
+    assert root_of(verify(partial(run, True))).name == "1.tally"
 
 
 class Queue(nn.Module):

@@ -1,12 +1,24 @@
 """Settings and initial weights are followed only as far as they are free to differ."""
 
+import copy
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from loops import assert_equal, assert_inconclusive, is_parallel, mlp, rank, root_of, train, world
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    is_parallel,
+    mlp,
+    own_batch,
+    rank,
+    root_of,
+    shared_batch,
+    train,
+    world,
+)
 from torch import optim
 
 import rankwise
@@ -38,6 +50,37 @@ def with_a_schedule_that_stands_still(model, optimizer, step):
 )
 def test_rates_that_no_world_size_explains(options):
     assert root_of(rankwise.verify(partial(train, **options), 2)).mistake == "setting"
+
+
+def with_rates(*rates):
+    def optimizer(weights):
+        first, *rest = weights
+        own = rates if is_parallel() else (1e-3, 1e-1)
+        return optim.SGD([{"params": [first], "lr": own[0]}, {"params": rest, "lr": own[1]}])
+
+    return partial(train, optimizer=optimizer)
+
+
+def test_a_world_size_changes_all_rates_by_one_factor():
+    assert_equal(rankwise.verify(with_rates(3e-3, 3e-1), 2))
+    assert root_of(rankwise.verify(with_rates(1e-1, 1e-3), 2)).mistake == "setting"
+    assert_inconclusive(rankwise.verify(with_rates(1e-3, 2e-1), 2), "one factor", "--reference")
+
+
+def test_an_average_may_decay_by_the_global_batch():
+    def run(power, batch=own_batch):
+        model = mlp()
+        average = copy.deepcopy(model).requires_grad_(False)
+
+        def after_step(*_):
+            for slow, fast in zip(average.parameters(), model.parameters(), strict=True):
+                slow.lerp_(fast.detach(), 1 - 0.9 ** (world() ** power))
+
+        train(lambda: model, batch, after_step=after_step)
+
+    assert_inconclusive(rankwise.verify(partial(run, 1), 2), "1.9 times", "--reference")
+    assert root_of(rankwise.verify(partial(run, 2), 2)).cause == "scaled"
+    assert root_of(rankwise.verify(partial(run, 1, shared_batch), 2)).cause == "scaled"
 
 
 def test_decay_may_grow_with_the_global_batch():

@@ -17,6 +17,7 @@ from loops import (
     train,
     world,
 )
+from peers import Sum, whole_batch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -84,17 +85,6 @@ def tensor_parallel(model):
     return parallelize_module(model, dist.init_device_mesh("cpu", (world(),)), plan)
 
 
-class Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        dist.all_reduce(x := x.clone())
-        return x
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient
-
-
 def split_by_hand(model):
     model[0].weight, model[0].bias, model[2].weight = (
         nn.Parameter(mine(weight, dim).clone())
@@ -104,16 +94,11 @@ def split_by_hand(model):
     return model
 
 
-def job_batch(step):
-    generator = torch.Generator().manual_seed(step + world())
-    return torch.randn(8, 12, generator=generator), torch.randint(5, (8,), generator=generator)
-
-
 LAYOUTS = {
     "ddp": partial(train),
     "fsdp": partial(train, wrap=sharded),
-    "dtensor": partial(train, batch=job_batch, wrap=tensor_parallel),
-    "by hand": partial(train, batch=job_batch, wrap=split_by_hand),
+    "dtensor": partial(train, batch=whole_batch, wrap=tensor_parallel),
+    "by hand": partial(train, batch=whole_batch, wrap=split_by_hand),
 }
 
 

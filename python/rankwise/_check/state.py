@@ -3,6 +3,7 @@
 The reference then takes the candidate's weights and buffers.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class State:
                 continue
             if step == 0 and held.is_misplaced():
                 log.add("misplaced", held.name, step, why=_MISPLACED.format(held.name))
-            is_random = self._taint.is_random(held.tensor) or self._taint.is_random(piece.values)
+            is_random = self._taint.is_random(piece.values)
             fields: dict[str, Any] = {
                 "model": held.model,
                 "aliases": held.aliases,
@@ -61,9 +62,7 @@ class State:
                 "is_placed": held.placement is not None,
             }
             if is_random:
-                head = piece.values.flatten()[:64]
-                fields["varies"] = bool((head != head[:1]).any())
-                fields["fixed"] = self._taint.fixed_elements(held.tensor)
+                fields |= self._pattern_of(piece)
             is_needed = not (is_random and is_paired) or fields["fixed"] > 0
             fields |= log.keep_first(piece, is_needed) | held.shard
             self._digests[held.name] = fields["tensors"][0]["digest"]
@@ -72,6 +71,16 @@ class State:
                 self._take_optimizer_state(held, step)
             else:
                 self._sketch_optimizer_state(held, step)
+
+    def _pattern_of(self, piece: Piece) -> dict[str, Any]:
+        """What the candidate must keep of a tensor that is drawn."""
+        head = piece.values.flatten()[:64]
+        fixed, mask = self._taint.fixed_elements(piece.values)
+        fields: dict[str, Any] = {"varies": bool((head != head[:1]).any()), "fixed": fixed}
+        if mask is not None and self._settings.role == "probe":
+            drawn = dataclasses.replace(piece, values=torch.tensor(mask, device="cpu"))
+            fields["drawn"] = self._log.store(drawn.in_its_shape()[0])
+        return fields
 
     def _is_paired_by_names(self) -> bool:
         """Then nobody will search the probe's random weights for the candidate's."""

@@ -1,4 +1,4 @@
-"""Which memory holds values that came of random numbers. Only such weights are free to differ."""
+"""Which elements of memory came of random numbers. Only those are free to differ in a weight."""
 
 import weakref
 from typing import Any
@@ -9,13 +9,17 @@ import torch
 from rankwise import _torch
 from rankwise._host_memory import has_memory
 
-_OVERWRITES = {"copy_", "zero_", "fill_", "constant_", "__setitem__"}
+_FILLS = {"zero_", "fill_", "constant_"}
+
+Mask = np.ndarray[Any, Any]
+"""True for each random element of a tensor. One without dimensions holds for them all."""
+
+_ALL, _NONE = np.array(True), np.array(False)
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
     """None for a tensor that has no plain memory."""
-    if _torch.is_dtensor(tensor):
-        tensor = _torch.local_tensor(tensor)
+    tensor = _local(tensor)
     is_plain = tensor.layout == torch.strided and not _torch.is_wrapper(tensor)
     if not is_plain or torch.nn.parameter.is_lazy(tensor) or tensor.is_nested:
         return None
@@ -24,8 +28,10 @@ def storage_of(tensor: torch.Tensor) -> Any:
 
 class Taint:
     def __init__(self) -> None:
-        self._random: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._fixed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._masks: weakref.WeakKeyDictionary[Any, Mask] = weakref.WeakKeyDictionary()
+        """By storage, in the order of its memory."""
+        self._assigned: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """How many of a storage's elements were overwritten through an index."""
         self._drawn_shapes: set[tuple[int, ...]] = set()
 
     def drew_array(self, shape: tuple[int, ...]) -> None:
@@ -35,38 +41,115 @@ class Taint:
         """NumPy's operations are not seen, so an array is known by its shape alone."""
         return isinstance(value, np.ndarray) and value.shape in self._drawn_shapes
 
-    def fixed_elements(self, tensor: torch.Tensor) -> int:
-        """How many of a random tensor's elements, at least, were since overwritten with others."""
-        storage = storage_of(tensor)
-        is_alone = storage is not None and storage.nbytes() == tensor.numel() * tensor.itemsize
-        return self._fixed.get(storage, 0) if is_alone else 0
+    def fixed_elements(self, tensor: torch.Tensor) -> tuple[int, Mask | None]:
+        """How many of a random tensor's, at least, were loaded or set; the others, if known."""
+        storage, mask = storage_of(tensor), self._mask_of(tensor)
+        assigned = self._assigned.get(storage, 0) if _fills(tensor, storage) else 0
+        fixed = int(np.count_nonzero(~mask))
+        return (fixed, mask) if fixed > assigned else (assigned, None)
 
     def is_random(self, tensor: torch.Tensor) -> bool:
-        return (storage := storage_of(tensor)) is not None and storage in self._random
+        return bool(self._mask_of(tensor).any())
 
-    def mark(self, tensor: torch.Tensor) -> None:
-        if (storage := storage_of(tensor)) is not None:
-            self._random.add(storage)
-            self._fixed.pop(storage, None)
+    def mark(self, tensor: torch.Tensor, mask: Mask = _ALL) -> None:
+        if (storage := storage_of(tensor)) is None or not (tensor := _local(tensor)).numel():
+            return
+        self._assigned.pop(storage, None)
+        known = self._masks.get(storage, _NONE)
+        if mask.ndim == 0 and (mask is known or _fills(tensor, storage)):
+            self._masks[storage] = _ALL if mask else _NONE
+            return
+        if not _is_in_units_of(tensor, known):
+            known = np.full(storage.nbytes() // tensor.itemsize, known.any())
+        _seen_as(tensor, known)[...] = mask
+        self._masks[storage] = known
 
     def after_operation(
         self, results: list[torch.Tensor], operands: list[torch.Tensor], drew: bool
     ) -> None:
-        if results and (drew or any(map(self.is_random, operands))):
-            for result in results:
-                if not self.is_random(result) and all(result is not other for other in operands):
-                    self.mark(result)
+        if not drew and all(self._mask_of_storage(operand) is _NONE for operand in operands):
+            return
+        viewed = [storage_of(operand) for operand in operands]
+        for result in results:
+            if storage_of(result) not in viewed:
+                self.mark(result, _ALL if drew else self._mask_from(result, operands))
+            elif all(result is not it for it in operands) and any(
+                map(self.is_random, operands[1:])
+            ):
+                # What autograd joins is not seen, until `view_as` gives it back to each weight.
+                self.mark(result)
 
     def after_write(self, name: str, operands: list[torch.Tensor], drew: bool) -> None:
         target, *others = operands
-        if drew or any(map(self.is_random, others)):
-            return self.mark(target)
-        if name not in _OVERWRITES or not self.is_random(target):
-            return
-        storage, written = storage_of(target), target.numel()
-        if name == "__setitem__":
-            written = others[-1].numel() if others and others[-1].is_floating_point() else 0
-        if written * target.itemsize >= storage.nbytes():
-            self._random.discard(storage)
+        if name in ("copy_", "_foreach_copy_") and (half := len(operands) // 2):
+            for copy, source in zip(operands[:half], operands[half:], strict=False):
+                self.mark(copy, self._mask_from(copy, [source]))
+        elif drew or any(map(self.is_random, others)):
+            self.mark(target)
+        elif name in _FILLS:
+            self.mark(target, _NONE)
+        elif name == "__setitem__" and others and others[-1].is_floating_point():
+            storage, written = storage_of(target), others[-1].numel()
+            if written >= target.numel():
+                self.mark(target, _NONE)
+            elif storage is not None:
+                self._assigned[storage] = max(written, self._assigned.get(storage, 0))
+
+    def _mask_of_storage(self, tensor: torch.Tensor) -> Mask:
+        storage = storage_of(tensor)
+        return _NONE if storage is None else self._masks.get(storage, _NONE)
+
+    def _mask_of(self, tensor: torch.Tensor) -> Mask:
+        if (known := self._mask_of_storage(tensor)).ndim == 0:
+            return known
+        if not (tensor := _local(tensor)).numel():
+            return _NONE
+        return _seen_as(tensor, known) if _is_in_units_of(tensor, known) else _ALL
+
+    def _mask_from(self, result: torch.Tensor, operands: list[torch.Tensor]) -> Mask:
+        """Elements keep their marks where they are only copied or joined, as in flattening."""
+        masks = [self._mask_of(operand) for operand in operands]
+        if not any(mask.any() for mask in masks):
+            return _NONE
+        if all(mask.all() for mask in masks) or storage_of(result) is None:
+            return _ALL
+        places = _places_in(_local(result), [_local(operand) for operand in operands])
+        if not places:
+            return _ALL
+        joined = np.ones(_local(result).shape, bool)
+        for (rows, columns), mask in zip(places, masks, strict=True):
+            joined.reshape(rows, -1)[:, columns] = mask.reshape(rows, -1) if mask.ndim else mask
+        return joined
+
+
+def _places_in(result: torch.Tensor, parts: list[torch.Tensor]) -> list[tuple[int, slice]]:
+    """The columns of `result`, as a matrix of so many rows, that hold each of `parts`, or none."""
+    if sum(map(torch.numel, parts)) > result.numel() or None in map(storage_of, parts):
+        return []
+    for rows in sorted({result.shape[:dim].numel() for dim in range(result.dim())}):
+        matrix, end, places = result.detach().reshape(rows, -1), 0, []
+        for part in parts:
+            columns = slice(end, end := end + part.numel() // rows)
+            if not torch.equal(matrix[:, columns].flatten(), part.detach().flatten().to(matrix)):
+                break
+            places.append((rows, columns))
         else:
-            self._fixed[storage] = max(written, self._fixed.get(storage, 0))
+            return places
+    return []
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return _torch.local_tensor(tensor) if _torch.is_dtensor(tensor) else tensor
+
+
+def _fills(tensor: torch.Tensor, storage: Any) -> bool:
+    return storage is not None and tensor.numel() * tensor.itemsize >= storage.nbytes()
+
+
+def _is_in_units_of(tensor: torch.Tensor, mask: Mask) -> bool:
+    """Not once the storage has been resized, or is read as another dtype."""
+    return mask.shape == (tensor.untyped_storage().nbytes() // tensor.itemsize,)
+
+
+def _seen_as(tensor: torch.Tensor, mask: Mask) -> Mask:
+    return np.ndarray(tensor.shape, bool, mask, int(tensor.storage_offset()), tensor.stride())

@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kSamples = 512;
 constexpr int64_t kMostCombinations = 1 << 14;
 constexpr int64_t kMostSliceComparisons = 1 << 24;
+constexpr int64_t kNoBlocks = INT64_MAX;
 
 /// For each index of a dimension of the local tensor, the index in the whole.
 using IndexMap = std::vector<int64_t>;
@@ -262,6 +263,30 @@ std::vector<Cut> cuts_of(const Shard& shard, const Shape& local) {
     cuts.push_back({whole, local[dim], shard.ranges[dim]});
   }
   return cuts;
+}
+
+std::optional<Shard> cut_like(const std::vector<Cut>& cuts, const Shape& local,
+                              const Shape& whole) {
+  if (local.size() != whole.size()) return std::nullopt;
+  Shard shard = whole_shard(whole);
+  for (size_t dim = 0; dim < whole.size(); ++dim) {
+    if (local[dim] == whole[dim]) continue;
+    const auto blocks_of = [&](const Cut& cut) {
+      const int64_t blocks = whole[dim] / cut.whole;
+      const bool fits = blocks * cut.whole == whole[dim] && blocks * cut.local == local[dim];
+      return fits ? blocks : kNoBlocks;
+    };
+    const auto cut = std::ranges::min_element(cuts, {}, blocks_of);
+    if (cut == cuts.end() || blocks_of(*cut) == kNoBlocks) return std::nullopt;
+    shard.ranges[dim].clear();
+    for (int64_t begin = 0; begin < whole[dim]; begin += cut->whole) {
+      for (const Range& range : cut->ranges)
+        shard.ranges[dim].push_back({begin + range.begin, begin + range.end});
+    }
+    // Padding can only be left out at the end.
+    if (blocks_of(*cut) > 1 && shard.local_shape()[dim] != local[dim]) return std::nullopt;
+  }
+  return shard;
 }
 
 std::optional<Shard> locate(const TensorView& local, const TensorView& whole,

@@ -22,6 +22,10 @@ struct Cut {
 /// The dimensions of `shard` that are not simply whole.
 std::vector<Cut> cuts_of(const Shard& shard, const Shape& local);
 
+/// The shard of the shape `local`, where only `cuts` suggest one: each dimension is cut as the
+/// first of its own lengths, or else as the fewest fused blocks of another.
+std::optional<Shard> cut_like(const std::vector<Cut>& cuts, const Shape& local, const Shape& whole);
+
 struct Search {
   /// The relative error within which values are the same.
   double tolerance = 0;

@@ -4,9 +4,8 @@
 #include "checker/align/declared.h"
 #include "checker/align/locate.h"
 #include "checker/align/name_rules.h"
+#include "checker/check/replicas.h"
 #include "checker/check/state_map.h"
-#include "checker/judge/judge.h"
-#include "checker/judge/tiling.h"
 #include "common/sharding/shares.h"
 #include "common/weights/names.h"
 
@@ -41,21 +40,17 @@ std::set<std::string> active_models(const RunLog& run, int rank) {
 
 std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
-bool covers(const WholeTensor& whole) {
-  const Shape& shape = whole.start->tensor().shape;
-  std::vector<Region> uncovered = {Region::whole(shape)};
-  for (const Location& location : whole.locations) {
-    for (const Region& held : location.local->regions()) {
-      for (const Box& box : location.boxes) {
-        const auto part = overlap({box.local_origin, box.shape}, held);
-        if (!part) continue;
-        Shape origin = part->origin_from(box.local_origin);
-        std::ranges::transform(origin, box.origin, origin.begin(), std::plus());
-        carve(uncovered, {origin, part->shape});
-      }
-    }
+/// The shard that has these boxes.
+Shard shard_of(const Shape& whole, const std::vector<Box>& boxes) {
+  Shard shard{.whole = whole};
+  for (size_t dim = 0; dim < whole.size(); ++dim) {
+    std::map<int64_t, Range> in_order;
+    for (const Box& box : boxes)
+      in_order[box.local_origin[dim]] = {box.origin[dim], box.origin[dim] + box.shape[dim]};
+    auto& ranges = shard.ranges.emplace_back();
+    for (const auto& [begin, range] : in_order) ranges.push_back(range);
   }
-  return uncovered.empty();
+  return shard;
 }
 
 /// Equal shares in rank order, along the one dimension in which the shapes differ.
@@ -101,8 +96,7 @@ class Aligner {
         map_.unplaced.push_back(local.entry);
       }
     });
-    drop_unused_copies();
-    for (WholeTensor& whole : map_.tensors) whole.is_gathered_late = is_gathered_late(whole);
+    sort_out_replicas(map_, reference_);
     return std::move(map_);
   }
 
@@ -177,7 +171,7 @@ class Aligner {
         map_.tensors[whole].locations.push_back({local.entry, boxes});
     });
     for (WholeTensor& whole : map_.tensors) {
-      if (!covers(whole)) whole.locations.clear();
+      if (!whole.is_covered()) whole.locations.clear();
     }
   }
 
@@ -211,7 +205,15 @@ class Aligner {
       }
     }
     for (const int i : constants) {
-      if (!found.empty()) place_as_neighbour(locals, i, found);
+      if (found.empty()) break;
+      // The nearest comes first.
+      const auto module = [&](int it) { return module_of(locals[it].entry->name); };
+      std::ranges::sort(found, {}, [&](int it) {
+        return std::tuple(module(it) != module(i), locals[it].role != locals[i].role,
+                          std::abs(it - i), it);
+      });
+      place_as_neighbour(locals, i, found[0]);
+      if (locals[i].places.empty()) cut_as_neighbours(locals, i, found);
     }
   }
 
@@ -270,13 +272,9 @@ class Aligner {
   }
 
   /// A constant, such as a bias, is numbered, cut and fused as the nearest tensor that was found.
-  void place_as_neighbour(std::vector<Local>& locals, int index, const std::vector<int>& found) {
+  void place_as_neighbour(std::vector<Local>& locals, int index, int nearest) {
     Local& local = locals[index];
     const auto module = [&](int i) { return module_of(locals[i].entry->name); };
-    const int nearest = std::ranges::min(found, {}, [&](int i) {
-      return std::tuple(module(i) != module(index), locals[i].role != local.role,
-                        std::abs(i - index));
-    });
     const Local& neighbour = locals[nearest];
     const auto is_unplaced_sibling = [&](const Local& other) {
       return other.places.empty() && module_of(other.entry->name) == module(index) &&
@@ -303,7 +301,28 @@ class Aligner {
         break;
       }
     }
-    if (!places.empty()) local.places = std::move(places);
+    if (places.empty()) return;
+    local.places = std::move(places);
+    for (const auto& [whole, boxes] : local.places) map_.tensors[whole].is_cut_blindly = true;
+  }
+
+  /// Failing that, each of its dimensions is cut as the nearest of the same lengths, or as fused
+  /// blocks of one.
+  void cut_as_neighbours(std::vector<Local>& locals, int index, const std::vector<int>& found) {
+    Local& local = locals[index];
+    if (local.namesake < 0 || local.role != Role::Weight) return;
+    std::vector<Cut> cuts;
+    for (const int i : found) {
+      const Local& other = locals[i];
+      if (other.places.size() != 1) continue;
+      const auto& [whole, boxes] = other.places[0];
+      std::ranges::copy(cuts_of(shard_of(shape_of(whole), boxes), other.shape()),
+                        std::back_inserter(cuts));
+    }
+    const auto shard = cut_like(cuts, local.shape(), shape_of(local.namesake));
+    if (!shard) return;
+    local.place(local.namesake, *shard);
+    map_.tensors[local.namesake].is_cut_blindly = true;
   }
 
   /// For shards that each rank drew by itself.
@@ -315,38 +334,9 @@ class Aligner {
       const auto shard = share_by_shape(local.shape(), shape_of(local.namesake), local.entry->rank);
       if (!shard) return;
       local.place(local.namesake, *shard);
-      whole.is_guess = true;
+      (is_constant(values_of(local.namesake)) ? whole.is_cut_blindly : whole.is_guess) = true;
     });
     collect();
-  }
-
-  /// A pipeline's stage may keep the layers of the others, and neither use nor update them.
-  void drop_unused_copies() {
-    std::set<std::pair<int, std::string>> used;
-    for (const Entry* fact : candidate_.facts("used")) {
-      for (const std::string name : fact->fields.at("names")) used.emplace(fact->rank, name);
-    }
-    const auto is_used = [&](const Location& location) {
-      return used.contains({location.local->rank, location.local->name});
-    };
-    for (WholeTensor& whole : map_.tensors) {
-      WholeTensor in_use = whole;
-      std::erase_if(in_use.locations, [&](const Location& location) { return !is_used(location); });
-      if (!covers(in_use)) continue;
-      for (const Location& location : whole.locations) {
-        if (!is_used(location)) in_use.idle_ranks.push_back(location.local->rank);
-      }
-      whole = std::move(in_use);
-    }
-  }
-
-  bool is_gathered_late(const WholeTensor& whole) const {
-    for (int step = candidate_.first_step() - 1; step <= candidate_.last_step(); ++step) {
-      if (map_.entries(whole, Role::Gathered, step).empty()) continue;
-      const ShardedTensor early = map_.read(whole, Role::Weight, step);
-      if (!judge({}, early, Tiling(early).read_all(), {}).passed()) return true;
-    }
-    return false;
   }
 
   const RunLog& candidate_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <functional>
 
 #include "checker/check/sketch.h"
 #include "checker/judge/allowance.h"
@@ -17,27 +16,22 @@ const nlohmann::json& numbers_of(const Entry& gradient) {
   return gradient.fields.at("optimizer").at("numbers");
 }
 
-/// One setting of one weight, step by step.
-using Schedule = std::vector<double>;
-
-Schedule schedule_of(const Entries& gradients, const std::string& key) {
-  Schedule values;
-  for (const Entry* gradient : gradients) {
-    if (numbers_of(*gradient).contains(key)) values.push_back(numbers_of(*gradient)[key]);
+/// Joins the first replica of every shard, then the second, and so on, if all have as many.
+ShardedTensor with_whole_replicas(const ShardedTensor& tensor) {
+  const Tiling tiling(tensor);
+  std::vector<ShardedTensor> replicas;
+  for (const Cell& cell : tiling.cells()) {
+    if (cell.terms.size() != 1) return tensor;
+    if (replicas.empty()) replicas.resize(cell.terms[0].size(), {tensor.shape, tensor.dtype});
+    if (replicas.size() != cell.terms[0].size()) return tensor;
+    for (auto whole = replicas.begin(); const Replica& replica : cell.terms[0])
+      (whole++)->pieces.push_back({replica.rank, cell.origin, replica.values});
   }
-  return values;
-}
-
-Entries through_steps(const RunLog& run, int rank, const std::string& name) {
-  Entries gradients;
-  for (int step = run.first_step(); step <= run.last_step(); ++step) {
-    if (const Entry* entry = run.find(Role::Gradient, step, rank, name)) gradients.push_back(entry);
-  }
-  return gradients;
-}
-
-bool changes(const Schedule& values) {
-  return std::ranges::adjacent_find(values, std::not_equal_to()) != values.end();
+  ShardedTensor joined{tensor.shape, tensor.dtype};
+  for (const ShardedTensor& whole : replicas)
+    joined.pieces.push_back(
+        {whole.pieces[0].rank, Shape(tensor.shape.size()), Tiling(whole).read_all()});
+  return joined;
 }
 
 }  // namespace
@@ -51,7 +45,7 @@ Guide::Guide(const std::filesystem::path& candidate_folder,
       data(plan_data(candidate, probe, share)) {}
 
 std::optional<TensorView> Guide::state(const WholeTensor& whole, int step) const {
-  if (!map.changes(whole, step)) return std::nullopt;
+  if (whole.is_per_rank || !map.changes(whole, step)) return std::nullopt;
   if (step < candidate.first_step() && begins_as_tally(whole))
     return Tiling(sum_of_replicas(map.read(whole, whole.role, step))).read_all();
   return joined(whole, whole.role, step);
@@ -75,7 +69,7 @@ bool Guide::keeps_own(const WholeTensor& whole, int step, const TensorView& own)
 BufferHistory Guide::history(const WholeTensor& whole, int step) const {
   BufferHistory history;
   for (int at = candidate.first_step() - 1; at <= step; ++at)
-    history.states.push_back(map.read(whole, whole.role, at));
+    history.states.push_back(with_whole_replicas(map.read(whole, whole.role, at)));
   for (const Entry* input : candidate.all(Role::Input, step)) history.rows += input->shape().at(0);
   return history;
 }
@@ -133,29 +127,10 @@ bool Guide::may_scale_by(double factor) const {
                              [&](double rule) { return std::abs(factor / rule - 1) < 1e-3; });
 }
 
-bool Guide::is_free(const std::string& key) const {
-  if (const auto known = free_settings_.find(key); known != free_settings_.end())
-    return known->second;
-  // The reference's schedule for each that the run has.
-  std::map<Schedule, Schedule> counterparts;
-  bool may_differ = false;
-  bool is_broken = false;
-  for (const WholeTensor& whole : map.tensors) {
-    const Entries entries = map.entries(whole, Role::Gradient, candidate.first_step());
-    if (entries.empty()) continue;
-    const Schedule theirs =
-        schedule_of(through_steps(candidate, entries[0]->rank, entries[0]->name), key);
-    const Schedule own = schedule_of(through_steps(probe, whole.rank(), whole.name()), key);
-    may_differ = may_differ || key == "lr" || changes(theirs);
-    if (theirs.empty() || own.size() != theirs.size()) continue;
-    may_differ =
-        may_differ || ((key == "weight_decay" || key == "eps") && may_scale_by(theirs[0] / own[0]));
-    // No world size merges two groups, stops a schedule, or takes a setting to zero.
-    is_broken =
-        is_broken || counterparts.try_emplace(theirs, own).first->second != own ||
-        (!changes(theirs) && (changes(own) || (theirs[0] == 0 && own[0] != 0 && own.size() > 1)));
-  }
-  return free_settings_[key] = may_differ && !is_broken;
+Freedom Guide::freedom(const std::string& setting) const {
+  const auto [known, is_new] = freedoms_.try_emplace(setting);
+  if (is_new) known->second = freedom_of(*this, setting);
+  return known->second;
 }
 
 nlohmann::json Guide::settings(const WholeTensor& whole, int step) const {
@@ -163,7 +138,7 @@ nlohmann::json Guide::settings(const WholeTensor& whole, int step) const {
   if (!has_other_global_batch()) return followed;
   for (const Entry* gradient : map.entries(whole, Role::Gradient, step)) {
     for (const auto& [key, value] : numbers_of(*gradient).items()) {
-      if (key != "step" && is_free(key)) followed.emplace(key, value);
+      if (key != "step" && freedom(key) != Freedom::Fixed) followed.emplace(key, value);
     }
   }
   return followed;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "checker/check/data_plan.h"
+#include "checker/check/free_settings.h"
 #include "checker/check/state_map.h"
 #include "checker/judge/buffer_forms.h"
 
@@ -27,7 +28,7 @@ class Guide {
     double scale = 1;
   };
 
-  /// A weight or buffer after `step`, unless that step left it alone.
+  /// A weight or buffer after `step`, unless that step left it alone, or each rank has its own.
   std::optional<TensorView> state(const WholeTensor& whole, int step) const;
   /// Whether the candidate holds the reference's `own` buffer in another form, as a tally on each
   /// rank. The reference then keeps its own, so that a program that depends on the form differs.
@@ -46,6 +47,7 @@ class Guide {
                                                  const std::string& slot,
                                                  const TensorView& values) const;
   std::optional<Scaled> gradient(const WholeTensor& whole, int step) const;
+  Freedom freedom(const std::string& setting) const;
   /// The optimizer's settings for a weight that depend on the world size, as schedules do.
   nlohmann::json settings(const WholeTensor& whole, int step) const;
   /// Those, and the others that are near the reference's `own`. Whether rounding explains these is
@@ -70,9 +72,7 @@ class Guide {
   TensorView values(const RunLog& reference, const Entry& own) const;
 
  private:
-  bool is_free(const std::string& key) const;
-
-  mutable std::map<std::string, bool> free_settings_;
+  mutable std::map<std::string, Freedom> freedoms_;
 };
 
 }  // namespace rankwise::check

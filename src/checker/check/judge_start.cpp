@@ -3,16 +3,15 @@
 #include <set>
 
 #include "checker/check/comparison.h"
+#include "checker/check/drawn_tensors.h"
+#include "checker/check/gradients.h"
 #include "checker/judge/tiling.h"
-#include "common/base/text.h"
 #include "common/numeric/compare.h"
+#include "common/numeric/convert.h"
 #include "common/weights/names.h"
 
 namespace rankwise::check {
 namespace {
-
-/// How far a sum over the data may move, when the ranks take it in another order.
-constexpr double kAnyOrder = 1e-4;
 
 bool is_trained(const RunLog& run, const Entry& start) {
   for (int step = run.first_step(); step <= run.last_step(); ++step) {
@@ -43,52 +42,36 @@ void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, c
   runs.checker.inconclusive(runs.doubts.back().text);
 }
 
-/// Ranks that draw their shards from one seed train copies of one narrower layer.
-std::optional<Judgement> find_equal_shards(const Subject& subject, const ShardedTensor& tensor) {
-  for (const Piece& a : tensor.pieces) {
-    for (const Piece& b : tensor.pieces) {
-      if (a.rank >= b.rank || a.origin == b.origin) continue;
-      // Uneven shards from one seed begin alike.
-      Shape extent = common_extent(a.values.shape, b.values.shape);
-      if (a.values.shape != b.values.shape) extent[0] = (extent[0] + 1) / 2;
-      const TensorView first = a.values.box(Shape(extent.size()), extent);
-      if (first.numel() < 4 || !identical(first, b.values.box(Shape(extent.size()), extent)) ||
-          is_constant(first))
+/// A constant that is cut wrongly computes the same, until its gradient comes in another order.
+void doubt_blind_cuts(RunComparison& runs) {
+  if (std::ranges::none_of(runs.guide.map.tensors, &WholeTensor::is_cut_blindly)) return;
+  const RunLog& calibration = runs.references.calibration;
+  for (int step = calibration.first_step(); step <= calibration.last_step(); ++step) {
+    for (const Gradient& gradient : gradients_of(runs, step)) {
+      if (!gradient.whole->is_cut_blindly || judge_gradient(runs, gradient).passed()) continue;
+      const TensorView theirs = Tiling(candidate_values(runs, gradient)).read_all();
+      const TensorView own = scaled(runs.own_values(*gradient.own), gradient.own->scale());
+      const double allowed = allowance_of(gradient);
+      if (compare(theirs, own).distance() <= allowed ||
+          compare(sorted(theirs), sorted(own)).distance() > allowed)
         continue;
-      return failure(
-          subject, Cause::Unknown,
-          fmt::format(
-              "has the same values in the shards of ranks {} and {}: they were drawn from one seed",
-              a.rank, b.rank),
-          {a.rank, b.rank});
+      runs.doubts.push_back(
+          {fmt::format("that of {} only in its order, and nothing says where this weight lies, as "
+                       "it starts with one value throughout. Say how it is split with --place",
+                       without_wrappers(gradient.whole->name()))});
+      return;
     }
   }
-  return std::nullopt;
 }
 
-/// A weight that the reference draws is followed, but not where the run has plainly not made it so.
-std::optional<Judgement> find_undrawn(const RunComparison& runs, const Subject& subject,
-                                      const Entry& own, const ShardedTensor& theirs,
-                                      const TensorView& values) {
-  if (own.is("varies") && values.numel() > 1 && is_constant(values)) {
-    return failure(
-        subject, Cause::Unknown,
-        "has one value throughout, where the reference draws it: it was never initialised",
-        holders_of(theirs));
-  }
-  const int64_t fixed = own.fields.value("fixed", int64_t{0});
-  if (fixed == 0 || own.tensor().shape != values.shape) return std::nullopt;
-  const Tolerance near{.rtol = std::max(kAnyOrder, 2 * unit_roundoff(values.dtype))};
-  const int64_t same = values.numel() - compare(values, runs.guide.probe.values(own), near).outside;
-  if (same >= fixed) return std::nullopt;
-  return failure(subject, Cause::Unknown,
-                 fmt::format("lacks what the reference loads or sets in {} of its elements",
-                             with_commas(fixed)),
-                 holders_of(theirs));
-}
-
-void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
+void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& drawn) {
   if (runs.guide.begins_as_tally(whole)) return;
+  if (whole.is_per_rank) {
+    return runs.checker.unchecked(
+        without_wrappers(whole.name()),
+        "it differs between the ranks and no step changes it, so the reference kept its own. "
+        "Unless it is meant to, as an offset is, make it the same on all");
+  }
   const int step = runs.candidate().first_step() - 1;
   const Subject subject{step, whole.role == Role::Weight ? Kind::Weight : Kind::Buffer,
                         without_wrappers(whole.start->name)};
@@ -120,24 +103,14 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
     }
     return runs.checker.add(std::move(judgement));
   }
-  auto equal_shards = step == 0 ? find_equal_shards(subject, theirs) : std::nullopt;
-  // The reference may repeat itself on purpose.
-  if (equal_shards &&
-      compare(Tiling(theirs), Tiling(ShardedTensor::of(runs.guide.probe.values(*whole.start))))
-              .outside == 0) {
-    equal_shards.reset();
-  }
   const TensorView first = Tiling(theirs).read_all();
-  if (step == 0 && whole.role == Role::Weight && own != nullptr &&
-      own->tensor().digest == whole.start->tensor().digest) {
-    if (auto judgement = find_undrawn(runs, subject, *own, theirs, first))
-      return runs.checker.add(std::move(*judgement));
-  }
   const bool may_drift = step > 0 && !runs.is_deterministic() && is_floating(theirs.dtype);
   const Rule rule{.allowed = may_drift ? inexact_update(DType::Float32) * norm_of(first) : 0,
                   .identical_replicas = !may_drift};
-  Judgement judgement = equal_shards ? *equal_shards : judge(subject, theirs, first, rule);
+  Judgement judgement = judge(subject, theirs, first, rule);
   if (!judgement.passed()) return runs.checker.add(std::move(judgement));
+  if (auto fault = step == 0 ? drawn.find_fault(subject, whole, theirs) : std::nullopt)
+    return runs.checker.add(std::move(*fault));
   if (!judgement.replicas_differ) return;
   runs.inexact[&whole] = {};
   runs.doubts.push_back({fmt::format("the replicas of {} have drifted apart by rounding before "
@@ -150,9 +123,10 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole) {
 
 void judge_start(RunComparison& runs) {
   const StateMap& map = runs.guide.map;
+  DrawnTensors drawn(runs);
   for (const WholeTensor& whole : map.tensors) {
     if (runs.is_compared(whole)) {
-      judge_tensor(runs, whole);
+      judge_tensor(runs, whole, drawn);
       if (!whole.idle_ranks.empty() && whole.role == Role::Weight) {
         runs.checker.unchecked(
             fmt::format("{} on {}", without_wrappers(whole.name()), list_ranks(whole.idle_ranks)),
@@ -186,6 +160,7 @@ void judge_start(RunComparison& runs) {
       runs.checker.inconclusive(runs.doubts.back().text);
     }
   }
+  doubt_blind_cuts(runs);
 }
 
 }  // namespace rankwise::check

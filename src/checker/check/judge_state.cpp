@@ -128,7 +128,10 @@ class StateJudge {
   std::optional<Judgement> judge_slot(const Entry& theirs) const {
     const TensorView values = runs_.candidate().values(theirs);
     const auto found = expected_.find(&theirs);
-    if (found == expected_.end()) return judge_extra(theirs, values);
+    if (found == expected_.end()) {
+      list_if_idle(theirs);
+      return judge_extra(theirs, values);
+    }
     const Expected& expected = found->second;
     const auto inexact = runs_.inexact.find(expected.whole);
     const bool is_inexact = inexact != runs_.inexact.end();
@@ -151,6 +154,15 @@ class StateJudge {
     judgement.error_map.reset();
     if (judgement.finding && step_ == 0) judgement.finding->mistake = "optimizer_state";
     return judgement;
+  }
+
+  void list_if_idle(const Entry& theirs) const {
+    for (const auto& [whole, location] : holders_of(theirs)) {
+      if (!location->has_idle_state) continue;
+      runs_.checker.unchecked(fmt::format("idle optimizer state on rank {}", theirs.rank),
+                              fmt::format("only other ranks step with theirs, as for {}",
+                                          subject(*whole, theirs).name));
+    }
   }
 
   /// A slot that no rank of the reference has.

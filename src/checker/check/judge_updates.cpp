@@ -45,6 +45,7 @@ class UpdateJudge {
     if (judgement->finding && whole_.role == Role::Buffer) {
       if (auto restated = judge_other_forms(*own)) judgement = std::move(restated);
     }
+    if (judgement->finding && may_depend_on_the_batch(*judgement->finding, *own)) return;
     if (judgement->finding) explain_by_step_count(*judgement->finding);
     runs_.checker.add(std::move(*judgement));
   }
@@ -147,6 +148,13 @@ class UpdateJudge {
 
   void note_followed(const std::string& key, double theirs, double own) {
     if (!runs_.followed_settings.insert(key).second) return;
+    if (runs_.guide.freedom(key) == Freedom::Doubtful) {
+      runs_.checker.inconclusive(fmt::format(
+          "the run's {} is not the reference's by one factor in all groups, which the world size "
+          "may or may not explain. Give the reference the global batch size with --reference, and "
+          "the same {}",
+          key, key));
+    }
     runs_.checker.note(
         fmt::format("the reference followed the run's {}, which may depend on the world size: "
                     "{:.9g} in step {}, where its own was {:.9g}",
@@ -295,24 +303,70 @@ class UpdateJudge {
     return view_of_doubles(std::move(change), before.shape);
   }
 
-  /// A rate that is not in an optimizer cannot be followed. A buffer depends on the data, and on
-  /// how many passes it came in.
-  bool is_excused(const Finding& finding) const {
-    if (finding.factor && runs_.guide.may_scale_by(*finding.factor) && own_gradient_ != nullptr &&
-        own_gradient_->fields["optimizer"]["algorithm"].get<std::string>().empty()) {
+  /// Whether it takes no gradient, and may instead trail what does: a weight, a buffer of a model
+  /// that never runs, or one that starts as the copy of a weight.
+  bool may_be_moving_average() const {
+    if (whole_.role == Role::Weight) return own_gradient_ == nullptr;
+    const auto is_its_model = [&](const Entry* fact) {
+      return fact->fields.at("model") == whole_.start->fields.at("model");
+    };
+    const auto is_its_original = [&](const WholeTensor& other) {
+      return other.role == Role::Weight &&
+             other.start->tensor().digest == whole_.start->tensor().digest;
+    };
+    return std::ranges::none_of(runs_.guide.probe.facts("called"), is_its_model) ||
+           std::ranges::any_of(map_.tensors, is_its_original);
+  }
+
+  /// What the change is of the reference's. A finding gives none for a single number.
+  std::optional<double> factor_in(const Finding& finding, const Entry& own) const {
+    if (finding.cause != Cause::Unknown || element_count(whole_.shape()) > 1) return finding.factor;
+    const auto at = [&](int step) { return *runs_.guide.joined(whole_, whole_.role, step); };
+    const TensorView before = at(step_ - 1);
+    return compare(change_of(at(step_), before), change_of(runs_.own_values(own), before)).slope();
+  }
+
+  /// A rate that is not in an optimizer cannot be followed.
+  bool may_depend_on_the_batch(const Finding& finding, const Entry& own) const {
+    if (!runs_.guide.has_other_global_batch()) return false;
+    const double factor = factor_in(finding, own).value_or(NAN);
+    if (own_gradient_ != nullptr && own_gradient_->fields["optimizer"]["algorithm"] == "" &&
+        runs_.guide.may_scale_by(factor)) {
       runs_.checker.inconclusive(
           fmt::format("the updates by hand are {:.3g} times the reference's, as with a rate that "
                       "depends on the world size. Give both runs the same rate",
-                      *finding.factor));
+                      factor));
       return true;
     }
+    // For n times the rows, a decay of d^n moves an average between 1 and n times as far.
+    const double n = std::max(runs_.guide.data.replica_ratio, 1 / runs_.guide.data.replica_ratio);
+    const double rounding = std::abs(factor - 1) * finding.allowed / finding.error;
+    const bool fits = factor - rounding <= n && factor + rounding >= 1 / n;
+    if (!fits || !may_be_moving_average()) return false;
+    runs_.checker.inconclusive(
+        fmt::format("an average moves {:.3g} times as far as the reference's, as with a decay that "
+                    "depends on the world size. Give the reference the global batch size with "
+                    "--reference",
+                    factor));
+    return true;
+  }
+
+  /// A buffer depends on the data, and on how many passes it came in.
+  bool is_excused(const Finding& finding) const {
     const bool must_agree =
         finding.cause == Cause::ReplicasDiffer && !runs_.accepts("batch_statistics");
     if (whole_.role != Role::Buffer || must_agree ||
-        (!runs_.has_other_passes && runs_.guide.has_as_many_passes(step_)))
+        (!runs_.has_other_passes && runs_.guide.has_as_many_passes(step_) && !has_drawn_freely()))
       return false;
     runs_.checker.unchecked(subject_.name, "it differs, but the runs fed it other passes");
     return true;
+  }
+
+  /// Whether its model drew in a pass without gradients, where draws are not followed.
+  bool has_drawn_freely() const {
+    return std::ranges::any_of(runs_.reference().facts("sampled"), [&](const Entry* fact) {
+      return fact->step == step_ && fact->fields.at("model") == whole_.start->fields.at("model");
+    });
   }
 
   static constexpr double kNotablyBlunt = 0.01;
@@ -329,7 +383,7 @@ class UpdateJudge {
 
 void judge_updates(RunComparison& runs, int step) {
   for (const WholeTensor& whole : runs.guide.map.tensors) {
-    if (runs.is_compared(whole)) UpdateJudge(runs, whole, step).run();
+    if (runs.is_compared(whole) && !whole.is_per_rank) UpdateJudge(runs, whole, step).run();
   }
 }
 

@@ -1,6 +1,7 @@
 #include "checker/check/state_map.h"
 
 #include <algorithm>
+#include <compare>
 
 #include "checker/judge/tiling.h"
 #include "common/numeric/compare.h"
@@ -15,6 +16,7 @@ using Json = nlohmann::json;
 const Entry* entry_at(const StateMap& map, const WholeTensor& whole, const Location& location,
                       Role role, int step, const std::string& slot) {
   const Entry& local = *location.local;
+  if (!slot.empty() && location.has_idle_state) return nullptr;
   if (role == Role::Weight && whole.is_gathered_late) {
     if (const Entry* gathered = map.candidate->find(Role::Gathered, step, local.rank, local.name))
       return gathered;
@@ -54,6 +56,22 @@ Shape moved(Shape origin, const Shape& from, const Shape& to) {
 }
 
 }  // namespace
+
+bool WholeTensor::is_covered() const {
+  std::vector<Region> uncovered = {Region::whole(shape())};
+  for (const Location& location : locations) {
+    for (const Region& held : location.local->regions()) {
+      for (const Box& box : location.boxes) {
+        const auto part = overlap({box.local_origin, box.shape}, held);
+        if (!part) continue;
+        Shape origin = part->origin_from(box.local_origin);
+        std::ranges::transform(origin, box.origin, origin.begin(), std::plus());
+        carve(uncovered, {origin, part->shape});
+      }
+    }
+  }
+  return uncovered.empty();
+}
 
 Shape WholeTensor::unsharded_shape() const {
   const auto own = start->shard();
@@ -183,6 +201,12 @@ bool is_constant(const TensorView& values) {
   TensorView first = values;
   std::ranges::fill(first.strides, 0);
   return identical(values, first);
+}
+
+TensorView sorted(const TensorView& values) {
+  std::vector<double> elements = to_doubles(values);
+  std::ranges::sort(elements, [](double a, double b) { return std::strong_order(a, b) < 0; });
+  return view_of_doubles(std::move(elements), values.shape);
 }
 
 }  // namespace rankwise::check

@@ -24,6 +24,8 @@ struct Location {
   /// That tensor as the run began.
   const Entry* local = nullptr;
   std::vector<Box> boxes;
+  /// Whether only other ranks step with their optimizer's state for it.
+  bool has_idle_state = false;
 };
 
 /// One of the reference's weights or buffers; of a parallel reference, what one rank holds of it.
@@ -37,12 +39,18 @@ struct WholeTensor {
   std::vector<int> idle_ranks;
   /// Whether only its shape, or its order among equals, suggested them.
   bool is_guess = false;
+  /// Whether it starts constant, and was cut by a guess that only its gradient can bear out.
+  bool is_cut_blindly = false;
   /// Whether its replicas agree only once the next forward pass has gathered it.
   bool is_gathered_late = false;
+  /// Whether it is a buffer that no step changes and that differs between ranks, as an offset does.
+  bool is_per_rank = false;
 
   const std::string& name() const { return start->name; }
   int rank() const { return start->rank; }
   const Shape& shape() const { return start->tensor().shape; }
+  /// Whether its locations hold every element.
+  bool is_covered() const;
   /// The shape before a DTensor was sharded.
   Shape unsharded_shape() const;
   /// The parts of `shard`, which is one of that shape, that lie in this tensor.
@@ -86,5 +94,8 @@ TensorView cut_as(const Entry& entry, const Location& location, const TensorView
 
 /// Whether all its elements are equal, so that its values say nothing about its place.
 bool is_constant(const TensorView& values);
+
+/// Its elements in ascending order, which do not depend on its place either.
+TensorView sorted(const TensorView& values);
 
 }  // namespace rankwise::check

@@ -1,0 +1,113 @@
+"""Weights that the reference draws may start with any values, but in the reference's pattern."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from loops import assert_equal, is_parallel, mine, mlp, rank, root_of, train, world
+from peers import Sum, whole_batch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch_releases import FSDP2_ON_CPU
+
+import rankwise
+
+PRETRAINED = torch.linspace(-1, 1, 24 * 12).view(24, 12)
+
+
+def by_fsdp1(model):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+
+
+def averaged(flat, model):
+    dist.all_reduce(flat)
+    nn.utils.vector_to_parameters(flat / world(), model.parameters())
+    return nn.parallel.DistributedDataParallel(model)
+
+
+def by_joining(model):
+    return averaged(nn.utils.parameters_to_vector(model.parameters()).detach(), model)
+
+
+def by_copying(model):
+    weights = [weight.detach().flatten() for weight in model.parameters()]
+    sizes = [len(weight) for weight in weights]
+    flat = torch.empty(sum(sizes))
+    for part, weight in zip(flat.split(sizes), weights, strict=True):
+        part.copy_(weight)
+    return averaged(flat, model)
+
+
+@pytest.mark.parametrize(
+    "flatten", [pytest.param(by_fsdp1, marks=FSDP2_ON_CPU), by_joining, by_copying]
+)
+def test_loaded_weights_that_are_flattened_with_drawn_ones(flatten):
+    def build(all_load):
+        torch.manual_seed(world())
+        model = mlp()
+        if all_load or rank() == 0:
+            model[0].weight.data.copy_(PRETRAINED)
+        return flatten(model)
+
+    run = partial(train, wrap=lambda model: model)
+    assert_equal(rankwise.verify(partial(run, partial(build, True)), 2))
+    finding = root_of(rankwise.verify(partial(run, partial(build, False)), 2))
+    assert (finding.step, finding.name) == (0, "0.weight")
+
+
+def test_a_few_loaded_columns_beside_many_drawn_ones():
+    def build(is_skipped):
+        model = mlp()
+        first = model[0].weight.data if is_skipped and is_parallel() else PRETRAINED
+        model[0].weight.data = torch.cat([first[:, :2], model[0].weight.data[:, 2:]], 1)
+        return model
+
+    assert_equal(rankwise.verify(partial(train, partial(build, False)), 2))
+    assert "48 of its" in root_of(rankwise.verify(partial(train, partial(build, True)), 2)).detail
+
+
+def test_a_copy_in_the_reference_must_be_one_in_the_run():
+    def run(is_drawn_apart):
+        torch.manual_seed(world())
+        model = mlp()
+        target = mlp() if is_drawn_apart and is_parallel() else copy.deepcopy(model)
+        target.requires_grad_(False)
+        train(lambda: model, loss=lambda net, batch: net(batch[0]).mul(target(batch[0])).mean())
+
+    assert_equal(rankwise.verify(partial(run, False), 2))
+    assert "is not a copy of 0.weight" in root_of(rankwise.verify(partial(run, True), 2)).detail
+
+
+class Experts(nn.ModuleDict):
+    def __init__(self, seed, clones=False):
+        torch.manual_seed(seed())
+        first = nn.Linear(12, 5)
+        super().__init__(
+            {
+                str(index): copy.deepcopy(first) if clones else nn.Linear(12, 5)
+                for index in mine(torch.arange(4)).tolist()
+            }
+        )
+
+    def forward(self, x):
+        chosen = x[:, :4].argmax(1, keepdim=True)
+        return Sum.apply(sum((chosen == int(key)) * expert(x) for key, expert in self.items()))
+
+
+def with_experts(*arguments, **options):
+    build = partial(Experts, *arguments, **options)
+    return rankwise.verify(partial(train, build, whole_batch, wrap=lambda model: model), 2)
+
+
+def test_experts_that_their_ranks_draw_from_one_seed():
+    assert_equal(with_experts(rank))
+    finding = root_of(with_experts(lambda: 0))
+    assert (finding.name, finding.ranks) == ("2.weight", [1])
+    assert "one seed" in finding.detail
+
+
+def test_each_rank_may_clone_its_own_layers():
+    assert_equal(report := with_experts(rank, clones=True))
+    assert "other ranks" in report.unchecked["the first value of 2.weight"]

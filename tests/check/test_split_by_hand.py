@@ -1,0 +1,98 @@
+"""State that tensor parallelism by hand leaves without a place, or different on each rank."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    mine,
+    rank,
+    root_of,
+    train,
+    world,
+)
+from peers import Sum, whole_batch
+from torch import nn, optim
+
+import rankwise
+
+
+def split(build, **options):
+    return partial(train, build, whole_batch, wrap=lambda model: model, **options)
+
+
+class Modulated(nn.Module):
+    """Its scale and shift are fused, and start at zero, as in adaLN-Zero."""
+
+    def __init__(self, is_interleaved=False):
+        super().__init__()
+        self.up = nn.Parameter(mine(torch.randn(24, 12)) / 4)
+        self.modulation = nn.Parameter(mine(torch.zeros(48, 12)).clone())
+        self.down = nn.Parameter(mine(torch.randn(5, 24), 1) / 4)
+        self.is_interleaved = is_interleaved
+
+    def forward(self, x):
+        both = x @ self.modulation.T
+        scale, shift = (both[:, ::2], both[:, 1::2]) if self.is_interleaved else both.chunk(2, 1)
+        return Sum.apply((x @ self.up.T * (1 + scale) + shift).tanh() @ self.down.T)
+
+
+def test_a_constant_is_cut_as_its_neighbours():
+    def before_step(model, optimizer, step):
+        model.modulation.grad *= world()
+
+    assert_equal(rankwise.verify(split(Modulated), 2))
+    finding = root_of(rankwise.verify(split(Modulated, before_step=before_step), 2))
+    assert (finding.name, finding.factor) == ("modulation", 2)
+
+
+def test_a_constant_that_is_cut_otherwise_asks_for_its_place():
+    run = split(partial(Modulated, is_interleaved=True))
+    assert_inconclusive(rankwise.verify(run, 2), "modulation", "--place")
+    assert_equal(rankwise.verify(run, 2, place=["modulation=0"]))
+
+
+class Columns(nn.Module):
+    """Each rank reads its own columns of the input."""
+
+    def __init__(self, stride):
+        super().__init__()
+        self.weight = nn.Parameter(mine(torch.randn(12, 5)) / 4)
+        self.register_buffer("first", torch.tensor(rank() * stride))
+
+    def forward(self, x):
+        return Sum.apply(x.narrow(1, self.first, len(self.weight)) @ self.weight)
+
+
+def test_a_constant_buffer_may_be_each_ranks_own():
+    assert_equal(report := rankwise.verify(split(partial(Columns, 6)), 2))
+    assert "differs between the ranks" in report.unchecked["first"]
+    assert root_of(rankwise.verify(split(partial(Columns, 5)), 2)).step == 1
+
+
+class Owned(optim.Optimizer):
+    """As distributed Muon: all ranks allocate a momentum, and only the weight's owner uses it."""
+
+    def __init__(self, weights, forgets=False):
+        super().__init__(weights, {})
+        self.forgets = forgets
+
+    @torch.no_grad()
+    def step(self):
+        for index, weight in enumerate(self.param_groups[0]["params"]):
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            if index % world() == rank():
+                weight -= momentum.lerp_(weight.grad, 0.1)
+                momentum *= not (self.forgets and rank())
+            dist.broadcast(weight, index % world())
+
+
+@pytest.mark.parametrize("steps", [1, (2, 3)], ids=str)
+def test_optimizer_state_that_only_the_owner_uses(steps):
+    assert_equal(report := rankwise.verify(partial(train, optimizer=Owned), 2, steps=steps))
+    assert "0.weight.momentum" in report.unchecked["idle optimizer state on rank 1"]
+    forgetful = partial(train, optimizer=partial(Owned, forgets=True))
+    assert root_of(rankwise.verify(forgetful, 2, steps=steps)).name == "0.bias.momentum"

@@ -178,11 +178,13 @@ Reply rankwise_follower_settings(const Follower* follower, const char* name, int
 }
 
 /// The sampled rows, or null if some row is not the candidate's. `input` may be null.
-Reply rankwise_follower_begin_pass(Follower* follower, int step, const Tensor* input) {
+Reply rankwise_follower_begin_pass(Follower* follower, int step, const Tensor* input,
+                                   const char* keys) {
   return guarded([&] {
     const auto values = input == nullptr ? std::nullopt : std::optional(input->values().view);
     check::DrawJoiner& draws = follower->draws;
-    return json_reply(draws.begin_pass(step, values) ? json(draws.sampled_rows()) : json());
+    const bool is_found = draws.begin_pass(step, values, json::parse(keys));
+    return json_reply(is_found ? json(draws.sampled_rows()) : json());
   });
 }
 
@@ -190,7 +192,9 @@ Reply rankwise_follower_draw(Follower* follower, const char* request) {
   return guarded([&] {
     const auto draw = follower->draws.draw(json::parse(request));
     if (!draw) return tensor_reply(std::nullopt);
-    return tensor_reply(draw->values, {{"is_guess", draw->is_guess}, {"parts", draw->parts}});
+    return tensor_reply(
+        draw->values,
+        {{"is_guess", draw->is_guess}, {"parts", draw->parts}, {"is_repeated", draw->is_repeated}});
   });
 }
 }

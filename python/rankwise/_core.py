@@ -187,7 +187,7 @@ _follower_sketch_pieces = _function(
 _follower_gradient = _function("follower_gradient", c_void_p, c_char_p, c_int)
 _follower_settings = _function("follower_settings", c_void_p, c_char_p, c_int, c_char_p)
 _follower_optimizer_state = _function("follower_optimizer_state", c_void_p, *[c_char_p] * 3)
-_follower_begin_pass = _function("follower_begin_pass", c_void_p, c_int, c_char_p)
+_follower_begin_pass = _function("follower_begin_pass", c_void_p, c_int, c_char_p, c_char_p)
 _follower_draw = _function("follower_draw", c_void_p, c_char_p)
 
 Values = dict[str, Any]
@@ -251,8 +251,9 @@ class Follower:
         arguments = _bytes(name), _bytes(slot), _json(shape)
         return _parsed(_follower_optimizer_state(self._handle, *arguments))
 
-    def begin_pass(self, step: int, rows: Tensor | None) -> Any:
-        return _parsed(_follower_begin_pass(self._handle, step, rows.packed if rows else None))
+    def begin_pass(self, step: int, rows: Tensor | None, keys: list[float]) -> Any:
+        packed = rows.packed if rows else None
+        return _parsed(_follower_begin_pass(self._handle, step, packed, _json(keys)))
 
     def draw(self, request: dict[str, Any]) -> Any:
         return _parsed(_follower_draw(self._handle, _json(request)))

@@ -53,14 +53,14 @@ class Feeding:
         first = inputs[0]
         is_constant = self._provenance.origin_of(first) is CONSTANT
         if first.requires_grad and not self._provenance.is_data(first):
-            self._passes.begin(first, stage=model)
+            self._passes.begin([first], stage=model)
             return self.to_loss(arguments)
         if is_constant and (self.is_fed or not (first.is_floating_point() or first.dim() > 1)):
             return arguments  # such as positions
         self.is_fed = True
         position = next(i for i, (_, t) in enumerate(tensors_in(arguments)) if t is first)
         arguments = self._use(arguments, len(first), first)
-        self._passes.begin(tensors_in(arguments)[position][1])
+        self._passes.begin([t for _, t in tensors_in(arguments)[position:] if t.dim() > 0])
         return arguments
 
     def to_loss(self, arguments: Arguments) -> Arguments:

@@ -61,16 +61,18 @@ class Follower:
         """Those that take the place of the reference's `own`."""
         return (self.is_on and self._of(_rank()).settings(name, step, own)) or {}
 
-    def begin_pass(self, step: int, rows: torch.Tensor | None) -> list[list[int]] | None:
+    def begin_pass(
+        self, step: int, rows: torch.Tensor | None, keys: list[float]
+    ) -> list[list[int]] | None:
         """The rows whose activations were recorded, each with its rank. None for other rows."""
         values = None if rows is None else in_host_memory(rows)
-        sampled: list[list[int]] | None = self._of(_rank()).begin_pass(step, values)
+        sampled: list[list[int]] | None = self._of(_rank()).begin_pass(step, values, keys)
         return sampled
 
-    def draw(self, request: dict[str, Any]) -> tuple[torch.Tensor | None, bool, list[Any]]:
-        """With whether it is a guess, and the parts of it that were drawn from something else."""
+    def draw(self, request: dict[str, Any]) -> tuple[torch.Tensor | None, dict[str, Any]]:
+        """With the other fields of `Draw`, in src/checker/check/draws.h."""
         reply = self._of(_rank()).draw(request)
-        return (_tensor(reply), reply["is_guess"], reply["parts"]) if reply else (None, True, [])
+        return _tensor(reply), reply or {"is_guess": True}
 
     @functools.cache  # noqa: B019 (there is one, for the life of the process)
     def _of(self, rank: int) -> _core.Follower:

@@ -91,6 +91,9 @@ class Log:
             line = {"role": "fact", "step": self.step, "name": name, "tensors": []} | fields
             self._lines["fact", self.step, json.dumps(line)] = line
 
+    def drop(self, role: str, name: str) -> None:
+        del self._lines[role, self.step, name]
+
     def drop_state(self) -> None:
         self._lines = {k: v for k, v in self._lines.items() if k[0] not in _OF_STATE}
 

@@ -35,13 +35,16 @@ class Noise:
         """Overwrites `values` with the candidate's. Returns those, and whether they are a guess."""
         drawn = {"shape": values.shape, "distribution": self._describe(distribution, values.shape)}
         request = {"after_weight": "", "index_in_pass": 0, "is_of_update": False} | place | drawn
-        theirs, is_guess, parts = self._follower.draw(request)
+        theirs, how = self._follower.draw(request)
         if theirs is not None:
             self._followed += 1
-            fields = request | {"parts": parts, "module": module, "where": here().where}
+            fields = request | {"parts": how["parts"], "module": module, "where": here().where}
             self._log.add("draw", str(self._followed), None, **fields)
+            if how["is_repeated"]:
+                why = "ranks drew the same for different rows or features. Seed them apart"
+                self._log.fact("unchecked", what="whether random numbers are independent", why=why)
             values.copy_(theirs)
-        return theirs, is_guess
+        return theirs, how["is_guess"]
 
     def drew_for_update(self, values: torch.Tensor, distribution: Distribution) -> None:
         """As DP-SGD does for its gradients, and Langevin dynamics for its weights."""

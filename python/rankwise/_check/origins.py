@@ -47,18 +47,25 @@ class Origin:
     depth: int = field(init=False)
     is_drawn: bool = field(init=False)
     """Whether torch's random numbers went into it, other than through a table."""
+    is_from_a_model: bool = field(init=False)
 
     def __post_init__(self) -> None:
         given = self.parents[1:] if self.lookup else self.parents
         self.is_drawn = self.drew or any(parent and parent.is_drawn for parent in given)
+        self.is_from_a_model = self.is_computed
         for parent in filter(None, self.parents[:1] if self.lookup else self.parents):
             self.distributions = parent.distributions | self.distributions
+            self.is_from_a_model |= parent.is_from_a_model
         self.depth = 1 + max((parent.depth for parent in self.parents if parent), default=0)
         if self.depth > _DEEPEST:  # as a running total is
             self.parents, self.depth = [], 1
 
     def has_rows(self, rows: int) -> bool:
         return bool(self.values) and len(self.values[0]) == rows
+
+    def is_derived(self) -> bool:
+        """Whether the reference must compute it itself, as a model's output or a token count."""
+        return self.is_computed or (self.is_statistic and not self.is_gathered)
 
     def freeze(self) -> None:
         self.values = [tensor.clone() for tensor in self.values]
@@ -71,8 +78,8 @@ class Origin:
         """The name of what it was sliced from, and at most reshaped or converted since."""
         if wholes := self.cut_from():
             return wholes[-1].name
-        is_derived = len(self.parents) == 1 and not self.is_fresh
-        return self.parents[0].table() if is_derived and self.parents[0] else ""
+        is_converted = len(self.parents) == 1 and not self.is_fresh
+        return self.parents[0].table() if is_converted and self.parents[0] else ""
 
 
 CONSTANT = Origin()
@@ -99,7 +106,7 @@ def sources_of(origin: Origin, rows: int, sites: Collection[str] = ()) -> list[O
         if is_slice or at.is_gathered or rows in at.constant_rows:
             # What lies behind it has that many rows only by chance, or by a number in the code.
             below = [[source for source in found if source.is_loaded] for found in below]
-        if at.has_rows(rows) and not at.is_computed and not (below and all(below)):
+        if at.has_rows(rows) and not at.is_derived() and not (below and all(below)):
             return [at]
         return unique(source for found in below for source in found)
 

@@ -4,6 +4,7 @@ The reference takes the candidate's draws for the same rows.
 """
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from rankwise._check.noise import Noise
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
 from rankwise._program.tensors import local_part, tensors_in
+
+_KEYED = 4096
 
 
 @dataclass
@@ -59,8 +62,9 @@ class Passes:
         """By the generator's state before them, which recomputation restores."""
         self._states: set[int] = set()
 
-    def begin(self, first_input: torch.Tensor, stage: object | None = None) -> None:
+    def begin(self, inputs: list[torch.Tensor], stage: object | None = None) -> None:
         """A pipeline's later `stage` is fed no data, and counts its passes by itself."""
+        first_input = inputs[0]
         number = self._fed if stage is None else self._turns[id(stage)]
         self._fed += stage is None
         self._noise.begin_pass()
@@ -69,13 +73,15 @@ class Passes:
         local = local_part(first_input) if stage is None else None
         if not self._log.is_checked:
             return
+        keys = [] if local is None else _row_keys(inputs[1:], len(local.values))
         if local is not None:
             stored = (self._log.describe if self._follower.is_on else self._log.store)(local.values)
-            self._log.add("input", str(number), tensors=[stored])
+            self._log.add("input", str(number), tensors=[stored], keys=keys)
         if self._is_candidate and number == 0:
             self.current.sampled = [[0, -1]]
         elif self._follower.is_on:
-            sampled = self._follower.begin_pass(self._log.step, local.values if local else None)
+            rows = local.values if local else None
+            sampled = self._follower.begin_pass(self._log.step, rows, keys)
             self.current.sampled = sampled or []
             if sampled is None and local is not None:
                 text = (
@@ -169,6 +175,7 @@ class Passes:
                 output=key,
                 module=module,
                 is_after_guess=current.is_after_guess,
+                is_after_draw=current.draws.total() > 0,
             )
 
     def _follow(
@@ -217,3 +224,15 @@ class Passes:
             f"{how}. If both runs have dropout there, set it to 0 for the check"
         )
         self._log.fact("doubt", text=text)
+
+
+def _row_keys(inputs: list[torch.Tensor], rows: int) -> list[float]:
+    """Tells apart the rows that a model's first input has more than once, by its other inputs."""
+    keys = torch.zeros(rows, dtype=torch.float64, device="cpu")
+    for tensor in inputs:
+        local = local_part(tensor)
+        if local and len(local.values) == rows and local.values.numel() and not tensor.is_complex():
+            values = local.values.reshape(rows, -1)[:, :_KEYED].to("cpu", torch.float64)
+            weights = torch.arange(values.shape[1], dtype=torch.float64, device="cpu").cos()
+            keys = keys * math.e + values.nan_to_num(0, 0, 0).asinh() @ weights
+    return keys.tolist()

@@ -148,9 +148,11 @@ class Provenance(TorchFunctionMode):
         func = _torch.unpatched(func)
         if self.is_paused or get_worker_info() is not None:
             return func(*args, **kwargs)
-        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
-            return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        if name in ("backward", "grad"):
+            gradients = func(*args, **kwargs)
+            with _torch.unobserved():
+                return self.computed(gradients, [], None)
         is_write = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
         operands = _operands(args, kwargs)
         with _torch.unobserved():
@@ -159,7 +161,8 @@ class Provenance(TorchFunctionMode):
             is_training = torch.is_grad_enabled() and any(t.requires_grad for t in computed_from)
             is_write = is_write and name not in _KEEP_VALUES and bool(operands)
             if is_write:
-                self._before_write(operands[0])
+                for written in _operands(args[:1], {}) or operands[:1]:
+                    self._before_write(written)
         if is_training and name not in _OUTSIDE_THE_GRAPH:
             result = self._trainer.differentiate(func, args, kwargs)
             with _torch.unobserved():

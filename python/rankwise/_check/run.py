@@ -57,7 +57,7 @@ class Run(Observer):
         self._taint, follower = Taint(), Follower(settings)
         self._draws = Draws(self._drew)
         self._provenance = Provenance(self, self._draws, self._taint, follower)
-        self._sources = Sources(settings, log, self._provenance)
+        self._sources = Sources(settings, log, self._provenance, self._taint)
         self._state = State(settings, log, models, self._taint, follower)
         self._noise = Noise(settings, log, follower)
         self._passes = Passes(settings, log, models, follower, self._noise)
@@ -87,6 +87,8 @@ class Run(Observer):
         self._collectives = _torch.collectives_issued()
         self._trained_memory: weakref.WeakSet[Any] = weakref.WeakSet()
         self._numbers: dict[str, list[float]] = {}
+        self._trained_models: list[nn.Module] = []
+        self._as_updated = Samples()
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         self._draws.attach(stack)
@@ -192,9 +194,13 @@ class Run(Observer):
     ) -> Any:
         is_training = torch.is_grad_enabled() and not in_shape_inference()
         with _torch.unobserved():
-            self._before_forward(module)
+            # An evaluation may run on weights that are swapped in for it, as an average's.
+            if is_training or module is None or not self._as_updated.differ_from(module):
+                self._before_forward(module)
             if is_training and self.is_on:
                 self._has_pass = True
+                if module is not None and module not in self._trained_models:
+                    self._trained_models.append(module)
                 model = forward if module is None else module
                 args, kwargs = self._feeding.to_model(model, (args, kwargs))
             inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
@@ -217,6 +223,12 @@ class Run(Observer):
             if self._samples and module is not None:
                 self._samples.take(module)
             drawn_from = self._draws.since(draws) if has_drawn and not is_training else None
+            if (
+                drawn_from is not None
+                and module is not None
+                and (part := self._models.part(module))
+            ):
+                self._log.fact("sampled", model=part.model)
             return self._provenance.computed(output, inputs, drawn_from)
 
     def _only_gathers(self, has_drawn: bool) -> bool:
@@ -304,11 +316,15 @@ class Run(Observer):
             self._place = rank_and_world() or (0, 1)
 
     def before_write(self, tensor: torch.Tensor) -> None:
-        if not self._backwards or self._is_updated or not self.is_on:
+        if not self._backwards or not self.is_on:
             return
-        if (storage := storage_of(tensor)) is not None and storage in self._trained_memory:
+        if (storage := storage_of(tensor)) is None or storage not in self._trained_memory:
+            return
+        if not self._is_updated:
             self._take_gradients(None)
+            self._updates.begin_by_hand()
             self._is_updated = self.has_trained = True
+        self._updates.before_write(storage)
 
     def before_clipping(
         self, parameters: list[torch.Tensor], norm: torch.Tensor | None = None, limit: float = 0
@@ -356,6 +372,9 @@ class Run(Observer):
         if self.is_on and (self._has_pass or self._backwards):
             self._updates.after_update(optimizer, _torch.collectives_issued() != collectives)
             self._stepped.append(optimizer)
+            with _torch.unobserved():
+                for model in self._trained_models if self._log.is_checked else ():
+                    self._as_updated.take(model)
             self._is_updated = self._is_updated or not self._stepping
             self.has_trained = True
 
@@ -409,6 +428,7 @@ class Run(Observer):
             self._sources.finish_step()
             if log.is_checked:
                 self._models.discover(None)
+                self._updates.drop_unused()
                 self._state.finish_step(self._passes.used(), set(self._updates.lines))
                 log.fact("scalars", by_line=self._numbers)
                 log.fact("lengths", by_line=self._lengths)

@@ -11,7 +11,7 @@ import numpy as np
 from rankwise._intercept import intercept
 
 _OF_PYTHON = ("random", "uniform", "gauss", "normalvariate", "betavariate", "randint", "randrange")
-_OF_GENERATORS = ("random", "uniform", "normal", "standard_normal", "beta", "choice")
+_OF_GENERATORS = ("random", "uniform", "normal", "standard_normal", "beta", "choice", "permutation")
 _OF_NUMPY = (*_OF_GENERATORS, "rand", "randn", "randint", "random_sample")
 
 

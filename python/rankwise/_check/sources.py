@@ -9,6 +9,7 @@ from rankwise._check.origins import CONSTANT, Origin, lookups_of, operands_of, s
 from rankwise._check.places import Place, here
 from rankwise._check.provenance import Provenance
 from rankwise._check.settings import Settings
+from rankwise._check.taint import Taint
 
 _MOST_MICROBATCHES = 256
 _LARGEST_TABLE = 1 << 22
@@ -22,13 +23,15 @@ class _Use:
     is_per_row: bool = True
     has_rows: bool = True
     """Whether it has as many as the batch."""
+    is_random: bool = False
+    """Whether it came of any random numbers, NumPy's too."""
     whole: list[Origin] = field(default_factory=list)
     """The sources of the tensor that it was split from."""
 
 
 class Sources:
-    def __init__(self, settings: Settings, log: Log, provenance: Provenance) -> None:
-        self._log, self._provenance = log, provenance
+    def __init__(self, settings: Settings, log: Log, provenance: Provenance, taint: Taint) -> None:
+        self._log, self._provenance, self._taint = log, provenance, taint
         self._is_logged = not settings.follows
         self._sites = frozenset(settings.source_sites)
         self._uses: dict[Origin, _Use] = {}
@@ -44,7 +47,7 @@ class Sources:
         assert origin is not None
         if self._is_logged and self._log.is_checked:
             found = sources_of(origin, rows, self._sites)
-            if not found and origin.values and not origin.is_computed:
+            if not found and origin.values and not origin.is_derived():
                 self._add(origin, _Use(label, is_input, len(tensor) % max(rows, 1) == 0, False))
             for i, source in enumerate(found):
                 self._add(source, _Use(f"{label}:{i}", is_input))
@@ -53,6 +56,7 @@ class Sources:
     def _add(self, source: Origin, use: _Use) -> None:
         if source in self._uses:
             return
+        use.is_random = not source.is_statistic and any(map(self._taint.is_random, source.values))
         source.freeze()  # a model may change its input
         self._uses[source] = use
         parent = source.parents[0] if source.parents else None
@@ -90,6 +94,8 @@ class Sources:
                     )
                     and not any(o.is_drawn for o in lookups),
                     is_drawn=source.is_drawn,
+                    is_random=source.is_drawn or use.is_random,
+                    is_from_a_model=source.is_from_a_model,
                     distributions=source.distributions,
                     statistics=source.statistics,
                     use=use.label,

@@ -1,6 +1,7 @@
 """Logs the gradients that reach the optimizers. The reference then steps on the candidate's."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from rankwise._check.log import Log
 from rankwise._check.models import Models
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
+from rankwise._check.taint import storage_of
 from rankwise._program.graph import graph_behind
 from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of
 from rankwise._program.terms import Terms
@@ -43,6 +45,9 @@ class Updates:
         self._first_use: dict[int, int] = {}
         self._clipped: dict[str, _Clipped] = {}
         self._clipping: list[Held] = []
+        self._unwritten: dict[Any, list[Held]] = {}
+        """The weights that an update by hand has yet to reach, by their memory."""
+        self._collectives = 0
 
     def before_backward(self, roots: list[torch.Tensor], earlier_passes: int) -> None:
         for graph in map(graph_behind, roots):
@@ -92,6 +97,27 @@ class Updates:
                 )
         if optimizer is not None:
             self._follow_settings(optimizer, followed)
+
+    def begin_by_hand(self) -> None:
+        self._collectives = _torch.collectives_issued()
+        for held in self._in_backward_order(None) if self.lines else ():
+            self._unwritten.setdefault(storage_of(held.tensor), []).append(held)
+
+    def before_write(self, storage: Any) -> None:
+        """One loop may reduce a gradient, update its weight, and go on to the next."""
+        is_candidate = self._settings.role == "candidate"
+        may_be_reduced = is_candidate and _torch.collectives_issued() != self._collectives
+        for held in self._unwritten.pop(storage, ()):
+            if may_be_reduced and (piece := self._gradient_of(held)) is not None:
+                self._take_gradient(held, piece, 1)
+                self.lines[held.name]["optimizer"] = _BY_HAND
+
+    def drop_unused(self) -> None:
+        """A rank that leaves a weight's update to another needs no right gradient of it."""
+        for held in itertools.chain(*self._unwritten.values()):
+            if self.lines.get(held.name, {}).get("optimizer") == _BY_HAND:
+                del self.lines[held.name]
+                self._log.drop("gradient", held.name)
 
     def after_update(self, optimizer: Optimizer, has_communicated: bool) -> None:
         # A scheduler goes on from the reference's own settings.

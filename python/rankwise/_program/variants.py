@@ -34,6 +34,13 @@ def _widened(values: Any) -> Any:
         return map_tensors(lambda tensor: tensor.double() if _is_narrow(tensor) else tensor, values)
 
 
+def _writes_first_argument(func: Callable[..., Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    is_setter = name in ("__setitem__", "__set__")  # as of a master weight's `grad`
+    is_collective = getattr(func, "__module__", "") == torch.distributed.all_gather.__module__
+    return is_setter or is_collective or (name.endswith("_") and not name.endswith("__"))
+
+
 class _WidenOnConflict(TorchFunctionMode):
     """Widens a target, a mask or a constant where torch refuses to mix it with float64."""
 
@@ -52,10 +59,9 @@ class _WidenOnConflict(TorchFunctionMode):
             except RuntimeError:
                 if not _mixes_widths((args, kwargs)):
                     raise
-        is_setter = name in ("__setitem__", "__set__")  # as of a master weight's `grad`
-        is_in_place = is_setter or (name.endswith("_") and not name.endswith("__"))
-        if is_in_place and _is_narrow(args[0]):
-            args[0].data = args[0].data.double()
+        for _, written in tensors_in(args[:1]) if _writes_first_argument(func) else ():
+            if _is_narrow(written):
+                written.data = written.data.double()
         return func(*_widened(args), **_widened(kwargs))
 
 

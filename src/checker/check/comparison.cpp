@@ -22,6 +22,10 @@ void note_what_was_followed(RunComparison& runs) {
     if (!runs.checker.diverged()) {
       runs.checker.unchecked("how the data was read and prepared",
                              "the ranks' rows were taken as given");
+      for (const std::string& line : runs.guide.data.lines_after_models) {
+        runs.checker.unchecked("what a model computed for the data at " + line,
+                               "it was sampled or kept for later, and so taken as given");
+      }
     }
   }
   for (int step = runs.reference().first_step(); step <= runs.reference().last_step(); ++step) {

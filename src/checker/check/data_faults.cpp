@@ -30,26 +30,39 @@ std::string whole_batches(const RunLog& run, int step, int rank) {
   return digests_of(sources);
 }
 
-/// Whether `rank` does the work of `first` again. `are_peers` if all their sources are the same.
+/// Whether two ranks' own gradients, before any reduction, are of one size.
+bool have_same_terms(const RunLog& run, int step, int first, int rank) {
+  constexpr double kAtomicKernels = 1e-3;
+  return std::ranges::all_of(run.of_rank(Role::Gradient, step, first), [&](const Entry* own) {
+    const Entry* other = run.find(Role::Gradient, step, rank, own->name);
+    if (other == nullptr) return true;
+    const auto [least, most] =
+        std::minmax({own->fields.value("terms", 0.0), other->fields.value("terms", 0.0)});
+    return most - least <= kAtomicKernels * most;
+  });
+}
+
+/// Whether `rank` does the work of `first` again. `are_peers` if they have the same inputs.
 bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
-  const auto is_same = [&](Role role, int at) {
+  const auto is_same = [&](Role role, int at, const char* unless) {
     const auto digests = [&](int of) {
       Entries entries = run.of_rank(role, at, of);
-      std::erase_if(entries, [](const Entry* entry) { return entry->is("is_fsdp"); });
+      std::erase_if(entries, [&](const Entry* entry) { return entry->is(unless); });
       return digests_of(entries);
     };
     return digests(rank) == digests(first);
   };
-  // Ranks that split the work on their rows communicate in forward, or have other outputs.
-  if (run.of_rank(Role::Input, step, rank).empty() || !is_same(Role::Weight, step - 1) ||
+  // Ranks that split the work on their rows communicate in forward, or compute other things.
+  if (run.of_rank(Role::Input, step, rank).empty() || !is_same(Role::Weight, step - 1, "is_fsdp") ||
       std::ranges::count(run.facts("communicates"), rank, &Entry::rank) > 0)
     return false;
-  if (!are_peers) {
-    const std::string batches = whole_batches(run, step, rank);
-    return !batches.empty() && batches == whole_batches(run, step, first);
-  }
-  const bool draws = !run.of_rank(Role::Draw, step, rank).empty();
-  return is_same(Role::Input, step) && (draws || is_same(Role::Activation, step));
+  const std::string batches = whole_batches(run, step, rank);
+  const bool loads_the_same = !batches.empty() && batches == whole_batches(run, step, first);
+  if (!are_peers) return loads_the_same;
+  if (!is_same(Role::Input, step, "") || !is_same(Role::Activation, step, "is_after_draw"))
+    return false;
+  if (!is_same(Role::Source, step, "is_input")) return loads_the_same;
+  return !is_same(Role::Draw, step, "") || have_same_terms(run, step, first, rank);
 }
 
 /// The digest of each operand of `source` that its rank has used again and again, or else "".

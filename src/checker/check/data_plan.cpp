@@ -232,7 +232,8 @@ class Planner {
     const std::vector<DataRank> own = shares_of(probe_, step);
     const std::vector<Slot>& slots = own[0].slots;
     if (!pair_up(theirs, slots) || !pair_up(own, slots)) {
-      if (!share && has_same_inputs(step)) return;
+      const bool has_no_data = slots.empty() && sources_of(candidate_, step).empty();
+      if (has_no_data || (!share && has_same_inputs(step))) return;
       return doubt(step, fmt::format("the data cannot be followed: the reference makes it at {}, "
                                      "and the ranks in another form, at {}. Take the batches from "
                                      "a DataLoader, or give both runs the same global batch",
@@ -242,8 +243,16 @@ class Planner {
     for (size_t slot = 0; slot < slots.size(); ++slot) {
       const Entries places = interleaved(own, slot);
       const Entries sources = interleaved(theirs, slot);
+      if (std::ranges::any_of(theirs, [&](const DataRank& it) { return peers_differ(it, slot); })) {
+        doubt(step, fmt::format("the tensor made at {} differs between ranks that have the same "
+                                "inputs. Give both runs the same global batch",
+                                lines_of({sources})));
+        continue;
+      }
       if (!sources[0]->is("is_per_row")) {
-        for (const Entry* place : places) dealt.emplace_back(place, shared_by(step, sources));
+        if (const auto shared = shared_by(step, sources)) {
+          for (const Entry* place : places) dealt.emplace_back(place, *shared);
+        }
         continue;
       }
       // A share is run in its own microbatches, over again if the reference takes more.
@@ -270,8 +279,21 @@ class Planner {
     }
   }
 
-  /// A tensor that has no row for each example is followed only if all ranks have the same.
-  Batch shared_by(int step, const Entries& sources) {
+  /// As where all ranks run one graph, and each takes the loss on nodes of its own.
+  bool peers_differ(const DataRank& share, size_t slot) const {
+    const Entry& first = *share.slots[slot][0];
+    return std::ranges::any_of(share.ranks, [&](int rank) {
+      Entries theirs = candidate_.of_rank(Role::Source, first.step, rank);
+      std::erase_if(theirs,
+                    [&](const Entry* it) { return it->fields["use"] != first.fields["use"]; });
+      return !first.is("has_rows") && !theirs.empty() &&
+             digests_of(theirs) != digests_of(share.slots[slot]);
+    });
+  }
+
+  /// A tensor that has no row for each example is followed only if it is drawn, and alike on all
+  /// ranks. Any other is program, as a count or a scheduled coefficient is.
+  std::optional<Batch> shared_by(int step, const Entries& sources) {
     const auto digest = [](const Entry* source) { return source->tensor().digest; };
     if (std::ranges::count(sources, digest(sources[0]), digest) != std::ssize(sources)) {
       plan_.doubts[step] = {fmt::format(
@@ -279,12 +301,14 @@ class Planner {
           "example. Make it the same for all, or make one for each row",
           lines_of({sources}))};
     }
+    if (!sources[0]->is("is_random")) return std::nullopt;
     return deal({sources[0]}, 1)[0];
   }
 
   void replace(int step, const Entry& place, const Batch& batch, const std::vector<DataRank>& own) {
     const std::string line = place.fields.at("where");
     plan_.lines.insert(line);
+    if (place.is("is_from_a_model")) plan_.lines_after_models.insert(line);
     plan_.replacements[{place.rank, place.name}] = batch;
     for (const DataRank& share : own) {
       if (std::ranges::count(share.ranks, place.rank) == 0) continue;

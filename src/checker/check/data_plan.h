@@ -22,6 +22,8 @@ struct DataPlan {
   double replica_ratio = 1;
   /// The user's lines at which sources are replaced.
   std::set<std::string> lines;
+  /// Those of them at which a model has had a part in the data, as in sampled labels.
+  std::set<std::string> lines_after_models;
   std::set<int> padded_steps;
   std::map<int, Doubt> doubts;
 };

@@ -7,9 +7,14 @@
 
 #include "checker/judge/tiling.h"
 #include "common/numeric/compare.h"
+#include "common/numeric/digest.h"
 
 namespace rankwise::check {
 namespace {
+
+/// A float64 run may compute its inputs a little otherwise.
+constexpr double kSameKey = 1e-5;
+constexpr int64_t kTooManyForChance = 64;
 
 TensorView slice(const TensorView& values, size_t dim, int64_t first, int64_t count) {
   Shape origin(values.shape.size());
@@ -43,6 +48,19 @@ Entries without_repeats(Entries entries) {
 
 }  // namespace
 
+bool has_repeated_rows(const RunLog& run, int step) {
+  std::set<std::pair<std::string, double>> seen;
+  for (const Entry* input : run.of_rank(Role::Input, step, 0)) {
+    const TensorView values = run.values(*input);
+    for (int64_t row = 0; row < values.shape[0]; ++row) {
+      if (!seen.emplace(digest_of(slice(values, 0, row, 1)), input->fields.at("keys").at(row))
+               .second)
+        return true;
+    }
+  }
+  return false;
+}
+
 const TensorView& DrawJoiner::values_of(const Entry* entry) const {
   const auto [known, is_new] = opened_.try_emplace(entry);
   if (is_new) known->second = map_.candidate->values(*entry);
@@ -59,15 +77,18 @@ void DrawJoiner::begin_step(int step) {
       if (std::ranges::count(share.ranks, input->rank) == 0 ||
           !seen.insert(input->name + input->tensor().digest).second)
         continue;
-      for (int64_t row = 0; row < shape_of(input)[0]; ++row)
-        unused_rows_.push_back({input, &share, row, slice(values_of(input), 0, row, 1)});
+      for (int64_t row = 0; row < shape_of(input)[0]; ++row) {
+        unused_rows_.push_back({input, &share, row, slice(values_of(input), 0, row, 1),
+                                input->fields.at("keys").at(row)});
+      }
     }
   }
   // Equal rows are taken in the order in which the plan deals them.
   std::ranges::stable_sort(unused_rows_, {}, [](const Row& row) { return pass_of(*row.input); });
 }
 
-bool DrawJoiner::begin_pass(int step, const std::optional<TensorView>& input) {
+bool DrawJoiner::begin_pass(int step, const std::optional<TensorView>& input,
+                            const std::vector<double>& keys) {
   opened_.clear();
   if (step != step_) begin_step(step);
   rows_.clear();
@@ -75,8 +96,12 @@ bool DrawJoiner::begin_pass(int step, const std::optional<TensorView>& input) {
   input_shape_ = input->shape;
   for (int64_t row = 0; row < input->shape.at(0); ++row) {
     const TensorView values = slice(*input, 0, row, 1);
-    const auto found = std::ranges::find_if(
-        unused_rows_, [&](const Row& other) { return is_same_row(values, other.values); });
+    const auto has_values = [&](const Row& other) { return is_same_row(values, other.values); };
+    auto found = std::ranges::find_if(unused_rows_, [&](const Row& other) {
+      return std::abs(other.key - keys.at(row)) <= kSameKey && has_values(other);
+    });
+    // The other inputs may be cut or padded otherwise.
+    if (found == unused_rows_.end()) found = std::ranges::find_if(unused_rows_, has_values);
     if (found == unused_rows_.end()) {
       rows_.clear();
       return false;
@@ -185,18 +210,20 @@ std::optional<DrawJoiner::Pieces> DrawJoiner::by_rows(const DrawRequest& request
 std::optional<DrawJoiner::Pieces> DrawJoiner::end_to_end(const DrawRequest& request) {
   Pieces found{.is_guess = true};
   Shape origin(request.shape.size());
-  const int passes = static_cast<int>(map_.candidate->all(Role::Input, step_).size());
-  for (int pass = 0; pass < passes; ++pass) {
+  const auto inputs = std::ssize(map_.candidate->all(Role::Input, step_));
+  for (int pass = 0; pass < std::max<int64_t>(inputs, 1); ++pass) {
     for (const DataRank& share : shares_) {
-      const Entries pieces = drawn(request, share, pass);
-      if (pieces.empty() || !used_.insert(pieces[0]).second) continue;
-      const Shape& shape = shape_of(pieces[0]);
-      if (shape.size() != origin.size() || !Region{origin, shape}.lies_within(request.shape))
-        return std::nullopt;
-      found.boxes.emplace_back(pieces[0], Box{origin, Shape(shape.size()), shape});
-      if (shape.empty()) return found;
-      origin[0] += shape[0];
-      if (origin[0] == request.shape[0]) return found;
+      Entries pieces = drawn(request, share, pass);
+      // A step that is fed no data, as a GAN's second, does not show which ranks are peers.
+      if (inputs > 0 && !pieces.empty()) pieces.resize(1);
+      for (const Entry* piece : pieces) {
+        if (!used_.insert(piece).second) continue;
+        const Shape& shape = shape_of(piece);
+        if (shape.size() != origin.size() || !Region{origin, shape}.lies_within(request.shape))
+          return std::nullopt;
+        found.boxes.emplace_back(piece, Box{origin, Shape(shape.size()), shape});
+        if (shape.empty() || (origin[0] += shape[0]) == request.shape[0]) return found;
+      }
     }
   }
   return std::nullopt;
@@ -223,7 +250,11 @@ std::optional<Draw> DrawJoiner::draw(const DrawRequest& request) {
   // The compiler may reorder its draws.
   Draw draw{.is_guess = found->is_guess || map_.candidate->header().at("is_compiled")};
   ShardedTensor whole{request.shape};
+  std::map<std::string, int> first_to_draw;
   for (const auto& [entry, box] : found->boxes) {
+    draw.is_repeated |=
+        first_to_draw.emplace(entry->tensor().digest, entry->rank).first->second != entry->rank &&
+        element_count(shape_of(entry)) >= kTooManyForChance && !is_constant(values_of(entry));
     whole.pieces.push_back(
         {.origin = box.origin, .values = values_of(entry).box(box.local_origin, box.shape)});
     if (entry->fields.value("distribution", nlohmann::json()) != request.distribution)

@@ -45,7 +45,12 @@ struct Draw {
   bool is_guess = false;
   /// Those whose distribution is not the request's, to the bit.
   std::vector<DrawnPart> parts;
+  /// Whether two ranks drew the same numbers for different parts of it.
+  bool is_repeated = false;
 };
+
+/// Whether a model is fed one row twice in `step`, so that its draws could be either's.
+bool has_repeated_rows(const RunLog& run, int step);
 
 /// Joins the candidate's random draws for the rows that one rank of the reference is running.
 class DrawJoiner {
@@ -53,8 +58,9 @@ class DrawJoiner {
   DrawJoiner(const StateMap& map, int reference_rank) : map_(map), rank_(reference_rank) {}
 
   /// Finds the rows of a pass's first input among the candidate's. Returns whether all are there.
-  /// A later stage of a pipeline has no such input.
-  bool begin_pass(int step, const std::optional<TensorView>& input);
+  /// A later stage of a pipeline has no such input. `keys` stand for each row's other inputs.
+  bool begin_pass(int step, const std::optional<TensorView>& input,
+                  const std::vector<double>& keys);
   /// The rows of the pass whose activations some rank recorded, each with that rank.
   std::vector<std::pair<int64_t, int>> sampled_rows() const;
   std::optional<Draw> draw(const DrawRequest& request);
@@ -66,6 +72,7 @@ class DrawJoiner {
     const DataRank* share = nullptr;
     int64_t index = 0;
     TensorView values;
+    double key = 0;
   };
 
   /// The pieces of a draw, as they are found.

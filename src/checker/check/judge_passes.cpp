@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "checker/check/data_faults.h"
+#include "checker/check/draws.h"
 #include "checker/check/mistakes.h"
 #include "common/weights/names.h"
 
@@ -26,6 +27,12 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
         {"the ranks' batches were padded at the end to be joined, and the model may "
          "read that padding. Pad them to one length",
          Proof::Gradient});
+  }
+  if (data.replacements.empty() && !runs.candidate().all(Role::Draw, step).empty() &&
+      has_repeated_rows(runs.guide.probe, step)) {
+    doubts.push_back(
+        {"some rows of the batch have the same inputs, and may have got each other's "
+         "dropout masks. Set dropout to 0 for the check"});
   }
   for (const Entry* fact : runs.reference().facts("doubt")) {
     const bool is_of_data = fact->is("is_of_data");

@@ -19,7 +19,7 @@ def regressor():
 
 def steps(model, optimizer=None, last=lambda output: output, autocast=False):
     """Yields the number of each step after taking it."""
-    wrapped = DistributedDataParallel(model, broadcast_buffers=False)
+    wrapped = DistributedDataParallel(model)
     optimizer = optimizer or optim.AdamW(model.parameters(), 1e-2)
     for step in (1, 2, 3):
         x, y = map(my_share, torch.randn(2, 16, 12))
@@ -130,6 +130,19 @@ def test_one_rank_may_keep_a_copy_for_all_unless_the_others_call_theirs():
     assert (root.step, root.cause, root.ranks) == (3, "not_updated", [1])
     report = assert_equal(diff_runs(partial(with_a_copy, 0, is_read=False), 2))
     assert list(report.unchecked) == ["Sequential on rank 1"]
+
+
+def test_a_copy_may_be_made_anew_in_each_step():
+    def remade(skipped=None):
+        model = regressor()
+        targets = [copy.deepcopy(model)]
+        for step in steps(model):
+            if step != skipped:
+                targets[0] = copy.deepcopy(model)
+
+    assert not assert_equal(diff_runs(remade, 2)).unchecked
+    root = root_of(diff_runs(partial(remade, 2), 2, reference=remade))
+    assert (root.step, root.cause) == (2, "not_updated")
 
 
 class Statistic(nn.Module):

@@ -148,7 +148,7 @@ def _fills(tensor: torch.Tensor, storage: Any) -> bool:
 
 def _is_in_units_of(tensor: torch.Tensor, mask: Mask) -> bool:
     """Not once the storage has been resized, or is read as another dtype."""
-    return mask.shape == (tensor.untyped_storage().nbytes() // tensor.itemsize,)
+    return mask.ndim == 1 and len(mask) == tensor.untyped_storage().nbytes() // tensor.itemsize
 
 
 def _seen_as(tensor: torch.Tensor, mask: Mask) -> Mask:

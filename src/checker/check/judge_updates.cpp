@@ -330,7 +330,8 @@ class UpdateJudge {
   bool may_depend_on_the_batch(const Finding& finding, const Entry& own) const {
     if (!runs_.guide.has_other_global_batch()) return false;
     const double factor = factor_in(finding, own).value_or(NAN);
-    if (own_gradient_ != nullptr && own_gradient_->fields["optimizer"]["algorithm"] == "" &&
+    if (own_gradient_ != nullptr &&
+        own_gradient_->fields["optimizer"]["algorithm"].get<std::string>().empty() &&
         runs_.guide.may_scale_by(factor)) {
       runs_.checker.inconclusive(
           fmt::format("the updates by hand are {:.3g} times the reference's, as with a rate that "

@@ -205,7 +205,8 @@ bool is_constant(const TensorView& values) {
 
 TensorView sorted(const TensorView& values) {
   std::vector<double> elements = to_doubles(values);
-  std::ranges::sort(elements, [](double a, double b) { return std::strong_order(a, b) < 0; });
+  std::ranges::sort(elements,
+                    [](double a, double b) { return std::is_lt(std::strong_order(a, b)); });
   return view_of_doubles(std::move(elements), values.shape);
 }
 

@@ -6,7 +6,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from loops import assert_equal, classify, mlp, rank, root_of, shared_batch, train, world
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    classify,
+    mlp,
+    rank,
+    root_of,
+    shared_batch,
+    train,
+    world,
+)
 from torch import nn
 
 import rankwise
@@ -49,6 +59,20 @@ def test_a_coefficient_that_is_scheduled_too_fast():
 
     assert_equal(rankwise.verify(partial(run, lambda: 1), 2))
     assert root_of(rankwise.verify(partial(run, world), 2)).kind == "gradient"
+
+
+def test_class_weights_that_are_counted_in_each_batch():
+    def run(share):
+        def loss(model, batch):
+            share(counts := batch[1].bincount(minlength=5))
+            losses = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+            return (losses * (1 / (counts + 1))[batch[1]]).mean()
+
+        train(loss=loss)
+
+    assert_equal(rankwise.verify(partial(run, dist.all_reduce), 2))
+    assert root_of(rankwise.verify(partial(run, partial(dist.broadcast, src=0)), 2)).step == 1
+    assert_inconclusive(rankwise.verify(partial(run, lambda counts: None), 2), "the table")
 
 
 def test_what_all_ranks_draw_alike_needs_no_row_for_each_example():

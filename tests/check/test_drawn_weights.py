@@ -35,7 +35,8 @@ def by_copying(model):
     weights = [weight.detach().flatten() for weight in model.parameters()]
     sizes = [len(weight) for weight in weights]
     flat = torch.empty(sum(sizes))
-    for part, weight in zip(flat.split(sizes), weights, strict=True):
+    flat[: sizes[0]] = weights[0]
+    for part, weight in zip(flat.split(sizes)[1:], weights[1:], strict=True):
         part.copy_(weight)
     return averaged(flat, model)
 
@@ -55,6 +56,17 @@ def test_loaded_weights_that_are_flattened_with_drawn_ones(flatten):
     assert_equal(rankwise.verify(partial(run, partial(build, True)), 2))
     finding = root_of(rankwise.verify(partial(run, partial(build, False)), 2))
     assert (finding.step, finding.name) == (0, "0.weight")
+
+
+def test_weights_that_are_loaded_from_one_vector():
+    def build(is_skipped):
+        model = mlp()
+        if not (is_skipped and is_parallel()):
+            nn.utils.vector_to_parameters(torch.linspace(-1, 1, 437), model.parameters())
+        return model
+
+    assert_equal(rankwise.verify(partial(train, partial(build, False)), 2))
+    assert root_of(rankwise.verify(partial(train, partial(build, True)), 2)).step == 0
 
 
 def test_a_few_loaded_columns_beside_many_drawn_ones():

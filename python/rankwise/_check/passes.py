@@ -73,10 +73,12 @@ class Passes:
         local = local_part(first_input) if stage is None else None
         if not self._log.is_checked:
             return
-        keys = [] if local is None else _row_keys(inputs[1:], len(local.values))
+        keys = _row_keys(inputs[1:], len(local.values)) if local and inputs[1:] else []
         if local is not None:
             stored = (self._log.describe if self._follower.is_on else self._log.store)(local.values)
-            self._log.add("input", str(number), tensors=[stored], keys=keys)
+            line = self._log.add("input", str(number), tensors=[stored])
+            if keys:
+                line["keys"] = keys
         if self._is_candidate and number == 0:
             self.current.sampled = [[0, -1]]
         elif self._follower.is_on:

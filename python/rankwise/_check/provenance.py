@@ -166,6 +166,7 @@ class Provenance(TorchFunctionMode):
         if is_training and name not in _OUTSIDE_THE_GRAPH:
             result = self._trainer.differentiate(func, args, kwargs)
             with _torch.unobserved():
+                self._taint.after_operation(_operands((result,), {}), operands, drew=False)
                 return self.computed(result, operands, None)
         count = self._draws.count
         result = func(*args, **kwargs)
@@ -173,7 +174,7 @@ class Provenance(TorchFunctionMode):
             drew = self._draws.count != count
             drawn_from = self._draws.since(count) if drew else None
             if is_write:
-                self._taint.after_write(name, operands, drew)
+                self._taint.after_write(name, args, operands, drew)
                 self._after_write(name, args, kwargs, drawn_from)
             elif isinstance(result, torch.Tensor | tuple | list):
                 is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))

@@ -73,13 +73,10 @@ class Taint:
         for result in results:
             if storage_of(result) not in viewed:
                 self.mark(result, _ALL if drew else self._mask_from(result, operands))
-            elif all(result is not it for it in operands) and any(
-                map(self.is_random, operands[1:])
-            ):
-                # What autograd joins is not seen, until `view_as` gives it back to each weight.
-                self.mark(result)
 
-    def after_write(self, name: str, operands: list[torch.Tensor], drew: bool) -> None:
+    def after_write(self, name: str, args: Any, operands: list[torch.Tensor], drew: bool) -> None:
+        if name == "__setitem__" and (part := _slice_assigned(*args)) is not None:
+            name, operands = "copy_", [part, args[2]]
         target, *others = operands
         if name in ("copy_", "_foreach_copy_") and (half := len(operands) // 2):
             for copy, source in zip(operands[:half], operands[half:], strict=False):
@@ -136,6 +133,14 @@ def _places_in(result: torch.Tensor, parts: list[torch.Tensor]) -> list[tuple[in
         else:
             return places
     return []
+
+
+def _slice_assigned(target: torch.Tensor, index: Any, value: object) -> torch.Tensor | None:
+    """Where `target[index] = value` is a copy into a view."""
+    indices = index if isinstance(index, tuple) else (index,)
+    is_view = all(it is None or it is ... or type(it) in (int, slice) for it in indices)
+    is_plain = not _torch.is_dtensor(target) and storage_of(target) is not None
+    return target[index] if is_view and is_plain and isinstance(value, torch.Tensor) else None
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

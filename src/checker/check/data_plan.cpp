@@ -50,6 +50,19 @@ bool is_from_a_table(const RunLog& run, const Entry& source) {
   return false;
 }
 
+/// As the weights that labels look up, where each batch's classes are counted. That is program.
+bool is_from_a_changing_table(const RunLog& run, const Entry& source) {
+  if (source.is("is_input") || source.fields.at("tables").empty()) return false;
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    for (const Entry* other : run.of_rank(Role::Source, step, source.rank)) {
+      if (other->fields.at("use") == source.fields.at("use") &&
+          other->fields.at("tables") != source.fields.at("tables"))
+        return true;
+    }
+  }
+  return false;
+}
+
 Shape row_shape(const Entry* source) {
   const Shape& shape = source->tensor().shape;
   return {shape.begin() + 1, shape.end()};
@@ -249,6 +262,10 @@ class Planner {
                                 lines_of({sources})));
         continue;
       }
+      if (is_from_a_changing_table(candidate_, *sources[0])) {
+        doubt_tables(step, sources);
+        continue;
+      }
       if (!sources[0]->is("is_per_row")) {
         if (const auto shared = shared_by(step, sources)) {
           for (const Entry* place : places) dealt.emplace_back(place, *shared);
@@ -277,6 +294,14 @@ class Planner {
                               "to be joined. Pad them to one length",
                               lines_of(slots)));
     }
+  }
+
+  void doubt_tables(int step, const Entries& sources) {
+    const auto tables = [](const Entry* source) { return source->fields.at("tables"); };
+    if (std::ranges::count(sources, tables(sources[0]), tables) == std::ssize(sources)) return;
+    doubt(step, fmt::format("the table that is indexed at {} differs between ranks or "
+                            "microbatches. Compute it from the global batch",
+                            lines_of({sources})));
   }
 
   /// As where all ranks run one graph, and each takes the loss on nodes of its own.

@@ -38,6 +38,10 @@ bool is_same_row(const TensorView& a, const TensorView& b) {
 
 int pass_of(const Entry& input) { return std::stoi(input.name); }
 
+double key_of(const Entry& input, int64_t row) {
+  return input.fields.contains("keys") ? input.fields["keys"].at(row).get<double>() : 0;
+}
+
 const Shape& shape_of(const Entry* entry) { return entry->tensor().shape; }
 
 Entries without_repeats(Entries entries) {
@@ -53,8 +57,7 @@ bool has_repeated_rows(const RunLog& run, int step) {
   for (const Entry* input : run.of_rank(Role::Input, step, 0)) {
     const TensorView values = run.values(*input);
     for (int64_t row = 0; row < values.shape[0]; ++row) {
-      if (!seen.emplace(digest_of(slice(values, 0, row, 1)), input->fields.at("keys").at(row))
-               .second)
+      if (!seen.emplace(digest_of(slice(values, 0, row, 1)), key_of(*input, row)).second)
         return true;
     }
   }
@@ -78,8 +81,8 @@ void DrawJoiner::begin_step(int step) {
           !seen.insert(input->name + input->tensor().digest).second)
         continue;
       for (int64_t row = 0; row < shape_of(input)[0]; ++row) {
-        unused_rows_.push_back({input, &share, row, slice(values_of(input), 0, row, 1),
-                                input->fields.at("keys").at(row)});
+        unused_rows_.push_back(
+            {input, &share, row, slice(values_of(input), 0, row, 1), key_of(*input, row)});
       }
     }
   }
@@ -96,9 +99,10 @@ bool DrawJoiner::begin_pass(int step, const std::optional<TensorView>& input,
   input_shape_ = input->shape;
   for (int64_t row = 0; row < input->shape.at(0); ++row) {
     const TensorView values = slice(*input, 0, row, 1);
+    const double key = keys.empty() ? 0 : keys.at(row);
     const auto has_values = [&](const Row& other) { return is_same_row(values, other.values); };
     auto found = std::ranges::find_if(unused_rows_, [&](const Row& other) {
-      return std::abs(other.key - keys.at(row)) <= kSameKey && has_values(other);
+      return std::abs(other.key - key) <= kSameKey && has_values(other);
     });
     // The other inputs may be cut or padded otherwise.
     if (found == unused_rows_.end()) found = std::ranges::find_if(unused_rows_, has_values);

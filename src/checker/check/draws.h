@@ -58,9 +58,10 @@ class DrawJoiner {
   DrawJoiner(const StateMap& map, int reference_rank) : map_(map), rank_(reference_rank) {}
 
   /// Finds the rows of a pass's first input among the candidate's. Returns whether all are there.
-  /// A later stage of a pipeline has no such input. `keys` stand for each row's other inputs.
+  /// A later stage of a pipeline has no such input. `keys` stand for each row's other inputs, if
+  /// any.
   bool begin_pass(int step, const std::optional<TensorView>& input,
-                  const std::vector<double>& keys);
+                  const std::vector<double>& keys = {});
   /// The rows of the pass whose activations some rank recorded, each with that rank.
   std::vector<std::pair<int64_t, int>> sampled_rows() const;
   std::optional<Draw> draw(const DrawRequest& request);

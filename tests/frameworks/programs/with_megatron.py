@@ -59,7 +59,11 @@ class Job:
             self.tp, self.pp, expert_model_parallel_size=self.ep
         )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        torch.manual_seed(100 * parallel_state.get_pipeline_model_parallel_rank())
+        seed = 100 * parallel_state.get_pipeline_model_parallel_rank()
+        # On the CPU, experts are drawn from torch's own generator.
+        if self.bug != "one seed":
+            seed += parallel_state.get_expert_model_parallel_rank()
+        torch.manual_seed(seed)
         model = self._model()
         sharded = {"use_distributed_optimizer": self.distributed_optimizer}
         reducing = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True, **sharded)

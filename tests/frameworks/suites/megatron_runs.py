@@ -42,3 +42,8 @@ def test_a_layout_is_equal_and_its_bug_is_named(job, bug, name):
     finding = root_of(checked(replace(job, bug=bug), 1))
     assert (finding.step, finding.name) == (1, name)
     assert finding.factor == 2 or bug != "gradient"
+
+
+def test_experts_that_are_drawn_on_the_cpu_from_one_seed():
+    finding = root_of(checked(Job(ep=2, experts=4, bug="one seed"), 1))
+    assert finding.step == 0 and "one seed" in finding.detail

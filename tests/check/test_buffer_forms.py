@@ -138,3 +138,14 @@ def test_a_queue_may_hold_its_rows_in_another_order(judge):
 
 def test_a_model_that_depends_on_the_order_of_a_queue():
     assert root_of(rankwise.verify(queueing(lambda scores: scores[:, 1:2]), 2)).step == 2
+
+
+@JUDGES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.long])
+def test_a_replica_that_misses_its_last_update_is_no_tally(judge, dtype):
+    def run():
+        steps = iter([1, 2, 3 * (rank() == 0)])
+        counting(torch.zeros(24, dtype=dtype), lambda x: next(steps) * (torch.arange(24) - 9))()
+
+    finding = root_of(judge(run, 2))
+    assert (finding.step, finding.kind) == (3, "buffer")

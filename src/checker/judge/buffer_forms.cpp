@@ -41,11 +41,21 @@ std::optional<TensorView> as_tally(const BufferHistory& history, const TensorVie
   // Only counts agree by chance. Other values do because a mean was taken, in place of the sum.
   if (replicas.empty() || (replicas.size() == 1 && !is_whole(replicas[0].first)))
     return std::nullopt;
-  std::vector<std::optional<TensorView>> starts = {std::nullopt};
+  std::vector<TensorView> agreed;
   for (size_t i = 0; i + 1 < history.states.size(); ++i) {
     const auto shared = replicas_of(history.states[i]);
-    if (shared.size() == 1) starts.emplace_back(shared[0].first);
+    if (shared.size() == 1) agreed.push_back(shared[0].first);
   }
+  // Where one rank has it all, the others have missed an update, unless they count rare events.
+  const bool may_be_rare = is_whole(reference) && std::ranges::all_of(agreed, [&](const auto& it) {
+                             return identical(it, agreed[0]);
+                           });
+  const auto has_all = [&](const auto& replica) {
+    return compare(replica.first, reference, {.equal_nan = true}).distance() <= allowed;
+  };
+  if (!may_be_rare && std::ranges::any_of(replicas, has_all)) return std::nullopt;
+  std::vector<std::optional<TensorView>> starts = {std::nullopt};
+  starts.insert(starts.end(), agreed.begin(), agreed.end());
   int copies = 0;
   for (const auto& [values, holders] : replicas) copies = std::gcd(copies, holders);
   // Peers that split the model count the same rows.

@@ -1,5 +1,6 @@
 """What a program computes from its rows or with its models is not followed as data."""
 
+import random
 from functools import partial
 
 import pytest
@@ -18,6 +19,7 @@ from loops import (
     world,
 )
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 import rankwise
 
@@ -84,6 +86,29 @@ def test_what_all_ranks_draw_alike_needs_no_row_for_each_example():
         return torch.randn(8, 12), torch.randint(5, (8,)), step
 
     assert_equal(rankwise.verify(partial(train, batch=batch, loss=loss), 2))
+
+
+def test_negatives_that_python_draws_for_all_ranks():
+    def loss(model, batch):
+        classes = torch.tensor(random.Random(batch[2] + world()).sample(range(5), 3))
+        return model(batch[0])[:, classes].logsumexp(1).mean()
+
+    run = partial(train, batch=lambda step: (torch.randn(8, 12), None, step), loss=loss)
+    assert_equal(rankwise.verify(run, 2))
+
+
+def test_a_count_that_comes_with_the_batch_is_inconclusive():
+    def run():
+        data = TensorDataset(torch.randn(32, 12), torch.randint(5, (32,)))
+        options = {"collate_fn": lambda rows: (*default_collate(rows), len(rows))}
+        batches = iter(DataLoader(data, 4, sampler=DistributedSampler(data), **options))
+
+        def loss(model, batch):
+            return F.cross_entropy(model(batch[0]), batch[1], reduction="sum") / batch[2]
+
+        train(batch=lambda step: next(batches), loss=loss)
+
+    assert_inconclusive(rankwise.verify(run, 2), "a single number")
 
 
 def test_a_step_along_the_gradient_of_the_input():

@@ -123,3 +123,25 @@ def test_experts_that_their_ranks_draw_from_one_seed():
 def test_each_rank_may_clone_its_own_layers():
     assert_equal(report := with_experts(rank, clones=True))
     assert "other ranks" in report.unchecked["the first value of 2.weight"]
+
+
+ROWS = torch.linspace(-1, 1, 24 * 12).view(24, 12)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda weight: weight.copy_(torch.where(torch.arange(24)[:, None] < 20, ROWS, weight)),
+        lambda weight: weight.index_copy_(0, torch.arange(20), ROWS[:20]),
+    ],
+    ids=["where", "index_copy"],
+)
+def test_rows_that_are_loaded_by_a_mask_or_an_index(load):
+    def build(is_skipped):
+        model = mlp()
+        if not (is_skipped and is_parallel()):
+            load(model[0].weight.data)
+        return model
+
+    assert_equal(rankwise.verify(partial(train, partial(build, False)), 2))
+    assert root_of(rankwise.verify(partial(train, partial(build, True)), 2)).step == 0

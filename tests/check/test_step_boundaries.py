@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from loops import assert_equal, classify, mlp, own_batch, rank, root_of, train, world
+from loops import assert_equal, classify, mlp, own_batch, rank, root_of, shared_batch, train, world
 from torch import nn
 
 import rankwise
@@ -87,3 +87,23 @@ def test_a_generator_may_step_on_what_it_made_in_the_step_before():
 
     assert_equal(rankwise.verify(partial(run, lambda: 1), 2))
     assert root_of(rankwise.verify(partial(run, world), 2)).step == 2
+
+
+def test_ranks_that_gather_their_updates_have_swapped_nothing():
+    def run():
+        model = nn.utils.parametrizations.spectral_norm(nn.Linear(12, 5))
+        weights = list(model.parameters())
+        optimizer = torch.optim.AdamW(weights[rank() :: world()])
+        for step in range(3):
+            x, y = shared_batch(step)
+            with torch.no_grad():
+                model(x)
+            model.zero_grad()
+            classify(model, (x, y)).backward()
+            for weight in weights:
+                dist.all_reduce(weight.grad.div_(world()))
+            optimizer.step()
+            for i, weight in enumerate(weights):
+                dist.broadcast(weight.data, i % world())
+
+    assert_equal(rankwise.verify(run, 2))

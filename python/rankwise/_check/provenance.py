@@ -7,7 +7,7 @@ import contextlib
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Protocol
 
 import torch
@@ -54,6 +54,8 @@ class Provenance(TorchFunctionMode):
         self.is_paused = False
         self.unjoined: set[str] = set()
         """Lines whose batch has a tensor that could not be replaced."""
+        self.with_numbers: set[str] = set()
+        """Lines whose batch was replaced, but for a single number."""
         self._trainer, self._draws, self._taint, self._follower = trainer, draws, taint, follower
         self._origins: MutableMapping[torch.Tensor, Origin] = WeakIdKeyDictionary()
         self._viewing: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Origin]]
@@ -97,6 +99,8 @@ class Provenance(TorchFunctionMode):
         name = self._count(place)
         found = [(path, tensor) for path, tensor in tensors_in(batch) if tensor.dim() > 0]
         if self._follower.has_source(name):
+            if _has_a_number(batch):
+                self.with_numbers.add(place.where)
             index = {id(tensor): i for i, (_, tensor) in enumerate(found)}
             batch = map_tensors(
                 lambda own: self._theirs(name, index[id(own)], own, place) if own.dim() else own,
@@ -319,6 +323,14 @@ def _operands(args: Any, kwargs: Any) -> list[torch.Tensor]:
         elif isinstance(value, tuple | list):
             found += [item for item in value if isinstance(item, torch.Tensor)]
     return found
+
+
+def _has_a_number(batch: Any) -> bool:
+    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+    return isinstance(parts, list | tuple) and any(
+        type(part) in (int, float) or (isinstance(part, torch.Tensor) and part.dim() == 0)
+        for part in parts
+    )
 
 
 def _is_along_rows(name: str, args: Any, kwargs: Any) -> bool:

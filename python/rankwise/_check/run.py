@@ -39,6 +39,8 @@ from rankwise._program.models import Samples, has_parameters
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
 
+_NEARLY_ALL = 0.95
+
 
 class Run(Observer):
     """One rank of one run.
@@ -194,8 +196,7 @@ class Run(Observer):
     ) -> Any:
         is_training = torch.is_grad_enabled() and not in_shape_inference()
         with _torch.unobserved():
-            # An evaluation may run on weights that are swapped in for it, as an average's.
-            if is_training or module is None or not self._as_updated.differ_from(module):
+            if is_training or not self._is_swapped(module):
                 self._before_forward(module)
             if is_training and self.is_on:
                 self._has_pass = True
@@ -230,6 +231,13 @@ class Run(Observer):
             ):
                 self._log.fact("sampled", model=part.model)
             return self._provenance.computed(output, inputs, drawn_from)
+
+    def _is_swapped(self, module: nn.Module | None) -> bool:
+        """Whether its weights were replaced since the update, as by an average's for evaluation.
+
+        A rank that gathers the others' updates, or clamps some weights, leaves more as they are.
+        """
+        return module is not None and self._as_updated.share_changed(module) > _NEARLY_ALL
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.

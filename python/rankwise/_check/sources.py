@@ -23,8 +23,7 @@ class _Use:
     is_per_row: bool = True
     has_rows: bool = True
     """Whether it has as many as the batch."""
-    is_random: bool = False
-    """Whether it came of any random numbers, NumPy's too."""
+    may_be_drawn: bool = False
     whole: list[Origin] = field(default_factory=list)
     """The sources of the tensor that it was split from."""
 
@@ -56,13 +55,18 @@ class Sources:
     def _add(self, source: Origin, use: _Use) -> None:
         if source in self._uses:
             return
-        use.is_random = not source.is_statistic and any(map(self._taint.is_random, source.values))
+        use.may_be_drawn = not source.is_statistic and any(map(self._may_be_drawn, source.values))
         source.freeze()  # a model may change its input
         self._uses[source] = use
         parent = source.parents[0] if source.parents else None
         is_split = 0 < source.slices <= _MOST_MICROBATCHES and source.place.site not in self._sites
         if is_split and parent and _is_piece(source):
             use.whole = sources_of(parent, source.cut_length, self._sites)
+
+    def _may_be_drawn(self, tensor: torch.Tensor) -> bool:
+        """What Python draws is not seen, and is as a rule a list of indices."""
+        are_indices = not tensor.is_floating_point() and tensor.numel() > 1
+        return are_indices or self._taint.is_random(tensor)
 
     def finish_step(self) -> None:
         while self._join_microbatches():
@@ -94,7 +98,7 @@ class Sources:
                     )
                     and not any(o.is_drawn for o in lookups),
                     is_drawn=source.is_drawn,
-                    is_random=source.is_drawn or use.is_random,
+                    may_be_drawn=source.is_drawn or use.may_be_drawn,
                     is_from_a_model=source.is_from_a_model,
                     distributions=source.distributions,
                     statistics=source.statistics,
@@ -107,6 +111,13 @@ class Sources:
         for where in self._provenance.unjoined:
             text = f"the batch at {where} has a tensor without a row for each example"
             self._log.fact("doubt", text=text, is_of_data=True)
+        for where in self._provenance.with_numbers:
+            text = (
+                f"the batch at {where} has a single number, such as a count, that is not of the "
+                "run's rows. Compute it from the batch's tensors, or give the reference the global "
+                "batch size"
+            )
+            self._log.fact("doubt", text=text, is_firm=True)
 
     def _join_microbatches(self) -> bool:
         """Where this rank used all the pieces of a tensor, the source lies behind that."""

@@ -183,13 +183,13 @@ class State:
         if self._settings.role == "probe" or self._settings.jitter:
             return
         for slot, value in held.slots(self._models.optimizers()).items():
-            is_elementwise = value.shape == held.parameter.shape and slot != "step"
-            piece = held.part_of(value) if is_elementwise and value.is_floating_point() else None
-            if piece is None:
+            is_summary = value.shape != held.parameter.shape
+            piece = Piece.of(value) if is_summary else held.part_of(value)
+            if piece is None or slot == "step" or not value.is_floating_point():
                 continue
             values, fields = piece.in_its_shape() if self._follower.is_on else piece.as_it_lies()
             sketches = [sketch_of(values)]
-            if self._follower.is_on:
+            if self._follower.is_on and not is_summary:
                 sketches += self._follower.sketch_pieces(held.name, slot, step, values)
             self._log.add(
                 "sketch",
@@ -200,6 +200,7 @@ class State:
                 dtype=str(values.dtype).removeprefix("torch."),
                 weight=held.name,
                 slot=slot,
+                is_summary=is_summary,
                 **fields,
             )
 

@@ -1,5 +1,6 @@
 """Which elements of memory came of random numbers. Only those are free to differ in a weight."""
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ from rankwise import _torch
 from rankwise._host_memory import has_memory
 
 _FILLS = {"zero_", "fill_", "constant_"}
+_ASSIGNMENTS = {"__setitem__", "index_copy_", "index_put_"}
 
 Mask = np.ndarray[Any, Any]
 """True for each random element of a tensor. One without dimensions holds for them all."""
@@ -85,7 +87,7 @@ class Taint:
             self.mark(target)
         elif name in _FILLS:
             self.mark(target, _NONE)
-        elif name == "__setitem__" and others and others[-1].is_floating_point():
+        elif name in _ASSIGNMENTS and others and others[-1].is_floating_point():
             storage, written = storage_of(target), others[-1].numel()
             if written >= target.numel():
                 self.mark(target, _NONE)
@@ -110,6 +112,8 @@ class Taint:
             return _NONE
         if all(mask.all() for mask in masks) or storage_of(result) is None:
             return _ALL
+        if (chosen := _chosen(result, operands, masks)) is not None:
+            return chosen
         places = _places_in(_local(result), [_local(operand) for operand in operands])
         if not places:
             return _ALL
@@ -117,6 +121,18 @@ class Taint:
         for (rows, columns), mask in zip(places, masks, strict=True):
             joined.reshape(rows, -1)[:, columns] = mask.reshape(rows, -1) if mask.ndim else mask
         return joined
+
+
+def _chosen(result: torch.Tensor, operands: list[torch.Tensor], masks: list[Mask]) -> Mask | None:
+    """The marks of `where(condition, a, b)`, if it is that and the condition is not random."""
+    if len(operands) != 3 or operands[0].dtype != torch.bool or masks[0].any():
+        return None
+    if any(storage_of(it) is None or _torch.is_dtensor(it) for it in operands):
+        return None
+    with contextlib.suppress(RuntimeError):  # of shapes that do not broadcast
+        if torch.equal(torch.where(*operands), result):
+            return np.broadcast_to(np.where(operands[0].cpu().numpy(), *masks[1:]), result.shape)
+    return None
 
 
 def _places_in(result: torch.Tensor, parts: list[torch.Tensor]) -> list[tuple[int, slice]]:

@@ -53,12 +53,16 @@ class Samples:
         self._taken |= {id(sample[0]): sample for sample in _samples_of(module)}
 
     def differ_from(self, module: nn.Module) -> bool:
+        return self.share_changed(module) > 0
+
+    def share_changed(self, module: nn.Module) -> float:
+        changed = total = 0
         for parameter, shape, now in _samples_of(module):
             _, old_shape, then = self._taken.get(id(parameter), (parameter, shape, now))
-            is_alike = (shape, now.dtype) == (old_shape, then.dtype)
-            if is_alike and not torch.allclose(now, then, rtol=0, atol=0, equal_nan=True):
-                return True
-        return False
+            if (shape, now.dtype) == (old_shape, then.dtype):
+                changed += int((~torch.isclose(now, then, rtol=0, atol=0, equal_nan=True)).sum())
+            total += len(now)
+        return changed / max(total, 1)
 
 
 def _samples_of(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Size, torch.Tensor]]:

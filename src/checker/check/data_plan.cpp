@@ -326,7 +326,7 @@ class Planner {
           "example. Make it the same for all, or make one for each row",
           lines_of({sources}))};
     }
-    if (!sources[0]->is("is_random")) return std::nullopt;
+    if (!sources[0]->is("may_be_drawn")) return std::nullopt;
     return deal({sources[0]}, 1)[0];
   }
 

@@ -36,8 +36,9 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
   }
   for (const Entry* fact : runs.reference().facts("doubt")) {
     const bool is_of_data = fact->is("is_of_data");
-    if (fact->step == step && !(is_of_data && data.replacements.empty()))
-      doubts.push_back({fact->fields.at("text"), is_of_data ? Proof::Gradient : Proof::Forward});
+    if (fact->step != step || (is_of_data && data.replacements.empty())) continue;
+    const Proof proof = is_of_data ? Proof::Gradient : Proof::Forward;
+    doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
   }
   for (const Entry* fact : runs.reference().facts("noisy_gradients")) {
     if (fact->step == step) doubts.push_back({fact->fields.at("text")});

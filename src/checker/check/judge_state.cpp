@@ -70,9 +70,13 @@ class StateJudge {
       return theirs->fields["optimizer"]["algorithm"] == own->fields["optimizer"]["algorithm"];
     };
     const Entries theirs = map_.entries(whole, Role::Gradient, step);
-    const bool is_shared = own != nullptr && runs_.is_compared(whole) && !theirs.empty() &&
-                           std::ranges::all_of(theirs, is_alike);
-    return is_shared ? theirs.front() : nullptr;
+    if (own == nullptr || !runs_.is_compared(whole) || theirs.empty()) return nullptr;
+    // Under a wrapper that shards the state, only a weight's owner shows the optimizer inside.
+    if (const auto alike = std::ranges::find_if(theirs, is_alike); alike != theirs.end())
+      return *alike;
+    runs_.checker.unchecked("the optimizer's state",
+                            "the runs' optimizers are of different classes");
+    return nullptr;
   }
 
   Subject subject(const WholeTensor& whole, const Entry& slot) const {
@@ -87,6 +91,7 @@ class StateJudge {
     const Entry* wider = calibration.find(Role::Sketch, step_, own.rank, own.name);
     if (wider != nullptr && wider->tensors.size() != own.tensors.size()) wider = nullptr;
     const std::string slot = own.fields.at("slot");
+    if (own.is("is_summary")) return take_summary(*whole, own, wider);
     size_t index = 0;
     for (const auto& [location, theirs] : map_.slots(*whole, step_, slot)) {
       if (own.tensors.size() == 1) break;
@@ -106,6 +111,27 @@ class StateJudge {
                                   "is in the reference, but on no rank. Keep or restore it");
     judgement.finding->mistake = "optimizer_state";
     runs_.checker.add(std::move(judgement));
+  }
+
+  /// A slot of another shape than its weight, as Adafactor's, has a counterpart only where that is
+  /// whole.
+  void take_summary(const WholeTensor& whole, const Entry& own, const Entry* wider) {
+    const std::string slot = own.fields.at("slot");
+    const Entries slots = map_.entries(whole, Role::Sketch, step_, slot);
+    const bool is_whole =
+        !whole.start->shard() && std::ranges::all_of(whole.locations, [&](const Location& it) {
+          return it.local->tensor().shape == whole.shape() && it.boxes.size() == 1;
+        });
+    const auto is_alike = [&](const Entry* theirs) { return theirs->shape() == own.shape(); };
+    if (!is_whole || slots.empty() || !std::ranges::all_of(slots, is_alike))
+      return runs_.checker.unchecked("the optimizer's " + slot,
+                                     "it sums up a weight that is split");
+    const TensorView sums = runs_.reference().values(own);
+    const TensorView wider_sums =
+        wider == nullptr ? sums : runs_.references.calibration.values(*wider);
+    for (const Entry* theirs : slots)
+      expected_[theirs] = {
+          &whole, to_doubles(sums), to_doubles(wider_sums), {key_of(whole.locations[0])}};
   }
 
   /// Whether the reference has sketched all that the candidate's tensor holds.

@@ -130,7 +130,7 @@ def _chosen(result: torch.Tensor, operands: list[torch.Tensor], masks: list[Mask
     if any(storage_of(it) is None or _torch.is_dtensor(it) for it in operands):
         return None
     with contextlib.suppress(RuntimeError):  # of shapes that do not broadcast
-        if torch.equal(torch.where(*operands), result):
+        if torch.equal(torch.where(operands[0], operands[1], operands[2]), result):
             return np.broadcast_to(np.where(operands[0].cpu().numpy(), *masks[1:]), result.shape)
     return None
 

@@ -226,7 +226,9 @@ std::optional<DrawJoiner::Pieces> DrawJoiner::end_to_end(const DrawRequest& requ
         if (shape.size() != origin.size() || !Region{origin, shape}.lies_within(request.shape))
           return std::nullopt;
         found.boxes.emplace_back(piece, Box{origin, Shape(shape.size()), shape});
-        if (shape.empty() || (origin[0] += shape[0]) == request.shape[0]) return found;
+        if (shape.empty()) return found;
+        origin[0] += shape[0];
+        if (origin[0] == request.shape[0]) return found;
       }
     }
   }

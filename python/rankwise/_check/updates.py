@@ -105,10 +105,12 @@ class Updates:
 
     def before_write(self, storage: Any) -> None:
         """One loop may reduce a gradient, update its weight, and go on to the next."""
+        weights = self._unwritten.pop(storage, [])
         is_candidate = self._settings.role == "candidate"
-        may_be_reduced = is_candidate and _torch.collectives_issued() != self._collectives
-        for held in self._unwritten.pop(storage, ()):
-            if may_be_reduced and (piece := self._gradient_of(held)) is not None:
+        if not weights or not is_candidate or _torch.collectives_issued() == self._collectives:
+            return
+        for held in weights:
+            if (piece := self._gradient_of(held)) is not None:
                 self._take_gradient(held, piece, 1)
                 self.lines[held.name]["optimizer"] = _BY_HAND
 

@@ -307,12 +307,13 @@ class Planner {
   /// As where all ranks run one graph, and each takes the loss on nodes of its own.
   bool peers_differ(const DataRank& share, size_t slot) const {
     const Entry& first = *share.slots[slot][0];
+    if (first.is("has_rows")) return false;
+    const std::string digests = digests_of(share.slots[slot]);
     return std::ranges::any_of(share.ranks, [&](int rank) {
       Entries theirs = candidate_.of_rank(Role::Source, first.step, rank);
       std::erase_if(theirs,
                     [&](const Entry* it) { return it->fields["use"] != first.fields["use"]; });
-      return !first.is("has_rows") && !theirs.empty() &&
-             digests_of(theirs) != digests_of(share.slots[slot]);
+      return !theirs.empty() && digests_of(theirs) != digests;
     });
   }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checker/judge/permutation.h"
 #include "checker/judge/tiling.h"
 #include "common/base/text.h"
 #include "common/numeric/convert.h"

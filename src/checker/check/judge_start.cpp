@@ -5,6 +5,7 @@
 #include "checker/check/comparison.h"
 #include "checker/check/drawn_tensors.h"
 #include "checker/check/gradients.h"
+#include "checker/judge/permutation.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/compare.h"
 #include "common/numeric/convert.h"

@@ -1,7 +1,6 @@
 #include "checker/check/state_map.h"
 
 #include <algorithm>
-#include <compare>
 
 #include "checker/judge/tiling.h"
 #include "common/numeric/compare.h"
@@ -201,13 +200,6 @@ bool is_constant(const TensorView& values) {
   TensorView first = values;
   std::ranges::fill(first.strides, 0);
   return identical(values, first);
-}
-
-TensorView sorted(const TensorView& values) {
-  std::vector<double> elements = to_doubles(values);
-  std::ranges::sort(elements,
-                    [](double a, double b) { return std::is_lt(std::strong_order(a, b)); });
-  return view_of_doubles(std::move(elements), values.shape);
 }
 
 }  // namespace rankwise::check

@@ -95,7 +95,4 @@ TensorView cut_as(const Entry& entry, const Location& location, const TensorView
 /// Whether all its elements are equal, so that its values say nothing about its place.
 bool is_constant(const TensorView& values);
 
-/// Its elements in ascending order, which do not depend on its place either.
-TensorView sorted(const TensorView& values);
-
 }  // namespace rankwise::check

@@ -9,6 +9,8 @@
 #include <cmath>
 #include <limits>
 
+#include "common/numeric/convert.h"
+
 namespace rankwise {
 namespace {
 
@@ -135,6 +137,13 @@ double rounded(double value, DType dtype) {
   const double binade = std::ldexp(1.0, std::ilogb(value));
   const double step = std::max(2 * unit_roundoff(dtype) * binade, least_positive(dtype));
   return std::nearbyint(value / step) * step;
+}
+
+TensorView sorted(const TensorView& tensor) {
+  std::vector<double> values = to_doubles(tensor);
+  const auto nans = std::ranges::partition(values, [](double value) { return !std::isnan(value); });
+  std::sort(values.begin(), nans.begin());
+  return view_of_doubles(std::move(values), tensor.shape);
 }
 
 }  // namespace rankwise

@@ -18,4 +18,7 @@ bool same_values(const Tiling& candidate, const Tiling& reference, DType dtype);
 /// `value` with the precision of `dtype`.
 double rounded(double value, DType dtype);
 
+/// The elements in ascending order with NaNs last, and so the same for any permutation.
+TensorView sorted(const TensorView& tensor);
+
 }  // namespace rankwise

@@ -9,6 +9,7 @@
 
 #include "checker/align/locate.h"
 #include "checker/diff/recording/flips.h"
+#include "checker/judge/permutation.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 
@@ -66,14 +67,6 @@ TensorView sum_of(const Run& run, const Entries& scalars) {
     for (const double value : to_doubles(run.values(*entry))) sum += value;
   }
   return view_of_doubles({sum}, {});
-}
-
-/// The values in order of size, and so the same for any order of rows or columns.
-TensorView sorted(const TensorView& tensor) {
-  std::vector<double> values = to_doubles(tensor);
-  const auto nans = std::ranges::partition(values, [](double value) { return !std::isnan(value); });
-  std::sort(values.begin(), nans.begin());
-  return view_of_doubles(std::move(values), {tensor.numel()});
 }
 
 /// Whether the pieces, end to end, skip rows of the whole, as a distributed sampler's do.

@@ -72,13 +72,10 @@ std::vector<std::string> constants_in(const RunLog& run, const Entry& source, co
   };
   std::vector<std::string> digests = operands(source);
   int uses = 0;
-  for (int step = run.first_step(); step <= run.last_step(); ++step) {
-    for (const Entry* other : run.of_rank(Role::Source, step, source.rank)) {
-      if (other->fields.at("use") != source.fields.at("use")) continue;
-      uses += static_cast<int>(other->step != source.step);
-      for (std::string& digest : digests) {
-        if (std::ranges::count(operands(*other), digest) == 0) digest.clear();
-      }
+  for (const Entry* other : history_of(run, source)) {
+    uses += static_cast<int>(other->step != source.step);
+    for (std::string& digest : digests) {
+      if (std::ranges::count(operands(*other), digest) == 0) digest.clear();
     }
   }
   return uses > 0 ? digests : std::vector<std::string>();

@@ -29,14 +29,9 @@ std::set<std::string> constants_of(const RunLog& run) {
 
 /// On its own rank, as that rank's part of a fixed mask.
 bool never_changes(const RunLog& run, const Entry& source) {
-  for (int step = run.first_step(); step <= run.last_step(); ++step) {
-    for (const Entry* other : run.of_rank(Role::Source, step, source.rank)) {
-      if (other->fields.at("use") == source.fields.at("use") &&
-          digests_of({other}) != digests_of({&source}))
-        return false;
-    }
-  }
-  return !source.is("is_input") && run.last_step() > run.first_step();
+  const auto is_same = [&](const Entry* it) { return digests_of({it}) == digests_of({&source}); };
+  return !source.is("is_input") && run.last_step() > run.first_step() &&
+         std::ranges::all_of(history_of(run, source), is_same);
 }
 
 /// A slice of a tensor that serves other steps too.
@@ -52,15 +47,10 @@ bool is_from_a_table(const RunLog& run, const Entry& source) {
 
 /// As the weights that labels look up, where each batch's classes are counted. That is program.
 bool is_from_a_changing_table(const RunLog& run, const Entry& source) {
-  if (source.is("is_input") || source.fields.at("tables").empty()) return false;
-  for (int step = run.first_step(); step <= run.last_step(); ++step) {
-    for (const Entry* other : run.of_rank(Role::Source, step, source.rank)) {
-      if (other->fields.at("use") == source.fields.at("use") &&
-          other->fields.at("tables") != source.fields.at("tables"))
-        return true;
-    }
-  }
-  return false;
+  const auto& tables = source.fields.at("tables");
+  const auto has_others = [&](const Entry* it) { return it->fields.at("tables") != tables; };
+  return !source.is("is_input") && !tables.empty() &&
+         std::ranges::any_of(history_of(run, source), has_others);
 }
 
 Shape row_shape(const Entry* source) {

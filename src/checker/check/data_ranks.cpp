@@ -59,6 +59,16 @@ std::string digests_of(const Entries& entries) {
   return digests;
 }
 
+Entries history_of(const RunLog& run, const Entry& source) {
+  Entries history;
+  for (int step = run.first_step(); step <= run.last_step(); ++step) {
+    for (const Entry* other : run.of_rank(Role::Source, step, source.rank)) {
+      if (other->fields.at("use") == source.fields.at("use")) history.push_back(other);
+    }
+  }
+  return history;
+}
+
 int first_stage_of(const RunLog& run, int step, int rank) {
   const auto is_fed = [&](int other) {
     return other >= 0 && run.find(Role::Input, step, other, "0") != nullptr;

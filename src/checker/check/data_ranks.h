@@ -22,6 +22,9 @@ std::vector<DataRank> data_ranks(const RunLog& run, int step);
 /// The rank of a pipeline's first stage that feeds `rank`; outside a pipeline, `rank` itself.
 int first_stage_of(const RunLog& run, int step, int rank);
 
+/// The sources that have the use of `source` on its rank, in all steps. It is one of them.
+Entries history_of(const RunLog& run, const Entry& source);
+
 /// The digests of the entries' tensors, joined.
 std::string digests_of(const Entries& entries);
 

@@ -245,7 +245,7 @@ class UpdateJudge {
     if (!blunt.passed() || whole_.role != Role::Weight) return blunt;
     // An error of scale lies along the change, and noise mostly does not.
     const double slope =
-        compare(change_of(Tiling(after).read_all(), before), change_of(expected, before)).slope();
+        compare(difference(Tiling(after).read_all(), before), difference(expected, before)).slope();
     if (std::abs(slope - 1) * moved >
         noise * std::max(1.0, kNoiseMultiple / std::sqrt(expected.numel()))) {
       judgement.finding->cause = Cause::Scaled;
@@ -297,12 +297,6 @@ class UpdateJudge {
     return judge_restated(runs_.checker, subject_, history, expected, allowed);
   }
 
-  static TensorView change_of(const TensorView& after, const TensorView& before) {
-    std::vector<double> change = to_doubles(after);
-    std::ranges::transform(change, to_doubles(before), change.begin(), std::minus());
-    return view_of_doubles(std::move(change), before.shape);
-  }
-
   /// Whether it takes no gradient, and may instead trail what does: a weight, a buffer of a model
   /// that never runs, or one that starts as the copy of a weight.
   bool may_be_moving_average() const {
@@ -323,7 +317,8 @@ class UpdateJudge {
     if (finding.cause != Cause::Unknown || element_count(whole_.shape()) > 1) return finding.factor;
     const auto at = [&](int step) { return *runs_.guide.joined(whole_, whole_.role, step); };
     const TensorView before = at(step_ - 1);
-    return compare(change_of(at(step_), before), change_of(runs_.own_values(own), before)).slope();
+    return compare(difference(at(step_), before), difference(runs_.own_values(own), before))
+        .slope();
   }
 
   /// A rate that is not in an optimizer cannot be followed.

@@ -207,12 +207,6 @@ Diagnosis unexplained(const Comparison& comparison) {
   return {Cause::Unknown, {}, "differs from the reference"};
 }
 
-TensorView change_since(const TensorView& before, const Tiling& after) {
-  std::vector<double> change = to_doubles(after.read_all());
-  std::ranges::transform(change, to_doubles(before), change.begin(), std::minus<>());
-  return view_of_doubles(std::move(change), before.shape);
-}
-
 /// An update is judged by how far the tensor moved, not by where it ended.
 std::optional<Diagnosis> test_update(const Evidence& evidence, const TensorView& before) {
   const Tiling start(ShardedTensor::of(before));
@@ -231,8 +225,8 @@ std::optional<Diagnosis> test_update(const Evidence& evidence, const TensorView&
   if (const auto cell = std::ranges::find_if(cells, stood_still); cell != cells.end()) {
     return Diagnosis{Cause::NotUpdated, {}, fmt::format("did not happen in {}", cell->text())};
   }
-  const auto ours = ShardedTensor::of(change_since(before, evidence.ours));
-  const auto theirs = ShardedTensor::of(change_since(before, evidence.theirs));
+  const auto ours = ShardedTensor::of(difference(evidence.ours.read_all(), before));
+  const auto theirs = ShardedTensor::of(difference(evidence.theirs.read_all(), before));
   const Tiling our_tiling(ours);
   const Tiling their_tiling(theirs);
   const Comparison change = compare(our_tiling, their_tiling);

@@ -54,4 +54,10 @@ TensorView scaled(const TensorView& view, double factor) {
   return view_of_doubles(std::move(values), view.shape);
 }
 
+TensorView difference(const TensorView& a, const TensorView& b) {
+  std::vector<double> values = to_doubles(a);
+  std::ranges::transform(values, to_doubles(b), values.begin(), std::minus());
+  return view_of_doubles(std::move(values), a.shape);
+}
+
 }  // namespace rankwise

@@ -22,4 +22,7 @@ TensorView view_of_doubles(std::vector<double> values, Shape shape);
 /// `view` times `factor`, in fp64; for a factor of 1, `view` itself.
 TensorView scaled(const TensorView& view, double factor);
 
+/// `a` less `b`, in fp64. They have one shape.
+TensorView difference(const TensorView& a, const TensorView& b);
+
 }  // namespace rankwise

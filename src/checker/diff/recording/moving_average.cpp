@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
@@ -13,12 +12,6 @@ namespace {
 /// Some rate fits fewer elements, or a smaller multiple of the rounding, by chance.
 constexpr int64_t kLeastElements = 4;
 constexpr double kLeastChange = 4;
-
-TensorView minus(const TensorView& a, const TensorView& b) {
-  std::vector<double> values = to_doubles(a);
-  std::ranges::transform(values, to_doubles(b), values.begin(), std::minus());
-  return view_of_doubles(std::move(values), a.shape);
-}
 
 /// From where an average is to the weight that it follows.
 struct Path {
@@ -38,7 +31,7 @@ struct Path {
   std::optional<double> rate_of(const TensorView& values, double rounding) const {
     if (!(compare(values, start).distance() > kLeastChange * rounding)) return std::nullopt;
     const double rate =
-        std::clamp(compare(minus(values, start), minus(end, start)).slope(), 0., 1.);
+        std::clamp(compare(difference(values, start), difference(end, start)).slope(), 0., 1.);
     return compare(values, at(rate)).distance() <= rounding ? std::optional(rate) : std::nullopt;
   }
 };

@@ -17,13 +17,18 @@ def sharded_adam(weights):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "slot"), [(sharded_adam, "exp_avg"), (torch.optim.Adafactor, "row_var")]
+    ("optimizer", "slot"),
+    [
+        (sharded_adam, "exp_avg"),
+        (torch.optim.Adafactor, "row_var"),
+        (partial(torch.optim.Adam, fused=True), "exp_avg_sq"),
+    ],
 )
 def test_state_that_is_spoiled_after_the_last_step(optimizer, slot):
     def spoil(model, optimizer, step):
         state = getattr(optimizer, "optim", optimizer).state.get(model[0].weight)
         if state and step == 3 and is_parallel():
-            state[slot] *= 1.01
+            state[slot] *= 1 + 2e-5
 
     assert_equal(rankwise.verify(partial(train, optimizer=optimizer), 2))
     finding = root_of(rankwise.verify(partial(train, optimizer=optimizer, after_step=spoil), 2))

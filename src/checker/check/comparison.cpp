@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "checker/check/sketch.h"
@@ -120,9 +121,13 @@ void judge_skips(RunComparison& runs, int step) {
 double RunComparison::settings_rounding(const WholeTensor& whole, int step,
                                         const nlohmann::json& theirs) const {
   const Entry* own = reference().find(Role::Gradient, step, whole.rank(), whole.name());
-  return std::max(
-      rankwise::settings_rounding(theirs),
-      own == nullptr ? 0 : rankwise::settings_rounding(own->fields["optimizer"]["numbers"]));
+  if (own == nullptr) return rankwise::settings_rounding(theirs);
+  const nlohmann::json& ours = own->fields["optimizer"]["numbers"];
+  const auto is_shared = [&](const char* key) {
+    return theirs.value(key, 0.0) == ours.value(key, 0.0);
+  };
+  if (std::ranges::all_of(std::array{"fused", "capturable", "beta1", "beta2"}, is_shared)) return 0;
+  return std::max(rankwise::settings_rounding(theirs), rankwise::settings_rounding(ours));
 }
 
 bool RunComparison::is_compared(const WholeTensor& whole) const {

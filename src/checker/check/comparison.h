@@ -62,7 +62,7 @@ struct RunComparison {
   TensorView own_values(const Entry& own) const { return guide.values(reference(), own); }
   bool accepts(std::string_view mistake) const { return std::ranges::count(accepted, mistake) > 0; }
   bool is_deterministic() const { return candidate().header().value("is_deterministic", false); }
-  /// Of the reference's optimizer for `whole`, or of the candidate's, which has `theirs`.
+  /// Between the reference's optimizer for `whole` and the candidate's, which has `theirs`.
   double settings_rounding(const WholeTensor& whole, int step, const nlohmann::json& theirs) const;
   /// Whether it has a place in the candidate, and the user has not left it out.
   bool is_compared(const WholeTensor& whole) const;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "checker/check/late_reduction.h"
 #include "checker/check/sketch.h"
 #include "checker/judge/allowance.h"
 #include "checker/judge/tiling.h"
@@ -161,23 +162,26 @@ nlohmann::json Guide::settings_to_take(const WholeTensor& whole, int step,
   return taken;
 }
 
-bool Guide::is_reduced_by_optimizer(const WholeTensor& whole, int step) const {
-  const Entries entries = map.entries(whole, Role::Gradient, step);
-  const auto is_whole_and_waiting = [&](const Entry* entry) {
-    return entry->is("optimizer_communicates") && entry->tensor().shape == whole.shape() &&
-           !entry->fields.contains("flat") && !entry->shard();
-  };
-  const auto differs = [&](const Entry* entry) {
-    return entry->tensor().digest != entries[0]->tensor().digest;
-  };
-  return std::ranges::all_of(entries, is_whole_and_waiting) &&
-         std::ranges::any_of(entries, differs);
+bool Guide::is_reduced_late(const WholeTensor& whole, int step) const {
+  if (!is_apart(map, whole, step)) return false;
+  const auto communicates = [](const Entry* entry) { return entry->is("optimizer_communicates"); };
+  if (std::ranges::all_of(map.entries(whole, Role::Gradient, step), communicates)) return true;
+  const auto [known, is_new] = keeps_weights_alike_.try_emplace(step);
+  if (is_new) known->second = keeps_weights_alike(map, step);
+  return known->second;
+}
+
+bool Guide::has_own_momentum(const WholeTensor& whole, int step) const {
+  return is_reduced_late(whole, step) &&
+         map.entries(whole, Role::Gradient, step)[0]->fields["optimizer"]["algorithm"] == "SGD";
 }
 
 ShardedTensor Guide::pieces(const WholeTensor& whole, Role role, int step,
                             const std::string& slot) const {
   ShardedTensor tensor = map.read(whole, role, step, slot);
-  if ((role != Role::Gradient && role != Role::Unclipped) || !is_reduced_by_optimizer(whole, step))
+  const bool is_gradient = role == Role::Gradient || role == Role::Unclipped;
+  if (is_gradient ? !is_reduced_late(whole, step)
+                  : role != Role::State || !has_own_momentum(whole, step + 1))
     return tensor;
   const double share = 1.0 / static_cast<double>(tensor.pieces.size());
   for (Piece& piece : tensor.pieces) {

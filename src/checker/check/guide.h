@@ -59,9 +59,11 @@ class Guide {
   /// Whether a rule that scales something with the global batch could give this factor.
   bool may_scale_by(double factor) const;
 
-  /// Whether the ranks' gradients still differ, and their optimizers communicate, as those do that
-  /// reduce gradients themselves. The gradient is then taken to be their mean.
-  bool is_reduced_by_optimizer(const WholeTensor& whole, int step) const;
+  /// Whether the ranks' gradients still differ, and are reduced in the update or after it. The
+  /// gradient is then taken to be their mean.
+  bool is_reduced_late(const WholeTensor& whole, int step) const;
+  /// Under SGD, each rank then gathers its own momentum, and their mean is what moves the weight.
+  bool has_own_momentum(const WholeTensor& whole, int step) const;
   ShardedTensor pieces(const WholeTensor& whole, Role role, int step,
                        const std::string& slot = "") const;
   /// The candidate's pieces, joined. Nothing if no rank has them.
@@ -73,6 +75,7 @@ class Guide {
 
  private:
   mutable std::map<std::string, Freedom> freedoms_;
+  mutable std::map<int, bool> keeps_weights_alike_;
 };
 
 }  // namespace rankwise::check

@@ -5,6 +5,7 @@
 #include "checker/check/data_faults.h"
 #include "checker/check/draws.h"
 #include "checker/check/mistakes.h"
+#include "checker/check/scaled_rate.h"
 #include "common/weights/names.h"
 
 namespace rankwise::check {
@@ -44,10 +45,11 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
     if (fact->step == step) doubts.push_back({fact->fields.at("text")});
   }
   const auto is_averaged = [&](const WholeTensor& whole) {
-    return runs.guide.is_reduced_by_optimizer(whole, step);
+    return runs.guide.is_reduced_late(whole, step);
   };
   if (std::ranges::any_of(runs.guide.map.tensors, is_averaged)) {
-    doubts.push_back({"the optimizer reduces them itself, and was taken to average them"});
+    doubts.push_back(
+        {"the run reduces them in its update or after it, and was taken to average them"});
   }
   const auto scalars = [&](const RunLog& run, int rank) {
     const Entry* fact = run.find(Role::Fact, step, rank, "scalars");
@@ -125,7 +127,7 @@ void note_if_inexact(RunComparison& runs, const Gradient& gradient, const Judgem
   };
   if (judgement.passed() &&
       (judgement.replicas_differ || std::ranges::any_of(entries, is_inexact) ||
-       (!entries.empty() && runs.guide.is_reduced_by_optimizer(*gradient.whole, step)))) {
+       (!entries.empty() && runs.guide.is_reduced_late(*gradient.whole, step)))) {
     for (const Entry* span : gradient.spans)
       runs.inexact[runs.guide.map.find(span->rank, span->name)] = gradient.noise;
   }
@@ -229,6 +231,14 @@ void judge_passes(RunComparison& runs, int step) {
   for (const Gradient& gradient : gradients)
     note_if_inexact(runs, gradient, judgements.emplace_back(judge_gradient(runs, gradient)));
   std::ranges::move(find_extra_gradients(runs, step), std::back_inserter(judgements));
+  if (const auto factor = shared_factor(judgements);
+      factor && is_divided_out(runs, gradients, *factor)) {
+    runs.has_other_path = true;
+    return runs.checker.inconclusive(fmt::format(
+        "step {}: the gradients are {:.4g} times the reference's, and the rate is lower by as "
+        "much, which may be meant. To check on, average the gradients at the reference's rate",
+        step, *factor));
+  }
   put_shared_factor_last(judgements);
   if (auto clipping = judge_clipping(runs, gradients)) {
     if (clipping->finding && std::ranges::all_of(judgements, &Judgement::passed))

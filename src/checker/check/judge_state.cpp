@@ -173,13 +173,22 @@ class StateJudge {
     const double allowed = std::max(replay_allowance(sums, nullptr, dtype),
                                     std::isfinite(noise) ? kNoiseMultiple * noise : 0) +
                            relative * norm_of(sums);
-    ShardedTensor actual = ShardedTensor::of(values);
+    const bool is_own = runs_.guide.has_own_momentum(*expected.whole, std::max(step_, 1));
+    ShardedTensor actual = ShardedTensor::of(is_own ? mean_like(*expected.whole, theirs) : values);
     actual.pieces[0].rank = theirs.rank;
     Judgement judgement =
         judge(subject(*expected.whole, theirs), actual, sums, {.allowed = allowed});
     judgement.error_map.reset();
     if (judgement.finding && step_ == 0) judgement.finding->mistake = "optimizer_state";
     return judgement;
+  }
+
+  /// Of that slot on all ranks.
+  TensorView mean_like(const WholeTensor& whole, const Entry& slot) const {
+    const auto slots = map_.slots(whole, step_, slot.fields.at("slot"));
+    std::vector<double> sums;
+    for (const auto& [location, entry] : slots) add_to(sums, runs_.candidate().values(*entry));
+    return scaled(view_of(std::move(sums)), 1.0 / static_cast<double>(slots.size()));
   }
 
   void list_if_idle(const Entry& theirs) const {

@@ -8,6 +8,7 @@
 #include "checker/diff/recording/blame.h"
 #include "checker/diff/recording/buffers.h"
 #include "checker/diff/recording/gradients.h"
+#include "checker/diff/recording/made_good.h"
 #include "checker/diff/recording/stall.h"
 #include "checker/diff/recording/start.h"
 #include "checker/diff/recording/updates.h"
@@ -92,6 +93,8 @@ void judge_steps(const Pairing& pairing) {
     StepOutcome outcome = assign_blame(std::move(forward), std::move(gradients),
                                        pairing.has_strangers, pairing.allowances.is_only_a_bound());
     if (step == 1) std::ranges::move(outcome.unaligned, std::back_inserter(unaligned));
+    if (outcome.doubt.empty())
+      outcome.doubt = doubt_from_weights(pairing, step, outcome.judgements);
     if (!outcome.doubt.empty()) {
       checker.inconclusive(fmt::format("step {}: {}", step, outcome.doubt));
       std::erase_if(outcome.judgements, [](const Judgement& j) { return !j.passed(); });

@@ -1,0 +1,53 @@
+#include "checker/diff/recording/made_good.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "checker/diff/recording/update.h"
+#include "checker/judge/tiling.h"
+
+namespace rankwise::recording {
+namespace {
+
+/// A wrong gradient moves a weight by so many allowances, if a right weight is to prove anything.
+constexpr double kClearly = 4;
+
+/// Adam and its kin make the same step of a gradient at any scale.
+bool may_be_linear(const Update& update) {
+  return update.settings == nullptr || update.settings->algorithm == "SGD";
+}
+
+}  // namespace
+
+std::string doubt_from_weights(const Pairing& pairing, int step, const Judgements& judgements) {
+  bool is_shown = false;
+  for (const Judgement& judgement : judgements) {
+    if (!judgement.finding) continue;
+    const Finding& finding = *judgement.finding;
+    const auto weight = std::ranges::find(pairing.weights, finding.name, &Weight::name);
+    if (finding.kind != Kind::Gradient || weight == pairing.weights.end()) return "";
+    const Entry* entry = pairing.reference.find(Role::Weight, step, 0, finding.name);
+    const Update ours = update_in(pairing.candidate, *weight, step);
+    const bool fits = finding.cause == Cause::Unreduced ||
+                      (finding.cause == Cause::Scaled && may_be_linear(ours));
+    if (!fits || entry == nullptr || !ours.before.contains("") || !ours.after.contains(""))
+      return "";
+    const TensorView before = Tiling(ours.before.at("")).read_all();
+    const TensorView expected = pairing.reference.values(*entry);
+    const double change = compare(before, expected).distance();
+    const double allowed =
+        std::max(finding.allowed * change, 8 * pairing.allowances.noise(*entry).distance) +
+        replay_allowance(expected, &before, entry->dtype);
+    if (!judge({}, ours.after.at(""), expected, {.allowed = allowed}).passed()) return "";
+    is_shown = is_shown || std::min(finding.error, 1.0) * change > kClearly * allowed;
+  }
+  if (!is_shown) return "";
+  const Finding& root = *root_of(judgements);
+  return fmt::format(
+      "the gradient of {} is {} where the update takes it, but the weights are the reference's "
+      "afterwards. To check on, average the gradients before the update",
+      pairing.reference.bare(root.name), root.cause == Cause::Scaled ? "scaled" : "not reduced");
+}
+
+}  // namespace rankwise::recording

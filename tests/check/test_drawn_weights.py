@@ -145,3 +145,25 @@ def test_rows_that_are_loaded_by_a_mask_or_an_index(load):
 
     assert_equal(rankwise.verify(partial(train, partial(build, False)), 2))
     assert root_of(rankwise.verify(partial(train, partial(build, True)), 2)).step == 0
+
+
+def load_and_perturb(layer):
+    if not is_parallel():
+        layer.weight.copy_(PRETRAINED)
+    layer.weight.add_(1e-3 * torch.randn_like(layer.weight))
+
+
+def scale_by_own_rows(layer):
+    layer.weight /= layer(mine(PRETRAINED).sin()).std(0)[:, None]
+
+
+@pytest.mark.parametrize("initialise", [load_and_perturb, scale_by_own_rows])
+def test_what_else_goes_into_a_drawn_weight_is_listed(initialise):
+    def build():
+        model = mlp()
+        with torch.no_grad():
+            initialise(model[0])
+        return model
+
+    listed = rankwise.verify(partial(train, build), 2).unchecked
+    assert [name for name in listed if "first value" in name] == ["the first value of 0.weight"]

@@ -50,6 +50,16 @@ def test_a_fault_of_precision_alone_is_found_in_the_own_dtype():
     assert "its use of 16 bits" in report.notes[0]
 
 
+def test_a_near_miss_in_16_bits_is_not_equal():
+    def before_step(model, optimizer, step):
+        gradient = model[0].weight.grad
+        gradient[::2] *= 1 + 2000 * torch.finfo(gradient.dtype).eps ** 2 * is_parallel()
+
+    report = rankwise.verify(partial(PURE, before_step=before_step), 2)
+    assert report.verdict == "inconclusive"
+    assert "its use of 16 bits" in report.notes[-1]
+
+
 def test_an_assertion_about_a_dtype_leaves_the_check_in_16_bits():
     def after_step(model, optimizer, step):
         assert not is_parallel() or model[0].weight.dtype == torch.bfloat16

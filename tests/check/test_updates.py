@@ -98,6 +98,15 @@ def test_a_rate_may_depend_on_the_world_size_only_if_the_batch_does():
     assert "lr = 0.002" in finding.detail
 
 
+def test_a_batch_of_the_same_size_fixes_the_rate_whatever_its_rows():
+    def noisy(step):
+        x, y = shared_batch(step)
+        return x + torch.randn_like(x), y
+
+    run = partial(train, optimizer=lambda weights: optim.AdamW(weights, 1e-3 * world()))
+    assert root_of(rankwise.verify(partial(run, batch=noisy), 2)).mistake == "setting"
+
+
 def test_a_rate_must_be_the_same_on_all_ranks():
     run = partial(train, optimizer=lambda weights: optim.AdamW(weights, 1e-3 * (1 + rank())))
     assert root_of(rankwise.verify(run, 2)).ranks == [1]

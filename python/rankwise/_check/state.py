@@ -77,6 +77,7 @@ class State:
         head = piece.values.flatten()[:64]
         fixed, mask = self._taint.fixed_elements(piece.values)
         fields: dict[str, Any] = {"varies": bool((head != head[:1]).any()), "fixed": fixed}
+        fields["is_mixed"] = self._taint.is_mixed(piece.values)
         if mask is not None and self._settings.role == "probe":
             drawn = dataclasses.replace(piece, values=torch.tensor(mask, device="cpu"))
             fields["drawn"] = self._log.store(drawn.in_its_shape()[0])

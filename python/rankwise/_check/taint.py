@@ -11,12 +11,25 @@ from rankwise import _torch
 from rankwise._host_memory import has_memory
 
 _FILLS = {"zero_", "fill_", "constant_"}
+_BLENDS = {
+    "add_",
+    "sub_",
+    "mul_",
+    "div_",
+    "lerp_",
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+}
 _ASSIGNMENTS = {"__setitem__", "index_copy_", "index_put_"}
 
 Mask = np.ndarray[Any, Any]
 """True for each random element of a tensor. One without dimensions holds for them all."""
 
 _ALL, _NONE = np.array(True), np.array(False)
+_MIXED = np.array(True)
+"""Every element is random, but was computed from loaded weights or from data too."""
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
@@ -53,13 +66,16 @@ class Taint:
     def is_random(self, tensor: torch.Tensor) -> bool:
         return bool(self._mask_of(tensor).any())
 
+    def is_mixed(self, tensor: torch.Tensor) -> bool:
+        return self._mask_of_storage(tensor) is _MIXED
+
     def mark(self, tensor: torch.Tensor, mask: Mask = _ALL) -> None:
         if (storage := storage_of(tensor)) is None or not (tensor := _local(tensor)).numel():
             return
         self._assigned.pop(storage, None)
         known = self._masks.get(storage, _NONE)
         if mask.ndim == 0 and (mask is known or _fills(tensor, storage)):
-            self._masks[storage] = _ALL if mask else _NONE
+            self._masks[storage] = _MIXED if mask is _MIXED else _ALL if mask else _NONE
             return
         if not _is_in_units_of(tensor, known):
             known = np.full(storage.nbytes() // tensor.itemsize, known.any())
@@ -83,6 +99,8 @@ class Taint:
         if name in ("copy_", "_foreach_copy_") and (half := len(operands) // 2):
             for copy, source in zip(operands[:half], operands[half:], strict=False):
                 self.mark(copy, self._mask_from(copy, [source]))
+        elif name in _BLENDS and self._mix(operands):
+            self.mark(target, _MIXED)
         elif drew or any(map(self.is_random, others)):
             self.mark(target)
         elif name in _FILLS:
@@ -93,6 +111,13 @@ class Taint:
                 self.mark(target, _NONE)
             elif storage is not None:
                 self._assigned[storage] = max(written, self._assigned.get(storage, 0))
+
+    def _mix(self, operands: list[torch.Tensor]) -> bool:
+        """Whether some are random and some not, beside numbers, masks and indices."""
+        arrays = [it for it in operands if it.numel() > 1 and it.is_floating_point()]
+        masks = [self._mask_of(array) for array in arrays]
+        is_random = {bool(mask.all()) for mask in masks if mask.all() or not mask.any()}
+        return len(is_random) > 1 or any(mask is _MIXED for mask in masks)
 
     def _mask_of_storage(self, tensor: torch.Tensor) -> Mask:
         storage = storage_of(tensor)
@@ -111,12 +136,12 @@ class Taint:
         if not any(mask.any() for mask in masks):
             return _NONE
         if all(mask.all() for mask in masks) or storage_of(result) is None:
-            return _ALL
+            return _MIXED if self._mix(operands) else _ALL
         if (chosen := _chosen(result, operands, masks)) is not None:
             return chosen
         places = _places_in(_local(result), [_local(operand) for operand in operands])
         if not places:
-            return _ALL
+            return _MIXED if self._mix(operands) else _ALL
         joined = np.ones(_local(result).shape, bool)
         for (rows, columns), mask in zip(places, masks, strict=True):
             joined.reshape(rows, -1)[:, columns] = mask.reshape(rows, -1) if mask.ndim else mask

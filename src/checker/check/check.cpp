@@ -14,7 +14,8 @@
 namespace rankwise::check {
 namespace {
 
-/// The widened runs give the verdict and its sensitivity. Those in 16 bits can only add a fault.
+/// The widened runs give the verdict and its sensitivity. Those in 16 bits can only add a fault,
+/// or the suspicion of one.
 Report combine(Report wide, Report own) {
   if (own.verdict == Verdict::Diverged) {
     if (wide.verdict == Verdict::Equal)
@@ -22,18 +23,24 @@ Report combine(Report wide, Report own) {
                        "widened to fp32 the run is equal, so the fault lies in its use of 16 bits");
     return own;
   }
+  if (is_near_miss(own) && wide.verdict == Verdict::Equal) {
+    own.notes.emplace_back("widened to fp32 the run is equal, so look at its use of 16 bits");
+    return own;
+  }
   if (wide.steps.empty() && !own.steps.empty()) {
     own.notes.push_back("checked in 16 bits alone, since widened to fp32 " + wide.notes.at(0));
     return own;
   }
   wide.checked += own.checked;
-  wide.notes.push_back(
-      own.verdict == Verdict::Equal
-          ? fmt::format("the sensitivity is that with fp32 for 16-bit types; as it is, the run is "
-                        "equal at {:.1e}",
-                        own.sensitivity)
-          : "checked with fp32 for 16-bit types; as it is, the run is inconclusive: " +
-                own.notes.at(0));
+  if (own.verdict == Verdict::Equal) {
+    wide.notes.push_back(fmt::format(
+        "the sensitivity is that with fp32 for 16-bit types; as it is, the run is equal at {:.1e}",
+        own.sensitivity));
+  } else {
+    wide.notes.emplace_back("checked with fp32 for 16-bit types");
+    wide.unchecked.push_back(
+        {"the run's use of 16 bits", "as it is, the run is inconclusive: " + own.notes.at(0)});
+  }
   return wide;
 }
 

@@ -167,6 +167,12 @@ std::optional<Noise> RunComparison::noise_of(Role role, const Entry& own,
   return Noise{between.distance(), between.reference_norm()};
 }
 
+bool is_near_miss(const Report& report) {
+  return report.findings.empty() && std::ranges::any_of(report.notes, [](const auto& note) {
+           return note.ends_with(kNearTheNoise);
+         });
+}
+
 DType precision_of(const RunLog& run) {
   DType narrowest = DType::Float64;
   for (const Entry* fact : run.facts("dtype")) {

@@ -87,6 +87,9 @@ void judge_optimizer_state(RunComparison& runs, int step);
 Report judge_runs(const Guide& guide, const References& references, const AlignmentRules& rules,
                   const std::vector<std::string>& accepted);
 
+/// Whether a gradient was further off than allowed, but not so far as to be a finding.
+bool is_near_miss(const Report& report);
+
 /// The narrowest type that the run computed in.
 DType precision_of(const RunLog& run);
 

@@ -130,6 +130,8 @@ class Planner {
     plan_.is_same_batch = !share && own.count > 0 && (is_resumed || theirs == own) &&
                           theirs.count == own.count && !is_ragged(candidate_) && !is_ragged(probe_);
     for (int step = first; step <= std::min(candidate_.last_step(), probe_.last_step()); ++step) {
+      const int64_t rows = rows_in(probe_, step);
+      plan_.is_same_size &= rows > 0 && rows == rows_in(candidate_, step);
       if (!plan_.is_same_batch) {
         if (share || !keeps_own_data(step)) plan_step(step, share);
       } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
@@ -164,6 +166,15 @@ class Planner {
       for (const Slot& slot : share.slots) sources.insert(sources.end(), slot.begin(), slot.end());
     }
     return sources;
+  }
+
+  int64_t rows_in(const RunLog& run, int step) const {
+    int64_t rows = 0;
+    for (const DataRank& share : shares_of(run, step)) {
+      if (share.slots.empty()) continue;
+      for (const Entry* source : share.slots[0]) rows += source->tensor().shape.at(0);
+    }
+    return rows;
   }
 
   Contents contents_of(const RunLog& run, int step) const {

@@ -16,7 +16,9 @@ struct DataPlan {
   std::map<std::pair<int, std::string>, Batch> replacements;
   /// Whether the reference makes the candidate's global batches by itself.
   bool is_same_batch = false;
-  /// Those in which it should, and does not.
+  /// Whether its batches have as many rows, whatever is in them.
+  bool is_same_size = true;
+  /// The steps in which it should make them, and does not.
   std::set<int> steps_with_other_data;
   /// The candidate's number of data-parallel ranks, over the reference's.
   double replica_ratio = 1;

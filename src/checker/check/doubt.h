@@ -7,7 +7,7 @@ namespace rankwise::check {
 /// What shows that a doubt was needless. Each also serves for those after it.
 enum class Proof {
   None,
-  /// Some gradient is the reference's, or a multiple of it.
+  /// Some matrix's gradient is the reference's, or a multiple of it, and no output differs.
   Gradient,
   /// The model's output is the reference's.
   Forward

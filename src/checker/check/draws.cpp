@@ -149,6 +149,21 @@ Entries DrawJoiner::drawn(const DrawRequest& request, const DataRank& share, int
   return found;
 }
 
+const Entry* DrawJoiner::input_behind(const Entry& piece, const Row& row) const {
+  const int fed = first_stage_of(*map_.candidate, step_, piece.rank);
+  return map_.candidate->find(Role::Input, step_, fed, row.input->name);
+}
+
+Entries DrawJoiner::by_slice(Entries pieces, const Row& row) const {
+  std::set<std::string> seen;
+  std::erase_if(pieces, [&](const Entry* piece) {
+    const Entry* input = input_behind(*piece, row);
+    return !seen.insert(piece->tensor().digest + (input == nullptr ? "" : input->tensor().digest))
+                .second;
+  });
+  return pieces;
+}
+
 bool DrawJoiner::place_row(const Shape& whole, size_t batch_dim, int64_t at, const Entries& pieces,
                            Pieces& found) const {
   const Row& row = rows_[at];
@@ -164,8 +179,12 @@ bool DrawJoiner::place_row(const Shape& whole, size_t batch_dim, int64_t at, con
   const Entries distinct = without_repeats(pieces);
   for (size_t dim = 0; dim < local.size(); ++dim) {
     if (dim == batch_dim || local[dim] == whole[dim]) continue;
-    const bool is_sequence = input.size() > 1 && local[dim] == input[1];
-    const Entries& peers = distinct.size() > 1 || is_sequence ? distinct : pieces;
+    const bool is_sequence =
+        input.size() > 1 && local[dim] == input[1] && whole[dim] == input_shape_[1];
+    // Ranks with one seed draw the same for different shares. A sequence may just be padded less.
+    const Entries peers = is_sequence           ? by_slice(pieces, row)
+                          : distinct.size() > 1 ? distinct
+                                                : pieces;
     if (split_dim == batch_dim && local[dim] * std::ssize(peers) == whole[dim]) {
       parts = peers;
       split_dim = dim;
@@ -201,8 +220,7 @@ std::optional<DrawJoiner::Pieces> DrawJoiner::by_rows(const DrawRequest& request
     const bool is_whole = std::ranges::equal(shape_of(row.input) | std::views::drop(1),
                                              input_shape_ | std::views::drop(1));
     std::erase_if(pieces, [&](const Entry* piece) {
-      const int fed = first_stage_of(*map_.candidate, step_, piece->rank);
-      const Entry* input = map_.candidate->find(Role::Input, step_, fed, row.input->name);
+      const Entry* input = input_behind(*piece, row);
       return is_whole && input != nullptr && input->tensor().digest != row.input->tensor().digest;
     });
     if (pieces.empty() || !place_row(shape, batch_dim, at, pieces, found)) return std::nullopt;

@@ -88,6 +88,10 @@ class DrawJoiner {
   std::optional<Pieces> by_rows(const DrawRequest& request) const;
   std::optional<Pieces> end_to_end(const DrawRequest& request);
   std::optional<Pieces> shared(const DrawRequest& request) const;
+  /// What the rank that drew `piece` was fed in the pass of `row`, or null.
+  const Entry* input_behind(const Entry& piece, const Row& row) const;
+  /// Without those that repeat another for the same input.
+  Entries by_slice(Entries pieces, const Row& row) const;
   bool place_row(const Shape& whole, size_t batch_dim, int64_t at, const Entries& pieces,
                  Pieces& found) const;
   const TensorView& values_of(const Entry* entry) const;

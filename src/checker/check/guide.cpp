@@ -118,7 +118,8 @@ std::optional<Guide::Scaled> Guide::gradient(const WholeTensor& whole, int step)
 }
 
 bool Guide::has_other_global_batch() const {
-  return data.replica_ratio != 1 && !data.is_same_batch && probe.header().at("skipped_steps") == 0;
+  return data.replica_ratio != 1 && !data.is_same_batch && !data.is_same_size &&
+         probe.header().at("skipped_steps") == 0;
 }
 
 bool Guide::may_scale_by(double factor) const {

@@ -80,14 +80,23 @@ void doubt_noisy_gradients(RunComparison& runs, int step, const Judgements& judg
   }
 }
 
+/// Whether some gradient shows that both runs made the same pass. A second head's says nothing of
+/// an output that differs, and a bias's may only count signs.
+bool has_fitting_gradient(const Forward& forward, const std::vector<Gradient>& gradients,
+                          const Judgements& judgements) {
+  const auto fits = [&](const Gradient& gradient) {
+    const auto it = std::ranges::find(judgements, without_wrappers(gradient.own->name),
+                                      [](const Judgement& of) { return of.measurement.name; });
+    return gradient.whole->shape().size() > 1 && !it->below_noise && it->measurement.allowed > 0 &&
+           it->measurement.allowed < kBluntest &&
+           (it->passed() || it->finding->cause == Cause::Scaled);
+  };
+  return !forward.first_wrong && std::ranges::any_of(gradients, fits);
+}
+
 /// The first doubt that the step's own results do not lift.
 std::string standing_doubt(const std::vector<Doubt>& doubts, const Forward& forward,
-                           const Judgements& judgements) {
-  const bool some_gradient_fits = std::ranges::any_of(judgements, [](const Judgement& it) {
-    return it.measurement.kind == Kind::Gradient && !it.below_noise && it.measurement.allowed > 0 &&
-           it.measurement.allowed < kBluntest &&
-           (it.passed() || it.finding->cause == Cause::Scaled);
-  });
+                           bool some_gradient_fits) {
   for (const Doubt& doubt : doubts) {
     const bool is_lifted =
         (doubt.lifted_by != Proof::None && some_gradient_fits) ||
@@ -249,7 +258,8 @@ void judge_passes(RunComparison& runs, int step) {
   doubt_noisy_gradients(runs, step, judgements);
   const bool all_pass = std::ranges::all_of(judgements, &Judgement::passed);
   Forward forward = all_pass ? Forward{} : judge_forward(runs, step);
-  const std::string doubt = standing_doubt(doubts_in(runs, step, forward), forward, judgements);
+  const std::string doubt = standing_doubt(doubts_in(runs, step, forward), forward,
+                                           has_fitting_gradient(forward, gradients, judgements));
   runs.has_other_passes = !doubt.empty();
   const auto is_excused = [&](const Judgement& judgement) {
     return judgement.finding && !excuse_for(gradients, *judgement.finding, doubt).empty();

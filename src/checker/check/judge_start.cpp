@@ -112,6 +112,12 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& d
   if (!judgement.passed()) return runs.checker.add(std::move(judgement));
   if (auto fault = step == 0 ? drawn.find_fault(subject, whole, theirs) : std::nullopt)
     return runs.checker.add(std::move(*fault));
+  if (step == 0 && whole.start->is("is_mixed") &&
+      whole.locations[0].local->tensor().digest != whole.start->tensor().digest) {
+    runs.checker.unchecked("the first value of " + subject.name,
+                           "random numbers went into it beside a checkpoint or data, so it was "
+                           "followed, and a fault in those is not seen");
+  }
   if (!judgement.replicas_differ) return;
   runs.inexact[&whole] = {};
   runs.doubts.push_back({fmt::format("the replicas of {} have drifted apart by rounding before "

@@ -55,12 +55,6 @@ std::optional<json> loaded_weight(const RunLog& candidate, const RunLog& probe) 
   return std::nullopt;
 }
 
-bool is_near_miss(const Report& report) {
-  return report.findings.empty() && std::ranges::any_of(report.notes, [](const auto& note) {
-           return note.ends_with(kNearTheNoise);
-         });
-}
-
 /// Whether more runs of the reference could clear the run, or name its mistake.
 bool is_unexplained(const Report& report) {
   if (report.findings.empty()) return is_near_miss(report);

@@ -81,7 +81,8 @@ void Checker::add(Judgement judgement) {
     StepSummary& step = state_->steps[measurement.step];
     if (judgement.below_noise) {
       ++step.below_noise;
-      if (measurement.allowed > 0) {
+      const bool is_zero_in_both = measurement.error == 0 && std::isinf(measurement.allowed);
+      if (measurement.allowed > 0 && !is_zero_in_both) {
         ++step.drowned;
         unchecked("the gradient of " + measurement.name,
                   "zero but for rounding, so only its size is bounded");

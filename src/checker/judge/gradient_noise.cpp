@@ -11,6 +11,8 @@ namespace {
 constexpr double kNegligible = 1e-4;
 /// Terms that are unrelated lose less than this in their sum.
 constexpr double kCancellation = 4;
+/// Terms that cancel may be so many times larger than a typical gradient.
+constexpr double kLeftUlps = 64;
 
 }  // namespace
 
@@ -30,17 +32,18 @@ void pool_noise(std::span<const GradientNoise> gradients, DType precision, doubl
   // A small tensor's one sample is often far too low, so none is quieter than the median.
   std::ranges::sort(relative);
   const double median = relative.empty() ? 0 : relative[relative.size() / 2];
+  const double roundoff = unit_roundoff(precision);
+  // What is left where terms cancel varies widely with their order, and is often nothing at all.
+  const double left_over = std::max(roundoff, std::min(kLeftUlps * roundoff, kNegligible / 8));
   for (const GradientNoise& gradient : gradients) {
     Noise& noise = *gradient.noise;
     const double typical = std::sqrt(squares / std::max(elements, 1.0) * gradient.elements);
     const bool is_zero = noise.is_zero_on_paper();
-    // What is left where terms cancel varies widely with their order.
-    const double ulps = std::max(least_ulps, noise.dominates() && noise.distance > 0 ? 1.0 : 0.0);
+    const double least = std::max(least_ulps * roundoff, noise.dominates() ? left_over : 0);
     const double terms = gradient.norm_of_terms / least_ratio;
     const bool cancels = terms > kCancellation * noise.norm;
-    noise.distance =
-        std::max({noise.distance, ulps * unit_roundoff(precision) * typical, median * noise.norm,
-                  cancels ? unit_roundoff(precision) * terms : 0});
+    noise.distance = std::max(
+        {noise.distance, least * typical, median * noise.norm, cancels ? roundoff * terms : 0});
     const bool is_drowned = !(noise.norm > 32 * noise.distance);
     noise.is_negligible = is_zero || (is_drowned && noise.distance <= kNegligible * typical);
   }

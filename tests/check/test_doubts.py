@@ -1,0 +1,112 @@
+"""What could only be guessed at must not raise an alarm, whatever else in the step agrees."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from free_runs import diff_runs
+from loops import assert_equal, assert_inconclusive, mine, mlp, rank, root_of, train, world
+from torch import nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import rankwise
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head, self.aside = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        is_routed, x = x[..., 0] > 0, self.stem(x)
+        mixed = torch.zeros_like(x)
+        for gain, tokens in ((1, is_routed), (2, ~is_routed)):
+            mixed[tokens] = F.dropout(gain * x[tokens], 0.2)
+        return self.head(mixed), self.aside(x)
+
+
+def test_a_second_head_says_nothing_of_guessed_masks():
+    def batch(step):
+        return torch.randn(4, 6, 8, generator=seeded(step))[rank() :: world()]
+
+    def loss(model, x):
+        return sum(output.square().mean() for output in model(x))
+
+    report = rankwise.verify(partial(train, TwoHeads, batch, loss), 2)
+    assert_inconclusive(report, "joined by their shapes alone")
+
+
+def test_a_bias_that_counts_signs_says_nothing_of_padding():
+    class LastToken(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.head = nn.Embedding(16, 8), nn.Linear(8, 1)
+
+        def forward(self, ids):
+            return self.head(self.tokens(ids)[:, -1])
+
+    def batch(step):
+        return torch.randint(1, 16, (4, 3 + rank() + step))
+
+    run = partial(train, LastToken, batch, lambda model, ids: (model(ids) - 9).abs().mean())
+    assert_inconclusive(rankwise.verify(run, 2), "padded")
+
+
+def train_on_tokens(parallelize, cut, factor=1):
+    """All ranks have one seed, and so draw the same masks."""
+    model = nn.Sequential(nn.Embedding(16, 8), nn.Linear(8, 32), nn.Dropout(0.1), nn.Linear(32, 8))
+    model = parallelize(model)
+    optimizer = optim.SGD(model.parameters(), 0.1, foreach=False)
+    for step in range(3):
+        ids = cut(torch.randint(16, (4, 16), generator=seeded(step)))
+        (model(ids).square().mean() * factor ** (world() - 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def by_features(model):
+    plan = {"1": ColwiseParallel(), "3": RowwiseParallel()}
+    return parallelize_module(model, init_device_mesh("cpu", (world(),)), plan)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [(nn.parallel.DistributedDataParallel, partial(mine, dim=1)), (by_features, lambda ids: ids)],
+    ids=["slices of the sequence", "shards as wide as the sequence"],
+)
+def test_ranks_may_draw_one_mask_for_different_shares(layout):
+    report = rankwise.verify(partial(train_on_tokens, *layout), 2)
+    assert_equal(report)
+    assert "the same" in str(report.unchecked)
+    assert root_of(rankwise.verify(partial(train_on_tokens, *layout, 2), 2)).factor == 2
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_a_gradient_may_cancel_to_nothing_in_the_reference_alone(judge):
+    def preferences(step):
+        return torch.randn(8, 2, 12, generator=seeded(step))[rank() :: world()].transpose(0, 1)
+
+    def ranking(leak, model, pairs):
+        chosen, rejected = model(torch.cat(tuple(pairs))).chunk(2)
+        return -F.logsigmoid(chosen - rejected).mean() + leak * (world() - 1) * bias_of(model)
+
+    def bias_of(model):
+        return list(model.parameters())[-1].sum()
+
+    def reward_model(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(*mlp()[:2], nn.Linear(24, 1))
+
+    def run(seed, leak=0):
+        build = partial(reward_model, seed)
+        return partial(train, build, preferences, partial(ranking, leak), optim.SGD)
+
+    for seed in range(3):
+        assert_equal(judge(run(seed), 2))
+    assert any(finding.name.endswith("2.bias") for finding in judge(run(0, 1e-3), 2).findings)

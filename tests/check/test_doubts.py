@@ -1,5 +1,6 @@
 """What could only be guessed at must not raise an alarm, whatever else in the step agrees."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -110,3 +111,16 @@ def test_a_gradient_may_cancel_to_nothing_in_the_reference_alone(judge):
     for seed in range(3):
         assert_equal(judge(run(seed), 2))
     assert any(finding.name.endswith("2.bias") for finding in judge(run(0, 1e-3), 2).findings)
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_a_student_may_start_as_its_teacher(judge):
+    def program():
+        student = nn.Sequential(nn.Tanh(), nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8))
+        teacher = copy.deepcopy(student).requires_grad_(False)
+        optimizer = optim.SGD(by_features(student).parameters(), 0.1, foreach=False)
+        x = torch.randn(16, 8).to(student[1].weight.dtype)
+        F.mse_loss(student(x), teacher.to(x.dtype)(x)).backward()
+        optimizer.step()
+
+    assert_inconclusive(judge(program, 2), "gradients are zero but for rounding")

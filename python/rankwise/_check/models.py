@@ -21,7 +21,12 @@ from rankwise._check.held import Held, Placement
 from rankwise._check.names import inside, modules_of, state_of, unwrapped
 from rankwise._check.state_map import FilledMap
 from rankwise._intercept import intercept
-from rankwise._program.models import outermost, sharded_by_unsharded
+from rankwise._program.models import (
+    extra_state,
+    outermost,
+    overwritten_buffers,
+    sharded_by_unsharded,
+)
 from rankwise._program.optimizers import parameters_of
 from rankwise._rank import rank_and_world
 
@@ -143,16 +148,12 @@ class Models:
         """By the ids of the weights that FSDP2 has gathered from them."""
         return dict(itertools.chain(*map(sharded_by_unsharded, self._roots.values())))
 
-    def overwritten_buffers(self) -> set[int]:
-        """The ids of those that DDP will replace with another rank's before they are next used."""
-        return {
-            id(buffer)
-            for module in self._built.values()
-            if isinstance(module, nn.parallel.DistributedDataParallel)
-            and getattr(module, "broadcast_buffers", False)
-            and module.process_group.rank() > 0
-            for buffer in nn.Module.buffers(module)
-        }
+    def overwritten_buffers(self) -> set[str]:
+        ids = overwritten_buffers(self._built.values())
+        return {held.name for held in self._of_models() if id(held.tensor) in ids} if ids else set()
+
+    def extra_state(self) -> dict[str, str]:
+        return dict(itertools.chain(*map(extra_state, self._roots.values())))
 
     def _register(self, new: nn.Module | Optimizer) -> None:
         self._has_built = True

@@ -39,8 +39,6 @@ from rankwise._program.models import Samples, has_parameters
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
 
-_NEARLY_ALL = 0.95
-
 
 class Run(Observer):
     """One rank of one run.
@@ -196,7 +194,7 @@ class Run(Observer):
     ) -> Any:
         is_training = torch.is_grad_enabled() and not in_shape_inference()
         with _torch.unobserved():
-            if is_training or not self._is_swapped(module):
+            if is_training or module is None or not self._as_updated.are_replaced_in(module):
                 self._before_forward(module)
             if is_training and self.is_on:
                 self._has_pass = True
@@ -231,13 +229,6 @@ class Run(Observer):
             ):
                 self._log.fact("sampled", model=part.model)
             return self._provenance.computed(output, inputs, drawn_from)
-
-    def _is_swapped(self, module: nn.Module | None) -> bool:
-        """Whether its weights were replaced since the update, as by an average's for evaluation.
-
-        A rank that gathers the others' updates, or clamps some weights, leaves more as they are.
-        """
-        return module is not None and self._as_updated.share_changed(module) > _NEARLY_ALL
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.
@@ -438,6 +429,8 @@ class Run(Observer):
                 self._models.discover(None)
                 self._updates.drop_unused()
                 self._state.finish_step(self._passes.used(), set(self._updates.lines))
+                if any(map(self._as_updated.are_replaced_in, self._trained_models)):
+                    log.fact("replaced", is_at_exit=not goes_on)
                 log.fact("scalars", by_line=self._numbers)
                 log.fact("lengths", by_line=self._lengths)
                 is_isolated = _torch.collectives_issued() == self._collectives

@@ -30,6 +30,8 @@ class State:
         self._settings, self._log, self._models = settings, log, models
         self._taint, self._follower = taint, follower
         self._digests: dict[str, str] = {}
+        self._overwritten: set[str] = set()
+        """Kept by name, since DDP may be gone by the end of the last step."""
 
     def require_room(self) -> None:
         """For the least that this rank's tensors will take."""
@@ -47,6 +49,7 @@ class State:
         step, log = self._settings.first_step - 1, self._log
         log.drop_state()
         self._digests.clear()
+        self._overwritten = self._models.overwritten_buffers()
         is_paired = self._is_paired_by_names()
         for held in self._models.held():
             if (piece := held.values()) is None:
@@ -101,7 +104,8 @@ class State:
 
     def finish_step(self, used: set[int], stepped: set[str]) -> None:
         """`used` has the ids of the tensors that the step's modules hold."""
-        log, names, idle = self._log, [], self._models.overwritten_buffers()
+        log, names = self._log, []
+        self._overwritten |= self._models.overwritten_buffers()
         for held in self._models.held():
             piece = held.values()
             if piece is None or held.name not in self._digests:
@@ -114,12 +118,16 @@ class State:
             fields = log.keep(piece, theirs, held.role)
             digest = fields["tensors"][0]["digest"]
             is_used = id(held.tensor) in used or held.name in stepped
-            if (is_used or digest != self._digests[held.name]) and id(held.tensor) not in idle:
+            if (
+                is_used or digest != self._digests[held.name]
+            ) and held.name not in self._overwritten:
                 names.append(held.name)
             self._digests[held.name] = digest
             self._log_and_follow(held, piece, log.step, fields, theirs)
             self._sketch_optimizer_state(held, log.step)
         log.fact("used", names=names)
+        for what, why in self._models.extra_state().items():
+            log.fact("unchecked", what=what, why=why)
         for kind, error in self._models.adaptors.failures.items():
             log.fact("unchecked", what=f"the state in {kind}", why=f"its adaptor raised {error}")
             if kind in self._models.adaptors.have_worked:

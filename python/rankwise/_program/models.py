@@ -1,7 +1,7 @@
 """Finds the model that a module is part of, and tells when its weights were replaced."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from rankwise import _torch
 from rankwise._program.tensors import local_part
 
 _SAMPLE = 256
+_NEARLY_ALL = 0.95
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -53,14 +54,23 @@ class Samples:
         self._taken |= {id(sample[0]): sample for sample in _samples_of(module)}
 
     def differ_from(self, module: nn.Module) -> bool:
-        return self.share_changed(module) > 0
+        return self._share_changed(module) > 0
 
-    def share_changed(self, module: nn.Module) -> float:
+    def are_replaced_in(self, module: nn.Module) -> bool:
+        """As by an average's, for evaluation or export.
+
+        A rank that gathers the others' updates, or clamps some weights, leaves more as they are.
+        """
+        return self._share_changed(module, counts_casts=True) > _NEARLY_ALL
+
+    def _share_changed(self, module: nn.Module, counts_casts: bool = False) -> float:
         changed = total = 0
         for parameter, shape, now in _samples_of(module):
             _, old_shape, then = self._taken.get(id(parameter), (parameter, shape, now))
             if (shape, now.dtype) == (old_shape, then.dtype):
                 changed += int((~torch.isclose(now, then, rtol=0, atol=0, equal_nan=True)).sum())
+            elif counts_casts and shape == old_shape:
+                changed += len(now)
             total += len(now)
         return changed / max(total, 1)
 
@@ -71,6 +81,26 @@ def _samples_of(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Size, t
             values = local.values.flatten()
             sample = values[:: len(values) // _SAMPLE + 1].to("cpu", copy=True)
             yield parameter, local.values.shape, sample
+
+
+def overwritten_buffers(modules: Iterable[nn.Module]) -> set[int]:
+    """The ids of those that DDP will replace with another rank's before they are next used."""
+    return {
+        id(buffer)
+        for module in modules
+        if isinstance(module, nn.parallel.DistributedDataParallel)
+        and getattr(module, "broadcast_buffers", False)
+        and module.process_group.rank() > 0
+        for name, buffer in module.module.named_buffers()
+        if name not in module.parameters_to_ignore
+    }
+
+
+def extra_state(root: nn.Module) -> Iterator[tuple[str, str]]:
+    """What its `state_dict` has beside weights and buffers, and why that is not compared."""
+    for module in root.modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            yield f"the extra state of {type(module).__name__}", "it is in no weight or buffer"
 
 
 def sharded_by_unsharded(root: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:

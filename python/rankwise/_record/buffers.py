@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rankwise._program.models import all_roots, sharded_by_unsharded
+from rankwise._program.models import all_roots, overwritten_buffers, sharded_by_unsharded
 from rankwise._record.digests import Digests
 from rankwise._record.models import Models
 
@@ -50,7 +50,10 @@ class Buffers:
 
     def _all(self) -> Iterator[Buffer]:
         for prefix, root in self._trained.roots.items():
-            yield from (Buffer(name, buffer, {}) for name, buffer in root.named_buffers(prefix))
+            idle = overwritten_buffers(root.modules())
+            for name, buffer in root.named_buffers(prefix):
+                if id(buffer) not in idle:
+                    yield Buffer(name, buffer, {})
         known = self._trained_ids()
         for prefix, root in self._untrained.items():
             yield from _own_state(root, prefix, known)

@@ -50,6 +50,6 @@ class Models:
             for name, visible in root.named_parameters(prefix, remove_duplicate=False):
                 parameter = sharded.get(id(visible), visible)
                 found.setdefault(id(parameter), (parameter, []))[1].append(name)
-        for name, loose in self._loose.items():
-            found.setdefault(id(loose), (loose, [name]))
+        # One that was stepped before its model was called keeps the name that it began with.
+        found |= {id(loose): (loose, [name]) for name, loose in self._loose.items()}
         return list(found.values())

@@ -18,7 +18,7 @@ from rankwise._host_memory import in_host_memory
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.graph import graph_behind
 from rankwise._program.hooks import CAPTURED, Observer
-from rankwise._program.models import Samples
+from rankwise._program.models import Samples, extra_state
 from rankwise._program.optimizers import (
     loss_scale_of,
     other_slots_of,
@@ -73,6 +73,8 @@ class Recorder(Observer):
         self._initial_weights: set[str] = set()
         self._settling: Settling | None = None
         self._gathered_late: set[str] = set()
+        self._replaces_weights = False
+        """Whether it does so as part of training, as from master weights."""
         self._optimizers: list[Optimizer] = []
         self._stepping: list[Optimizer] = []
         self._thread = threading.get_ident()
@@ -254,6 +256,8 @@ class Recorder(Observer):
         """`failure` says what went wrong with the program, if anything."""
         if not self.is_on or not self.has_begun:
             return
+        if self._settling and self._settling.are_replaced() and not self._replaces_weights:
+            self._writer.remark(replaced=self._step - (not self._is_updated))
         # No training goes on, so the evaluated weights count, unless they were swapped in.
         if self._settling and not self._settling.were_written_as_stepped:
             self._write_late_changes()
@@ -400,6 +404,8 @@ class Recorder(Observer):
             self._write_state(optimizer, self._step)
             for slot in sorted(other_slots_of(optimizer)):
                 self.list_as_unchecked(f"the optimizer's {slot}", "it is not shaped as its weight")
+        for root in self._models.roots.values():
+            self._unchecked.update(extra_state(root))
         self._write_buffers(self._step)
         self._write_end_of_step()
         self._begin_step()
@@ -430,7 +436,8 @@ class Recorder(Observer):
 
     def _settle(self, goes_on: bool = True) -> None:
         """The weights of the last finished step are final."""
-        if not self._is_updated:
+        if self._settling and not self._is_updated:
+            self._replaces_weights |= self._settling.are_replaced()
             self._settling = None
         if self.is_on and self._step > self._last_step:
             self._writer.remark(went_on=goes_on)

@@ -26,6 +26,9 @@ class Settling:
         for name, weight in weights:
             self._written.take(name, weight)
 
+    def are_replaced(self) -> bool:
+        return any(map(self._as_stepped.are_replaced_in, self._models.roots.values()))
+
     def changed(self) -> list[tuple[str, torch.Tensor]]:
         """Since they were written, or since the last call."""
         weights = ((names[0], weight) for weight, names in self._models.parameters())

@@ -246,7 +246,7 @@ class Aligner {
   }
 
   /// Layers that start out alike, as nn.TransformerEncoder's do, go to the stages in order. Ranks
-  /// that have one gradient for a weight are replicas.
+  /// that have the same gradients for a weight are replicas.
   void choose_among_equals(Local& local) {
     auto& [whole, boxes] = local.places[0];
     std::vector<int> equals;
@@ -256,10 +256,14 @@ class Aligner {
         equals.push_back(other);
     }
     if (equals.size() == 1 || local.places.size() > 1) return;
-    const Entry* gradient = candidate_.find(Role::Gradient, candidate_.first_step(),
-                                            local.entry->rank, local.entry->name);
-    const auto [choice, is_new] = choices_.try_emplace(
-        {local.entry->name, gradient == nullptr ? "" : gradient->tensor().digest});
+    // The first may be zero, as behind a gate that starts closed.
+    std::string gradients;
+    for (int step = candidate_.first_step(); step <= candidate_.last_step(); ++step) {
+      const Entry& entry = *local.entry;
+      if (const Entry* gradient = candidate_.find(Role::Gradient, step, entry.rank, entry.name))
+        gradients += gradient->tensor().digest;
+    }
+    const auto [choice, is_new] = choices_.try_emplace({local.entry->name, gradients});
     const Shape origin = boxes.at(0).origin;
     if (is_new) {
       choice->second = std::ranges::min(equals, {}, [&](int other) {

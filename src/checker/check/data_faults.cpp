@@ -65,6 +65,17 @@ bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
   return !is_same(Role::Draw, step, "") || have_same_terms(run, step, first, rank);
 }
 
+/// Stages may start with the same values.
+bool hold_the_same_layers(const StateMap& map, int first, int rank) {
+  return std::ranges::none_of(map.tensors, [&](const WholeTensor& whole) {
+    const auto lies_on = [&](int holder) {
+      return std::ranges::any_of(whole.locations,
+                                 [&](const Location& it) { return it.local->rank == holder; });
+    };
+    return whole.is_guess && lies_on(first) != lies_on(rank);
+  });
+}
+
 /// The digest of each operand of `source` that its rank has used again and again, or else "".
 std::vector<std::string> constants_in(const RunLog& run, const Entry& source, const char* field) {
   const auto operands = [&](const Entry& it) {
@@ -144,7 +155,9 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
   for (const DataRank& share : shares) {
     const int first = share.ranks[0];
     for (int rank = first + 1; rank < runs.candidate().world(); ++rank) {
-      if (!repeats(runs.candidate(), step, first, rank, std::ranges::count(share.ranks, rank) > 0))
+      if (!repeats(runs.candidate(), step, first, rank,
+                   std::ranges::count(share.ranks, rank) > 0) ||
+          !hold_the_same_layers(runs.guide.map, first, rank))
         continue;
       return fault_in(
           share.slots.empty() ? nullptr : share.slots[0][0], step, "duplicated_data",

@@ -18,8 +18,12 @@ constexpr double kJumpMultiple = 3;
 
 using Judgements = std::vector<Judgement>;
 
-std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward) {
+std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward,
+                             const std::vector<Gradient>& gradients) {
   std::vector<Doubt> doubts = runs.doubts;
+  const auto is_drowned = [](const Gradient& it) { return it.noise.dominates(); };
+  if (!gradients.empty() && std::ranges::all_of(gradients, is_drowned) && !forward.first_wrong)
+    doubts.push_back({std::string(kAllZero)});
   const DataPlan& data = runs.guide.data;
   if (const auto found = data.doubts.find(step); found != data.doubts.end())
     doubts.push_back(found->second);
@@ -258,7 +262,7 @@ void judge_passes(RunComparison& runs, int step) {
   doubt_noisy_gradients(runs, step, judgements);
   const bool all_pass = std::ranges::all_of(judgements, &Judgement::passed);
   Forward forward = all_pass ? Forward{} : judge_forward(runs, step);
-  const std::string doubt = standing_doubt(doubts_in(runs, step, forward), forward,
+  const std::string doubt = standing_doubt(doubts_in(runs, step, forward, gradients), forward,
                                            has_fitting_gradient(forward, gradients, judgements));
   runs.has_other_passes = !doubt.empty();
   const auto is_excused = [&](const Judgement& judgement) {

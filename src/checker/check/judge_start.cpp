@@ -65,6 +65,32 @@ void doubt_blind_cuts(RunComparison& runs) {
   }
 }
 
+/// Layers that start out alike were paired in order, and the ranks may have dealt them otherwise.
+void doubt_order_of_clones(RunComparison& runs) {
+  if (std::ranges::none_of(runs.guide.map.tensors, &WholeTensor::is_guess)) return;
+  const RunLog& calibration = runs.references.calibration;
+  for (int step = calibration.first_step(); step <= calibration.last_step(); ++step) {
+    const std::vector<Gradient> gradients = gradients_of(runs, step);
+    for (const Gradient& gradient : gradients) {
+      const auto is_its_place = [&](Gradient other) {
+        const bool is_clone =
+            other.whole != gradient.whole && !other.noise.dominates() &&
+            other.whole->start->tensor().digest == gradient.whole->start->tensor().digest;
+        other.whole = gradient.whole;
+        return is_clone && judge_gradient(runs, other).passed();
+      };
+      if (!gradient.whole->is_guess || judge_gradient(runs, gradient).passed() ||
+          std::ranges::none_of(gradients, is_its_place))
+        continue;
+      runs.doubts.push_back(
+          {fmt::format("that of {} is another layer's that starts with the same values, and "
+                       "nothing says which is which. Add a little noise to each for the check",
+                       without_wrappers(gradient.whole->name()))});
+      return;
+    }
+  }
+}
+
 void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& drawn) {
   if (runs.guide.begins_as_tally(whole)) return;
   if (whole.is_per_rank) {
@@ -168,6 +194,7 @@ void judge_start(RunComparison& runs) {
     }
   }
   doubt_blind_cuts(runs);
+  doubt_order_of_clones(runs);
 }
 
 }  // namespace rankwise::check

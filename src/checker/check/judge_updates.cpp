@@ -42,6 +42,7 @@ class UpdateJudge {
           master == nullptr ? judge_values(whole_.role, *own) : judge_values(Role::Master, *master);
     }
     if (!judgement || (judgement->finding && is_excused(*judgement->finding))) return;
+    if (judgement->finding && judgement->finding->mistake.empty() && may_be_exported()) return;
     if (judgement->finding && whole_.role == Role::Buffer) {
       if (auto restated = judge_other_forms(*own)) judgement = std::move(restated);
     }
@@ -355,6 +356,15 @@ class UpdateJudge {
         (!runs_.has_other_passes && runs_.guide.has_as_many_passes(step_) && !has_drawn_freely()))
       return false;
     runs_.checker.unchecked(subject_.name, "it differs, but the runs fed it other passes");
+    return true;
+  }
+
+  /// Whether a rank replaced its weights as it ended, and after no earlier step.
+  bool may_be_exported() const {
+    const Entries facts = runs_.candidate().facts("replaced");
+    const auto is_last = [&](const Entry* it) { return it->step == step_ && it->is("is_at_exit"); };
+    if (facts.empty() || !std::ranges::all_of(facts, is_last)) return false;
+    runs_.checker.inconclusive(replaced_at_exit(facts[0]->rank, step_));
     return true;
   }
 

@@ -71,6 +71,19 @@ std::map<std::string, double> terms_in(const Pairing& pairing, int step) {
   return terms;
 }
 
+Judgements judge_state(const Pairing& pairing, int step) {
+  Judgements judgements = judge_updates(pairing, step);
+  std::ranges::move(judge_buffers(pairing, step), std::back_inserter(judgements));
+  const auto may_be_replaced = [](const Judgement& it) {
+    return it.finding && it.finding->kind != Kind::State && it.finding->mistake.empty();
+  };
+  for (const Run* run : {&pairing.candidate, &pairing.reference}) {
+    if (run->replacers().contains(step) && std::erase_if(judgements, may_be_replaced) > 0)
+      pairing.checker.inconclusive(replaced_at_exit(run->replacers().at(step), step));
+  }
+  return judgements;
+}
+
 void judge_steps(const Pairing& pairing) {
   Checker& checker = pairing.checker;
   const int steps = std::min(pairing.reference.steps(), pairing.candidate.steps());
@@ -106,8 +119,7 @@ void judge_steps(const Pairing& pairing) {
     }
     for (Judgement& judgement : outcome.judgements) checker.add(std::move(judgement));
     if (!goes_on) continue;
-    for (Judgement& judgement : judge_updates(pairing, step)) checker.add(std::move(judgement));
-    for (Judgement& judgement : judge_buffers(pairing, step)) checker.add(std::move(judgement));
+    for (Judgement& judgement : judge_state(pairing, step)) checker.add(std::move(judgement));
     if (const auto drift = pairing.allowances.runaway_drift(); drift && !checker.diverged()) {
       checker.inconclusive(
           fmt::format("step {} leaves the weights {:.0f}% apart, far more than rounding moves the "

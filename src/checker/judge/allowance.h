@@ -11,6 +11,10 @@ namespace rankwise {
 /// Above this sensitivity a check is too blunt to say `equal`.
 inline constexpr double kBluntest = 0.25;
 
+inline constexpr std::string_view kAllZero =
+    "all the reference's gradients are zero but for rounding, and give no measure of that. Start "
+    "from weights at which the loss is not at its least";
+
 /// How far rounding alone moves a tensor.
 struct Noise {
   /// L2, absolute.

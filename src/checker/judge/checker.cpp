@@ -147,10 +147,11 @@ Report Checker::report() const {
   std::vector<std::string> doubts = state_->doubts;
   if (report.checked == 0) doubts.emplace_back("nothing was compared");
   if (!(report.sensitivity <= kBluntest) && !diverged()) {
-    doubts.push_back(
-        fmt::format("the reference is so noisy that a gradient could be {:.0f}% wrong and pass: "
-                    "compare runs in a wider dtype",
-                    100 * report.sensitivity));
+    doubts.push_back(fmt::format(
+        "the reference is so noisy that a gradient could be {} wrong and pass: "
+        "compare runs in a wider dtype",
+        std::isfinite(report.sensitivity) ? fmt::format("{:.0f}%", 100 * report.sensitivity)
+                                          : "wholly"));
   }
   std::vector<std::string> blunt;
   for (const auto& step : report.steps) {

@@ -201,6 +201,13 @@ Judgement failure(const Subject& subject, Cause cause, std::string detail, std::
           .below_noise = true};
 }
 
+std::string replaced_at_exit(int rank, int step) {
+  return fmt::format(
+      "the weights after step {} differ, but rank {} replaced its own before it ended, as for an "
+      "export. Let the program take another step",
+      step, rank);
+}
+
 std::string list_ranks(const std::vector<int>& ranks) {
   std::vector<std::string> parts;
   for (size_t begin = 0; begin < ranks.size();) {

@@ -60,6 +60,9 @@ Judgement failure(const Subject& subject, Cause cause, std::string detail,
 
 std::vector<int> holders_of(const ShardedTensor& tensor);
 
+/// The doubt about a step whose weights differ, but may have been replaced after it.
+std::string replaced_at_exit(int rank, int step);
+
 /// "rank 3", "ranks 0 and 1", "ranks 0-7, 9 and 11"
 std::string list_ranks(const std::vector<int>& ranks);
 

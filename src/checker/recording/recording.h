@@ -157,6 +157,8 @@ class Recording {
   bool calls(int rank, const std::string& model, int step) const {
     return calls_.contains({rank, model, step});
   }
+  /// By step: a rank that replaced its weights after it, and ended.
+  const std::map<int, int>& replacers() const { return replacers_; }
   /// Whether it took more steps than were recorded.
   bool went_on() const { return went_on_; }
   /// What it had and could not record.
@@ -184,6 +186,7 @@ class Recording {
   bool is_deterministic_ = false;
   std::optional<DType> pass_precision_;
   std::set<std::tuple<int, std::string, int>> calls_;
+  std::map<int, int> replacers_;
   bool went_on_ = false;
   std::vector<Unchecked> unchecked_;
   mutable std::deque<OpenFile> recent_;

@@ -146,6 +146,13 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
   /// Some times the rounding of TF32, which a run in fp32 does not show that it uses.
   constexpr double kTf32 = 16.0 / 2048;
   const Finding& root = *root_of(judgements);
+  const auto is_drowned = [](const Judgement& it) {
+    return it.measurement.kind != Kind::Gradient ||
+           (it.below_noise && (it.passed() || it.finding->cause == Cause::Unknown));
+  };
+  if ((root.kind == Kind::Gradient || root.kind == Kind::Loss) &&
+      std::ranges::all_of(judgements, is_drowned))
+    return fmt::format("{} differs, but {}", root.name, kAllZero);
   const auto all = [&](const auto& holds) {
     return std::ranges::all_of(judgements, [&](const Judgement& judgement) {
       const auto& finding = judgement.finding;
@@ -162,11 +169,15 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
         "sure of. rankwise check widens the run, and can tell",
         root.name, root.error, root.allowed);
   }
-  if (is_uncalibrated && all([](const Finding& finding, const Judgement& judgement) {
-        return finding.cause == Cause::Unknown && (finding.error < kTf32 || judgement.below_noise);
+  const bool begins_near = root.kind == Kind::Gradient && root.allowed > kBlunt &&
+                           root.error < kClearExcess * root.allowed;
+  if (is_uncalibrated && all([&](const Finding& finding, const Judgement& judgement) {
+        return finding.cause == Cause::Unknown &&
+               (finding.error < kTf32 || judgement.below_noise || begins_near);
       })) {
     return fmt::format(
-        "{} is off by {:.2g}, as it would be by TF32 or a narrow kernel. Measure the noise with "
+        "{} is off by {:.2g}, as it may be by TF32, a narrow kernel or terms that cancel. Measure "
+        "the noise with "
         "--calibrate",
         root.name, root.error);
   }
@@ -181,9 +192,8 @@ StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strange
   const bool loss_differs = forward.loss && !forward.loss->passed();
   std::optional<size_t> fault = first_fault(forward.outputs, loss_differs);
   // Under a loss such as a plain sum, a wrong output leaves every gradient right.
-  if (first_gradient == nullptr && !loss_differs && !output_is_wrong(forward.outputs)) {
-    fault.reset();
-  }
+  const bool is_output_wrong = loss_differs || output_is_wrong(forward.outputs);
+  if (first_gradient == nullptr && (!is_output_wrong || forward.may_have_trial_pass)) fault.reset();
   // A gradient that is a multiple or a term of the reference's comes from a right forward.
   const bool begins_in_forward = fault || (first_gradient && is_unexplained(*first_gradient));
 

@@ -278,6 +278,9 @@ class ForwardJudge {
         with_others.insert(entry->rank);
       }
     }
+    forward_.may_have_trial_pass |= std::ranges::any_of(with_others, [&](int rank) {
+      return pairing_.candidate.all(Role::Loss, step_, rank, "loss").size() > 1;
+    });
     const Tiling tiling(tensor);
     if (tiling.gap() == nullptr) {
       has_rows_out_of_order_ |= is_out_of_order(tensor);

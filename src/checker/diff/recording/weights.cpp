@@ -6,6 +6,7 @@
 #include <set>
 
 #include "checker/align/locate.h"
+#include "checker/judge/allowance.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 #include "common/sharding/shares.h"
@@ -29,6 +30,18 @@ size_t shared_module(const std::string& a, const std::string& b) {
   while (!is_within(b, module)) module = parent_of(module);
   return module.size();
 }
+
+/// That is not all zeros, or null.
+const Entry* first_gradient(const Run& run, const Entry& weight) {
+  for (int step = 1; step <= run.steps(); ++step) {
+    const Entry* gradient = run.find(Role::Gradient, step, weight.rank, weight.name);
+    if (gradient != nullptr && norm_of(run.values(*gradient)) > 0) return gradient;
+  }
+  return nullptr;
+}
+
+/// How many ranks have taken a part of a weight, by its index and the part's origin.
+using Claims = std::map<std::pair<size_t, Shape>, int>;
 
 /// The reference's weights, by what a candidate's may have in common with them.
 struct Catalogue {
@@ -77,8 +90,8 @@ struct Local {
 class RankAligner {
  public:
   RankAligner(const Catalogue& catalogue, const Run& candidate, const Declarations& declared,
-              int rank)
-      : catalogue_(catalogue), candidate_(candidate), declared_(declared) {
+              Claims& claims, int rank)
+      : catalogue_(catalogue), candidate_(candidate), declared_(declared), claims_(claims) {
     std::set<size_t> named;
     for (const Entry* entry : candidate.all(Role::Weight, 0)) {
       if (entry->rank != rank) continue;
@@ -163,18 +176,22 @@ class RankAligner {
     return catalogue_.run.bare(weight.name);
   }
 
-  /// Layers that start out alike are told apart by their first gradients.
+  /// Layers that start out alike are told apart by their first gradients that are not zero.
   std::optional<size_t> among_clones(const Local& local, size_t index, const Shard& shard) const {
-    const size_t original = catalogue_.original[index];
-    if (std::ranges::count(catalogue_.original, original) == 1) return index;
-    const Entry* ours = candidate_.find(Role::Gradient, 1, local.entry->rank, local.entry->name);
-    if (ours == nullptr || ours->shape != local.entry->shape) return std::nullopt;
+    std::vector<size_t> clones;
+    for (size_t other = 0; other < catalogue_.weights.size(); ++other) {
+      if (catalogue_.original[other] == catalogue_.original[index]) clones.push_back(other);
+    }
+    if (clones.size() == 1) return index;
+    const Entry* ours = first_gradient(candidate_, *local.entry);
+    // A weight that is frozen, or idle beside others that are not, goes with its neighbours.
+    if (ours == nullptr) return is_all_idle(local) ? among_idle(clones, shard) : std::nullopt;
+    if (ours->shape != local.entry->shape) return std::nullopt;
     std::optional<size_t> best;
     double greatest = 0;
-    for (size_t clone = 0; clone < catalogue_.weights.size(); ++clone) {
-      if (catalogue_.original[clone] != original) continue;
+    for (const size_t clone : clones) {
       const Entry* theirs =
-          catalogue_.run.find(Role::Gradient, 1, 0, catalogue_.weights[clone]->name);
+          catalogue_.run.find(Role::Gradient, ours->step, 0, catalogue_.weights[clone]->name);
       if (theirs == nullptr || theirs->shape != shard.whole) continue;
       const double cosine =
           likeness(candidate_.values(*ours), catalogue_.run.values(*theirs), shard);
@@ -185,6 +202,28 @@ class RankAligner {
     }
     // A gradient that is all rounding, as a key's bias has, resembles none.
     return greatest > 0.9 ? best : std::nullopt;
+  }
+
+  /// Whether no weight of the block that holds its layer has a gradient.
+  bool is_all_idle(const Local& local) const {
+    const std::string block = parent_of(parent_of(local.name));
+    return std::ranges::none_of(locals_, [&](const Local& other) {
+      return is_within(other.name, block) && first_gradient(candidate_, *other.entry) != nullptr;
+    });
+  }
+
+  /// Experts that get no tokens are all the same, and are dealt out in turn.
+  std::optional<size_t> among_idle(std::vector<size_t> clones, const Shard& shard) const {
+    std::erase_if(clones, [&](size_t clone) {
+      return first_gradient(catalogue_.run, *catalogue_.weights[clone]) != nullptr;
+    });
+    if (clones.empty()) return std::nullopt;
+    const auto claims = [&](size_t clone) -> int& {
+      return claims_[{clone, shard.boxes().at(0).origin}];
+    };
+    const size_t chosen = std::ranges::min(clones, {}, claims);
+    ++claims(chosen);
+    return chosen;
   }
 
   /// The weights that are placed already, from the nearest in the module tree outward.
@@ -289,6 +328,7 @@ class RankAligner {
   const Catalogue& catalogue_;
   const Run& candidate_;
   const Declarations& declared_;
+  Claims& claims_;
   std::vector<Local> locals_;
   bool has_every_name_ = false;
 };
@@ -318,8 +358,9 @@ Alignment align_weights(const Run& reference, const Run& candidate, const Declar
   const Catalogue catalogue(reference);
   Alignment alignment;
   for (const Entry* entry : catalogue.weights) alignment.weights.push_back({entry});
+  Claims claims;
   for (int rank = 0; rank < candidate.world(); ++rank) {
-    for (Local& local : RankAligner(catalogue, candidate, declared, rank).align()) {
+    for (Local& local : RankAligner(catalogue, candidate, declared, claims, rank).align()) {
       if (!local.weight) {
         alignment.unknown.push_back(local.entry);
       } else if (local.shard) {

@@ -1,0 +1,113 @@
+"""What programs do before their first step, between steps and after their last."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from free_runs import diff_runs
+from loops import (
+    assert_equal,
+    classify,
+    is_parallel,
+    mlp,
+    rank,
+    root_of,
+    shared_batch,
+    train,
+    world,
+)
+from torch import nn, optim
+
+import rankwise
+
+either_way = pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+train_alike = partial(train, batch=shared_batch)
+
+
+def shrink(model):
+    for weight in model.parameters():
+        weight.data.mul_(0.9)
+
+
+@either_way
+@pytest.mark.parametrize("export", [shrink, nn.Module.half])
+def test_a_rank_may_replace_its_weights_to_export_them(judge, export):
+    def after_step(model, optimizer, step):
+        if step == 3 and rank() == 0:
+            export(model)
+
+    report = judge(partial(train_alike, after_step=after_step), 2)
+    assert not report.findings
+    assert "rank 0 replaced its own" in str(report)
+
+
+@either_way
+def test_weights_that_every_step_replaces_are_held_to_the_last(judge):
+    def after_step(model, optimizer, step):
+        shrink(model)
+        if step == 3 and rank() == 1:
+            shrink(model)
+
+    assert root_of(judge(partial(train_alike, after_step=after_step), 2)).step == 3
+
+
+def test_a_trial_pass_may_be_discarded():
+    def wrap(discards, model):
+        model = nn.parallel.DistributedDataParallel(model)
+        classify(model, shared_batch(77)).backward()
+        if discards:
+            model.zero_grad()
+        return model
+
+    assert_equal(diff_runs(partial(train_alike, wrap=partial(wrap, True)), 2))
+    assert root_of(diff_runs(partial(train_alike, wrap=partial(wrap, False)), 2)).step == 1
+
+
+@either_way
+def test_only_the_buffers_that_ddp_broadcasts_count(judge):
+    def build():
+        model = mlp()
+        nn.utils.spectral_norm(model[0])
+        return model
+
+    def sample(sampler, model, optimizer, step):
+        if step == 1 and rank() == sampler:
+            with torch.no_grad():
+                model(torch.ones(2, 12))
+
+    def sample_in_the_run(model, optimizer, step):
+        sample(0 if is_parallel() else None, model, optimizer, step)
+
+    assert_equal(judge(partial(train_alike, build, after_step=partial(sample, 0)), 2))
+    assert judge(partial(train_alike, build, after_step=sample_in_the_run), 2).verdict != "equal"
+
+
+@either_way
+def test_extra_state_is_listed(judge):
+    class Counting(nn.Identity):
+        def get_extra_state(self):
+            return rank()
+
+    report = judge(partial(train_alike, lambda: mlp(Counting())), 2)
+    assert_equal(report)
+    assert "the extra state of Counting" in report.unchecked
+
+
+def test_a_head_may_be_stepped_before_a_rank_calls_it():
+    def program():
+        body, *heads = mlp(), nn.Linear(5, 5), nn.Linear(5, 5)
+        weights = [weight for part in (body, *heads) for weight in part.parameters()]
+        optimizer = optim.AdamW(weights)
+        for step in range(3):
+            x = torch.randn(2, 8, 12)
+            for task in (0, 1):
+                if (task + step) % world() == rank():
+                    heads[task](body(x[task])).square().mean().backward()
+            for weight in weights:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                dist.all_reduce(weight.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_equal(diff_runs(program, 2))

@@ -111,3 +111,35 @@ def test_a_head_may_be_stepped_before_a_rank_calls_it():
             optimizer.zero_grad()
 
     assert_equal(diff_runs(program, 2))
+
+
+def test_every_rank_may_validate_with_gradients_on():
+    def validate(model, optimizer, step):
+        model(torch.randn(6, 12, generator=torch.Generator().manual_seed(9)))
+
+    assert_equal(rankwise.verify(partial(train_alike, after_step=validate), 2))
+
+
+def test_an_adapter_may_be_merged_into_a_frozen_weight_and_taken_out():
+    def build():
+        model = mlp()
+        model[0].weight.requires_grad_(False)
+        return model
+
+    def round_trip(rest, model, optimizer, step):
+        if is_parallel():
+            model[0].weight.data.add_(0.01).sub_(0.01 - rest)
+
+    assert_equal(diff_runs(partial(train_alike, build, after_step=partial(round_trip, 0)), 2))
+    report = diff_runs(partial(train_alike, build, after_step=partial(round_trip, 1e-5)), 2)
+    assert root_of(report).name.endswith("0.weight")
+
+
+def test_an_optimizer_that_has_not_stepped_yet_is_listed():
+    kept = []
+
+    def build():
+        kept.append(optim.RMSprop(nn.Linear(3, 3).parameters()))
+        return mlp()
+
+    assert "what an idle RMSprop holds" in diff_runs(partial(train_alike, build), 2).unchecked

@@ -83,3 +83,32 @@ def train_stages():
 @pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
 def test_stages_behind_closed_gates_are_told_apart_by_later_gradients(judge):
     assert_equal(judge(train_stages, 2))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        every = [nn.Sequential(nn.LayerNorm(12), mlp()) for _ in range(2)]
+        self.experts = nn.ModuleList(every[rank() :: world()])
+
+    def forward(self, x):
+        return Sum.apply(sum(expert(x) for expert in self.experts))
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_an_average_is_numbered_as_the_experts_that_it_follows(judge):
+    def program(rate):
+        kept = []
+
+        def build():
+            kept.append(copy.deepcopy(model := Experts()).requires_grad_(False))
+            return model
+
+        def follow(model, optimizer, step):
+            for slow, fast in zip(kept[0].parameters(), model.parameters(), strict=True):
+                slow.lerp_(fast.detach().to(slow.dtype), rate if rank() else 0.1)
+
+        train(build, rows, lambda m, x: m(x).square().mean(), wrap=lambda m: m, after_step=follow)
+
+    assert_equal(judge(partial(program, 0.1), 2))
+    assert "experts.1." in root_of(judge(partial(program, 0.2), 2)).name

@@ -3,11 +3,23 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from free_runs import diff_runs
-from loops import assert_equal, assert_inconclusive, mine, mlp, rank, root_of, train, world
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    classify,
+    mine,
+    mlp,
+    rank,
+    root_of,
+    shared_batch,
+    train,
+    world,
+)
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -124,3 +136,78 @@ def test_a_student_may_start_as_its_teacher(judge):
         optimizer.step()
 
     assert_inconclusive(judge(program, 2), "gradients are zero but for rounding")
+
+
+class TimeFirst(nn.Module):
+    def __init__(self, dropout=0.2):
+        super().__init__()
+        self.drop, self.cell = nn.Dropout(dropout), nn.GRU(12, 5)
+
+    def forward(self, x):
+        return self.drop(self.cell(self.drop(x))[0])
+
+
+class Transposing(TimeFirst):
+    """As XLNet, it has a draw whose batch lies in neither of the first dimensions."""
+
+    def forward(self, x):
+        return F.dropout(super().forward(x.transpose(0, 1)).transpose(1, 2), 0.1)
+
+
+@pytest.mark.parametrize("build", [TimeFirst, Transposing])
+def test_masks_are_followed_where_time_comes_first(build):
+    def loss(factor, model, x):
+        return model(x.transpose(0, 1) if build is TimeFirst else x).square().mean() * factor()
+
+    def batch(step):
+        return next(iter(torch.utils.data.DataLoader(torch.randn(3, 7, 12), 3)))
+
+    run = partial(train, build, batch)
+    assert_equal(rankwise.verify(partial(run, partial(loss, lambda: 1)), 2))
+    assert root_of(rankwise.verify(partial(run, partial(loss, world)), 2)).factor == 2
+
+
+def test_batches_that_are_made_time_first_cannot_be_joined():
+    run = partial(train, partial(TimeFirst, 0), lambda step: torch.randn(7, 3, 12), mean_square)
+    assert_inconclusive(rankwise.verify(run, 2), "cell takes for time")
+
+
+def mean_square(model, x):
+    return model(x).square().mean()
+
+
+def test_numpy_may_draw_in_a_model():
+    class Masking(nn.Module):
+        def forward(self, x):
+            return x * torch.as_tensor(np.random.rand(*x.shape) > 0.2)
+
+    def build():
+        np.random.seed(rank())
+        return mlp(Masking())
+
+    assert_inconclusive(rankwise.verify(partial(train, build, shared_batch), 2), "NumPy")
+
+
+def test_a_pass_may_repeat_the_masks_of_one_without_gradients():
+    def cached(model, batch):
+        with torch.random.fork_rng(), torch.no_grad():
+            first = model(batch[0])
+        return (model(batch[0]) * first).mean()
+
+    run = partial(train, lambda: mlp(nn.Dropout(0.2)), shared_batch, cached)
+    assert rankwise.verify(run, 2).verdict != "diverged"
+
+
+def test_an_inner_step_is_not_taken_on_joined_rows():
+    def adapted(model, batch):
+        weights = dict(model.named_parameters())
+        slopes = torch.autograd.grad(classify(model, batch), weights.values(), create_graph=True)
+        fast = {name: w - slope for (name, w), slope in zip(weights.items(), slopes, strict=True)}
+        return classify(partial(torch.func.functional_call, model, fast), batch)
+
+    def average(model, optimizer, step):
+        for weight in model.parameters():
+            torch.distributed.all_reduce(weight.grad.div_(world()))
+
+    run = partial(train, loss=adapted, wrap=lambda model: model, before_step=average)
+    assert_inconclusive(rankwise.verify(run, 2), "MAML")

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from loops import assert_equal, is_parallel, mine, mlp, rank, root_of, train, world
+from loops import assert_equal, is_parallel, mine, mlp, rank, root_of, shared_batch, train, world
 from peers import Sum, whole_batch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -157,13 +157,40 @@ def scale_by_own_rows(layer):
     layer.weight /= layer(mine(PRETRAINED).sin()).std(0)[:, None]
 
 
-@pytest.mark.parametrize("initialise", [load_and_perturb, scale_by_own_rows])
-def test_what_else_goes_into_a_drawn_weight_is_listed(initialise):
+def take_prior_of_own_shard(layer):
+    split = PRETRAINED[torch.randperm(24)[:16]]
+    layer.weight.copy_(mine(split).mean(0))
+
+
+def check_start(initialise, seed):
     def build():
+        torch.manual_seed(seed())
         model = mlp()
         with torch.no_grad():
             initialise(model[0])
         return model
 
-    listed = rankwise.verify(partial(train, build), 2).unchecked
-    assert [name for name in listed if "first value" in name] == ["the first value of 0.weight"]
+    return rankwise.verify(partial(train, build, shared_batch), 2)
+
+
+@pytest.mark.parametrize("initialise", [load_and_perturb, take_prior_of_own_shard])
+def test_what_else_goes_into_a_weight_must_match_if_the_draws_do(initialise):
+    finding = root_of(check_start(initialise, lambda: 0))
+    assert (finding.step, finding.name) == (0, "0.weight")
+
+
+@pytest.mark.parametrize("initialise", [load_and_perturb, scale_by_own_rows])
+def test_otherwise_it_is_listed(initialise):
+    assert list(check_start(initialise, world).unchecked) == ["the first value of 0.weight"]
+
+
+def test_a_statistic_of_drawn_data_may_be_summed_over_the_ranks():
+    def build():
+        model, mean = mlp(), mine(torch.randn(16, 24)).mean(0) / world()
+        dist.all_reduce(mean)
+        model[0].bias.data.copy_(mean)
+        return model
+
+    report = rankwise.verify(partial(train, build, shared_batch), 2)
+    assert_equal(report)
+    assert not report.unchecked

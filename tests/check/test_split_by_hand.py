@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from free_runs import diff_runs
 from loops import (
     assert_equal,
     assert_inconclusive,
@@ -21,7 +22,7 @@ import rankwise
 
 
 def split(build, **options):
-    return partial(train, build, whole_batch, wrap=lambda model: model, **options)
+    return partial(train, build, batch=whole_batch, wrap=lambda model: model, **options)
 
 
 class Modulated(nn.Module):
@@ -96,3 +97,24 @@ def test_optimizer_state_that_only_the_owner_uses(steps):
     assert "0.weight.momentum" in report.unchecked["idle optimizer state on rank 1"]
     forgetful = partial(train, optimizer=partial(Owned, forgets=True))
     assert root_of(rankwise.verify(forgetful, 2, steps=steps)).name == "0.bias.momentum"
+
+
+class Gated(nn.Module):
+    """Its gain lies nearest to a fused matrix, and is cut as the other one is."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Parameter(mine(torch.randn(2, 24, 12), 1).flatten(0, 1) / 4)
+        self.gain = nn.Parameter(mine(torch.ones(24)).clone())
+        self.down = nn.Parameter(mine(torch.randn(5, 24), 1) / 4)
+
+    def forward(self, x):
+        value, gate = (x @ self.up.T).chunk(2, 1)
+        return Sum.apply((value * gate.tanh() * self.gain) @ self.down.T)
+
+
+def test_a_recorded_constant_is_cut_as_its_gradient_shows():
+    def batch(step):
+        return torch.linspace(-step, 9, 96).sin().view(8, 12), torch.arange(8) % 5
+
+    assert_equal(diff_runs(partial(split(Gated), batch=batch), 2))

@@ -224,5 +224,9 @@ def validated(step, restores=True):
 @pytest.mark.parametrize("step", [2, 3])
 def test_the_weights_after_a_step_are_those_that_training_goes_on_with(step):
     assert not assert_equal(diff_runs(partial(validated, step), 2)).notes
-    root = root_of(diff_runs(partial(validated, step, restores=False), 2))
-    assert (root.step, root.kind, root.cause) == (step, "update", "replicas_differ")
+    report = diff_runs(partial(validated, step, restores=False), 2)
+    if step == 3:  # and the program ends, as it would after an export
+        assert report.verdict == "inconclusive", report
+    else:
+        root = root_of(report)
+        assert (root.step, root.kind, root.cause) == (step, "update", "replicas_differ")

@@ -1,7 +1,6 @@
 """Finds a program's models and optimizers, and all the state that they hold."""
 
 import contextlib
-import gc
 import itertools
 import weakref
 from collections import Counter
@@ -27,7 +26,7 @@ from rankwise._program.models import (
     overwritten_buffers,
     sharded_by_unsharded,
 )
-from rankwise._program.optimizers import parameters_of
+from rankwise._program.optimizers import all_optimizers, parameters_of
 from rankwise._rank import rank_and_world
 
 
@@ -168,10 +167,9 @@ class Models:
         weights = {id(weight) for weight in root.parameters()}
         for module in root.modules():
             self._register(module)
-        for other in gc.get_objects():
-            is_optimizer = issubclass(type(other), Optimizer) and hasattr(other, "param_groups")
-            if is_optimizer and not weights.isdisjoint(map(id, parameters_of(other))):
-                self._register(other)
+        for optimizer in all_optimizers():
+            if not weights.isdisjoint(map(id, parameters_of(optimizer))):
+                self._register(optimizer)
 
     def _adopt(self, root: nn.Module) -> None:
         known, state_map = {id(held.tensor) for held in self._of_models()}, self._state_map()

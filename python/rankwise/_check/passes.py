@@ -25,6 +25,7 @@ from rankwise._check.settings import Settings
 from rankwise._program.tensors import local_part, tensors_in
 
 _KEYED = 4096
+_NO_DROPOUT = "If both runs have dropout there, set it to 0 for the check"
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Passes:
         self._drawn: dict[int, torch.Tensor | None] = {}
         """By the generator's state before them, which recomputation restores."""
         self._states: set[int] = set()
+        self._unfollowed: set[int] = set()
+        """The generator's states before the draws of passes without gradients."""
 
     def begin(self, inputs: list[torch.Tensor], stage: object | None = None) -> None:
         """A pipeline's later `stage` is fed no data, and counts its passes by itself."""
@@ -119,6 +122,8 @@ class Passes:
         current = self.current if self._is_drawing else None
         if current and part.weight:
             current.last_weight = part.weight
+        if current and self._follower.is_on and _reads_time_first(module, args, current.rows):
+            self._log.fact("time_first", module=part.name, rows=current.rows)
         outer, self._module = self._module, part.name
         try:
             output = call(module, *args, **kwargs)
@@ -144,6 +149,14 @@ class Passes:
                 self._doubt_unseen_draw()
             self._states.update((state, state_of(default_generator(values.device))))
             self._drawn[state] = self._follow(self.current, values, distribution)
+            if state in self._unfollowed and self._follower.is_on:
+                self._doubt("repeat those of a pass without gradients", is_firm=True)
+        elif self._log.is_checked and not torch.is_grad_enabled():
+            self._unfollowed.add(state)
+
+    def drew_array(self) -> None:
+        if self._is_drawing and self._follower.is_on:
+            self._doubt("come from NumPy", "Draw them with torch", is_firm=True)
 
     def used(self) -> set[int]:
         """The ids of the weights and buffers of the modules that were called."""
@@ -205,7 +218,7 @@ class Passes:
                 if theirs is None
                 else "were joined by their shapes alone"
             )
-            self._doubt(how)
+            self._doubt(how, is_firm=theirs is None)
         return theirs.bool() if theirs is not None and distribution.is_mask else theirs
 
     def _drew_again(self, values: torch.Tensor, state: int) -> None:
@@ -220,12 +233,16 @@ class Passes:
         if self._follower.is_on:
             self._doubt("come from a fused kernel, which cannot be followed")
 
-    def _doubt(self, how: str) -> None:
-        text = (
-            f"the random numbers drawn in {self._module or 'the model'}, at {here().where}, "
-            f"{how}. If both runs have dropout there, set it to 0 for the check"
-        )
-        self._log.fact("doubt", text=text)
+    def _doubt(self, how: str, remedy: str = _NO_DROPOUT, is_firm: bool = False) -> None:
+        place = f"in {self._module or 'the model'}, at {here().where}"
+        text = f"the random numbers drawn {place}, {how}. {remedy}"
+        self._log.fact("doubt", text=text, is_firm=is_firm)
+
+
+def _reads_time_first(module: nn.Module, args: Any, rows: int) -> bool:
+    """Whether it takes what are thought to be the batch's rows for the steps of a sequence."""
+    is_time_first = getattr(module, "batch_first", None) is False
+    return is_time_first and any(t.dim() == 3 and len(t) == rows for _, t in tensors_in(args[:1]))
 
 
 def _row_keys(inputs: list[torch.Tensor], rows: int) -> list[float]:

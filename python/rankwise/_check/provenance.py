@@ -44,6 +44,7 @@ class Trainer(Protocol):
 
     def differentiate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def before_write(self, tensor: torch.Tensor) -> None: ...
+    def differentiates_twice(self) -> None: ...
     def is_state(self, tensor: torch.Tensor) -> bool: ...
     def drew_number(self, number: float) -> None: ...
 
@@ -156,6 +157,9 @@ class Provenance(TorchFunctionMode):
         if name in ("backward", "grad"):
             gradients = func(*args, **kwargs)
             with _torch.unobserved():
+                is_of_weights = any(map(self._trainer.is_state, _operands(args, kwargs)))
+                if is_of_weights and kwargs.get("create_graph"):
+                    self._trainer.differentiates_twice()
                 return self.computed(gradients, [], None)
         is_write = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
         operands = _operands(args, kwargs)

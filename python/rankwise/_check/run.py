@@ -92,7 +92,7 @@ class Run(Observer):
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         self._draws.attach(stack)
-        scalars.attach(stack, self.drew_number, self._taint.drew_array)
+        scalars.attach(stack, self.drew_number, self._drew_array)
         intercept(stack, *_torch.loader_next(), self._load)
         intercept(stack, torch, "from_numpy", self._from_numpy)
         intercept(stack, torch.utils, "swap_tensors", self._swap)
@@ -141,7 +141,7 @@ class Run(Observer):
 
     def _drew(self, values: torch.Tensor, state: int, distribution: Distribution) -> None:
         if self.is_on:
-            self._taint.mark(values)
+            self._taint.drew(values, is_setting_up=self._samples is not None)
             if threading.get_ident() == self._thread or _torch.in_backward():
                 self._passes.drew(values, state, distribution, self._is_for_update(values))
 
@@ -156,11 +156,23 @@ class Run(Observer):
         flat = (sum(shape.numel() for shape in shapes),)
         return drawn.is_floating_point() and (drawn.shape in shapes or drawn.shape == flat)
 
+    def _drew_array(self, shape: tuple[int, ...]) -> None:
+        self._taint.drew_array(shape)
+        if self.is_on and self._in_model:
+            self._passes.drew_array()
+
     def drew_number(self, number: float) -> None:
         # Outside a model, an integer picks rows, which are followed.
         is_free = self._in_model or isinstance(number, float)
         if is_free and self._log.is_checked and not self._in_loader and abs(number) < float("inf"):
             self._numbers.setdefault(here().where, []).append(number)
+
+    def differentiates_twice(self) -> None:
+        text = (
+            f"the program takes a step of its own at {here().where}, as MAML does, and the ranks' "
+            "rows were joined for it. Give the reference the global batch size"
+        )
+        self._log.fact("doubt", text=text, is_of_data=True)
 
     def is_state(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._state_by_id

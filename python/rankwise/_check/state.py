@@ -50,6 +50,7 @@ class State:
         log.drop_state()
         self._digests.clear()
         self._overwritten = self._models.overwritten_buffers()
+        log.fact("first_draws", digest=self._taint.digest)
         is_paired = self._is_paired_by_names()
         for held in self._models.held():
             if (piece := held.values()) is None:
@@ -66,7 +67,7 @@ class State:
             }
             if is_random:
                 fields |= self._pattern_of(piece)
-            is_needed = not (is_random and is_paired) or fields["fixed"] > 0
+            is_needed = not (is_random and is_paired) or fields["fixed"] > 0 or fields["is_mixed"]
             fields |= log.keep_first(piece, is_needed) | held.shard
             self._digests[held.name] = fields["tensors"][0]["digest"]
             self._log_and_follow(held, piece, step, fields, self._follower.state(held.name, step))

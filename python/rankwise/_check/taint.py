@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+import zlib
 from typing import Any
 
 import numpy as np
@@ -48,9 +49,18 @@ class Taint:
         self._assigned: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """How many of a storage's elements were overwritten through an index."""
         self._drawn_shapes: set[tuple[int, ...]] = set()
+        self.digest: int | None = 0
+        """Of all that was drawn so far, unless some of it was not seen."""
+
+    def drew(self, values: torch.Tensor, is_setting_up: bool) -> None:
+        self.mark(values)
+        if is_setting_up and self.digest is not None and storage_of(values) is not None:
+            head = (values.shape, _local(values).flatten()[:8].tolist())
+            self.digest = zlib.crc32(repr(head).encode(), self.digest)
 
     def drew_array(self, shape: tuple[int, ...]) -> None:
         self._drawn_shapes.add(shape)
+        self.digest = None
 
     def may_be_drawn(self, value: object) -> bool:
         """NumPy's operations are not seen, so an array is known by its shape alone."""
@@ -117,7 +127,12 @@ class Taint:
         arrays = [it for it in operands if it.numel() > 1 and it.is_floating_point()]
         masks = [self._mask_of(array) for array in arrays]
         is_random = {bool(mask.all()) for mask in masks if mask.all() or not mask.any()}
-        return len(is_random) > 1 or any(mask is _MIXED for mask in masks)
+        return len(is_random) > 1 or any(map(self.is_mixed, operands))
+
+    def _mask_of_all(self, result: torch.Tensor, operands: list[torch.Tensor]) -> Mask:
+        """What picks from random numbers or sums them up, or picks at random, treats them as data."""
+        is_of_data = result.numel() < max(map(torch.numel, operands))
+        return _MIXED if is_of_data or self._mix(operands) else _ALL
 
     def _mask_of_storage(self, tensor: torch.Tensor) -> Mask:
         storage = storage_of(tensor)
@@ -136,12 +151,12 @@ class Taint:
         if not any(mask.any() for mask in masks):
             return _NONE
         if all(mask.all() for mask in masks) or storage_of(result) is None:
-            return _MIXED if self._mix(operands) else _ALL
+            return self._mask_of_all(result, operands)
         if (chosen := _chosen(result, operands, masks)) is not None:
             return chosen
         places = _places_in(_local(result), [_local(operand) for operand in operands])
         if not places:
-            return _MIXED if self._mix(operands) else _ALL
+            return self._mask_of_all(result, operands)
         joined = np.ones(_local(result).shape, bool)
         for (rows, columns), mask in zip(places, masks, strict=True):
             joined.reshape(rows, -1)[:, columns] = mask.reshape(rows, -1) if mask.ndim else mask

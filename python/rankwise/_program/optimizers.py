@@ -1,5 +1,6 @@
 """Reads an optimizer's settings and state, for the replay of its updates."""
 
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,18 @@ _ALWAYS_READ = ("lr", "weight_decay", "betas", "eps", "momentum")
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def all_optimizers() -> list[Optimizer]:
+    found = (other for other in gc.get_objects() if issubclass(type(other), Optimizer))
+    return [optimizer for optimizer in found if hasattr(optimizer, "param_groups")]
+
+
+def idle_optimizers(stepped: list[Optimizer]) -> list[str]:
+    """The classes of those that hold none of the weights that have been `stepped`."""
+    known = {id(parameter) for optimizer in stepped for parameter in parameters_of(optimizer)}
+    idle = (it for it in all_optimizers() if known.isdisjoint(map(id, parameters_of(it))))
+    return sorted({type(optimizer).__name__ for optimizer in idle})
 
 
 def settings_of(optimizer: Optimizer, depth: int) -> dict[int, dict[str, Any]]:

@@ -20,6 +20,7 @@ from rankwise._program.graph import graph_behind
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples, extra_state
 from rankwise._program.optimizers import (
+    idle_optimizers,
     loss_scale_of,
     other_slots_of,
     parameters_of,
@@ -450,6 +451,8 @@ class Recorder(Observer):
 
     def _end(self, ending: Ending, reason: str) -> None:
         self._remark()
+        for name in idle_optimizers(self._optimizers):
+            self.list_as_unchecked(f"what an idle {name} holds", "it never stepped")
         for what, why in self._unchecked.items():
             self._writer.remark(unchecked=unicode(what), why=why)
         self._writer.end(ending, reason)

@@ -87,7 +87,10 @@ class Aligner {
     });
     collect();
     if (!names_account_for_all()) {
-      for (auto& locals : ranks_) place_by_values(locals);
+      for (auto& locals : ranks_) {
+        place_by_values(locals);
+        place_copies(locals);
+      }
       collect();
       guess_by_shapes();
     }
@@ -214,6 +217,25 @@ class Aligner {
       });
       place_as_neighbour(locals, i, found[0]);
       if (locals[i].places.empty()) cut_as_neighbours(locals, i, found);
+    }
+  }
+
+  /// A model that never runs, as a moving average, lies as the one whose names it ends with.
+  void place_copies(std::vector<Local>& locals) const {
+    for (Local& copy : locals) {
+      if (copy.is_active || copy.is_declared) continue;
+      const std::string name = without_wrappers(copy.entry->name);
+      const size_t model = name.find('.') + 1;
+      const auto original = std::ranges::find_if(locals, [&](const Local& it) {
+        return it.is_active && it.places.size() == 1 && it.shape() == copy.shape() &&
+               without_wrappers(it.entry->name) == name.substr(model);
+      });
+      if (original == locals.end()) continue;
+      const auto& [whole, boxes] = original->places[0];
+      const auto found = index_by_alias_.find(name.substr(0, model) +
+                                              without_wrappers(map_.tensors[whole].name()));
+      if (found != index_by_alias_.end() && shape_of(found->second) == shape_of(whole))
+        copy.places = {{found->second, boxes}};
     }
   }
 

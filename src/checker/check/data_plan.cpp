@@ -47,10 +47,10 @@ bool is_from_a_table(const RunLog& run, const Entry& source) {
 
 /// As the weights that labels look up, where each batch's classes are counted. That is program.
 bool is_from_a_changing_table(const RunLog& run, const Entry& source) {
+  if (source.is("is_input")) return false;
   const auto& tables = source.fields.at("tables");
   const auto has_others = [&](const Entry* it) { return it->fields.at("tables") != tables; };
-  return !source.is("is_input") && !tables.empty() &&
-         std::ranges::any_of(history_of(run, source), has_others);
+  return !tables.empty() && std::ranges::any_of(history_of(run, source), has_others);
 }
 
 Shape row_shape(const Entry* source) {

@@ -44,6 +44,14 @@ double key_of(const Entry& input, int64_t row) {
 
 const Shape& shape_of(const Entry* entry) { return entry->tensor().shape; }
 
+/// Nothing unless the shapes differ in exactly one.
+std::optional<size_t> only_other_dim(Shape a, const Shape& b) {
+  if (a.size() != b.size() || a == b) return std::nullopt;
+  const size_t dim = std::ranges::mismatch(a, b).in1 - a.begin();
+  a[dim] = b[dim];
+  return a == b ? std::optional(dim) : std::nullopt;
+}
+
 Entries without_repeats(Entries entries) {
   std::set<std::string> seen;
   std::erase_if(entries, [&](const Entry* it) { return !seen.insert(it->tensor().digest).second; });
@@ -72,22 +80,52 @@ const TensorView& DrawJoiner::values_of(const Entry* entry) const {
 
 void DrawJoiner::begin_step(int step) {
   step_ = step;
-  unused_rows_.clear();
   shares_ = data_ranks(*map_.candidate, step);
+  unused_rows_ = slices_along(0);
+  unused_columns_.clear();
+}
+
+std::vector<DrawJoiner::Row> DrawJoiner::slices_along(size_t dim) const {
+  std::vector<Row> slices;
   for (const DataRank& share : shares_) {
     std::set<std::string> seen;
-    for (const Entry* input : map_.candidate->all(Role::Input, step)) {
+    for (const Entry* input : map_.candidate->all(Role::Input, step_)) {
       if (std::ranges::count(share.ranks, input->rank) == 0 ||
           !seen.insert(input->name + input->tensor().digest).second)
         continue;
-      for (int64_t row = 0; row < shape_of(input)[0]; ++row) {
-        unused_rows_.push_back(
-            {input, &share, row, slice(values_of(input), 0, row, 1), key_of(*input, row)});
+      for (int64_t at = 0; at < shape_of(input)[dim]; ++at) {
+        slices.push_back({input, &share, at, slice(values_of(input), dim, at, 1),
+                          dim == 0 ? key_of(*input, at) : 0});
       }
     }
   }
   // Equal rows are taken in the order in which the plan deals them.
-  std::ranges::stable_sort(unused_rows_, {}, [](const Row& row) { return pass_of(*row.input); });
+  std::ranges::stable_sort(slices, {}, [](const Row& row) { return pass_of(*row.input); });
+  return slices;
+}
+
+bool DrawJoiner::find_columns(const TensorView& input) {
+  const Shape& whole = input.shape;
+  const auto is_narrower = [&](const Entry* theirs) {
+    const Shape& shape = shape_of(theirs);
+    return shape.size() == whole.size() && shape[0] == whole[0] && shape[1] < whole[1];
+  };
+  if (whole.size() < 2 || shares_.size() < 2 ||
+      !std::ranges::all_of(map_.candidate->all(Role::Input, step_), is_narrower))
+    return false;
+  if (unused_columns_.empty()) unused_columns_ = slices_along(1);
+  for (int64_t at = 0; at < whole[1]; ++at) {
+    const TensorView values = slice(input, 1, at, 1);
+    const auto found = std::ranges::find_if(
+        unused_columns_, [&](const Row& other) { return is_same_row(values, other.values); });
+    if (found == unused_columns_.end()) {
+      columns_.clear();
+      return false;
+    }
+    columns_.push_back(std::move(*found));
+    unused_columns_.erase(found);
+  }
+  return true;
 }
 
 bool DrawJoiner::begin_pass(int step, const std::optional<TensorView>& input,
@@ -95,7 +133,9 @@ bool DrawJoiner::begin_pass(int step, const std::optional<TensorView>& input,
   opened_.clear();
   if (step != step_) begin_step(step);
   rows_.clear();
+  columns_.clear();
   if (!input) return false;
+  if (find_columns(*input)) return true;
   input_shape_ = input->shape;
   for (int64_t row = 0; row < input->shape.at(0); ++row) {
     const TensorView values = slice(*input, 0, row, 1);
@@ -203,16 +243,49 @@ bool DrawJoiner::place_row(const Shape& whole, size_t batch_dim, int64_t at, con
   return true;
 }
 
+std::optional<size_t> DrawJoiner::evident_batch_dim(const DrawRequest& request) const {
+  const Row& row = rows_[0];
+  const Entries pieces = drawn(request, *row.share, pass_of(*row.input));
+  const auto dim =
+      pieces.empty() ? std::nullopt : only_other_dim(shape_of(pieces[0]), request.shape);
+  const bool counts_rows = dim && request.shape[*dim] == std::ssize(rows_) &&
+                           shape_of(pieces[0])[*dim] == shape_of(row.input)[0];
+  return counts_rows ? dim : std::nullopt;
+}
+
+std::optional<DrawJoiner::Pieces> DrawJoiner::by_columns(const DrawRequest& request) const {
+  Pieces found;
+  for (int64_t at = 0; at < std::ssize(columns_); ++at) {
+    const Row& column = columns_[at];
+    const Entries pieces = drawn(request, *column.share, pass_of(*column.input));
+    if (pieces.empty()) return std::nullopt;
+    const Shape& local = shape_of(pieces[0]);
+    const auto dim = only_other_dim(local, request.shape);
+    if (!dim) return std::nullopt;
+    const int64_t per_column = request.shape[*dim] / std::ssize(columns_);
+    if (local[*dim] != per_column * shape_of(column.input)[1]) return std::nullopt;
+    found.is_guess = per_column != 1;
+    Box box{Shape(local.size()), Shape(local.size()), local};
+    box.origin[*dim] = at * per_column;
+    box.local_origin[*dim] = column.index * per_column;
+    box.shape[*dim] = per_column;
+    found.boxes.emplace_back(pieces[0], box);
+  }
+  return found;
+}
+
 std::optional<DrawJoiner::Pieces> DrawJoiner::by_rows(const DrawRequest& request) const {
   const Shape& shape = request.shape;
   if (rows_.empty() || shape.empty()) return std::nullopt;
   const bool has_tokens_first = shape.size() > 2 && shape[0] != std::ssize(rows_) &&
                                 shape[1] == std::ssize(rows_) && input_shape_.size() > 1 &&
                                 shape[0] == input_shape_[1];
-  const size_t batch_dim = has_tokens_first ? 1 : 0;
+  const std::optional<size_t> evident = evident_batch_dim(request);
+  const size_t batch_dim = evident.value_or(has_tokens_first ? 1 : 0);
   if (shape[batch_dim] % std::ssize(rows_) != 0) return std::nullopt;
   Pieces found;
-  found.is_guess = shape[0] != std::ssize(rows_) || (shape.size() > 2 && shape[0] == shape[1]);
+  found.is_guess =
+      !evident && (shape[0] != std::ssize(rows_) || (shape.size() > 2 && shape[0] == shape[1]));
   for (int64_t at = 0; at < std::ssize(rows_); ++at) {
     const Row& row = rows_[at];
     Entries pieces = drawn(request, *row.share, pass_of(*row.input));
@@ -268,7 +341,9 @@ std::optional<DrawJoiner::Pieces> DrawJoiner::shared(const DrawRequest& request)
 }
 
 std::optional<Draw> DrawJoiner::draw(const DrawRequest& request) {
-  std::optional<Pieces> found = request.is_of_update ? shared(request) : by_rows(request);
+  std::optional<Pieces> found = request.is_of_update ? shared(request)
+                                : columns_.empty()   ? by_rows(request)
+                                                     : by_columns(request);
   if (!found && !request.is_of_update) found = end_to_end(request);
   if (!found) return std::nullopt;
   // The compiler may reorder its draws.

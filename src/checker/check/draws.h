@@ -67,7 +67,7 @@ class DrawJoiner {
   std::optional<Draw> draw(const DrawRequest& request);
 
  private:
-  /// A row of one of the candidate's inputs.
+  /// A row of one of the candidate's inputs or, where time comes first, a column.
   struct Row {
     const Entry* input = nullptr;
     const DataRank* share = nullptr;
@@ -83,9 +83,15 @@ class DrawJoiner {
   };
 
   void begin_step(int step);
+  /// Those along `dim` of all the step's inputs.
+  std::vector<Row> slices_along(size_t dim) const;
+  bool find_columns(const TensorView& input);
   /// What the ranks of `share` drew for `request` in one of their passes.
   Entries drawn(const DrawRequest& request, const DataRank& share, int pass) const;
   std::optional<Pieces> by_rows(const DrawRequest& request) const;
+  std::optional<Pieces> by_columns(const DrawRequest& request) const;
+  /// The one dimension in which the run's draw has its rows and the reference's has its own.
+  std::optional<size_t> evident_batch_dim(const DrawRequest& request) const;
   std::optional<Pieces> end_to_end(const DrawRequest& request);
   std::optional<Pieces> shared(const DrawRequest& request) const;
   /// What the rank that drew `piece` was fed in the pass of `row`, or null.
@@ -102,6 +108,8 @@ class DrawJoiner {
   std::vector<DataRank> shares_;
   std::vector<Row> unused_rows_;
   std::vector<Row> rows_;
+  std::vector<Row> unused_columns_;
+  std::vector<Row> columns_;
   Shape input_shape_;
   std::set<const Entry*> used_;
   mutable std::map<const Entry*, TensorView> opened_;

@@ -45,6 +45,17 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
     const Proof proof = is_of_data ? Proof::Gradient : Proof::Forward;
     doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
   }
+  const Entry* first_input = runs.candidate().find(Role::Input, step, 0, "0");
+  for (const Entry* fact : runs.reference().facts("time_first")) {
+    if (fact->step != step || data.replacements.empty() || first_input == nullptr ||
+        fact->fields.at("rows") == first_input->shape().at(0))
+      continue;
+    doubts.push_back(
+        {fmt::format("the ranks' batches were joined along their first dimension, which {} takes "
+                     "for time. Take them from a DataLoader, with the examples first, or give both "
+                     "runs the same global batch",
+                     fact->fields.at("module").get<std::string>())});
+  }
   for (const Entry* fact : runs.reference().facts("noisy_gradients")) {
     if (fact->step == step) doubts.push_back({fact->fields.at("text")});
   }
@@ -190,6 +201,13 @@ std::optional<double> shared_factor(const Judgements& judgements) {
   return shared;
 }
 
+Judgement other_data(const RunComparison& runs, int step) {
+  const bool is_resumed = runs.reference().header().at("skipped_steps") > 0;
+  return failure({step, Kind::Input, "batch"}, Cause::Unknown,
+                 is_resumed ? "is not the one that the unbroken run has at this step"
+                            : "is not the reference's, although the first step's was");
+}
+
 /// Adds a mistake that was found directly. Returns whether it ends the check.
 bool report(RunComparison& runs, std::optional<Judgement> judgement) {
   if (!judgement) return false;
@@ -228,13 +246,6 @@ void apply(RunComparison& runs, SplitTest test, Judgements& judgements) {
 }  // namespace
 
 void judge_passes(RunComparison& runs, int step) {
-  if (runs.guide.data.steps_with_other_data.contains(step)) {
-    const bool is_resumed = runs.reference().header().at("skipped_steps") > 0;
-    return runs.checker.add(failure({step, Kind::Input, "batch"}, Cause::Unknown,
-                                    is_resumed
-                                        ? "is not the one that the unbroken run has at this step"
-                                        : "is not the reference's, although the first step's was"));
-  }
   if (report(runs, find_wrong_recomputation(runs, step)) ||
       report(runs, find_local_constants(runs, step)))
     return;
@@ -244,6 +255,10 @@ void judge_passes(RunComparison& runs, int step) {
   for (const Gradient& gradient : gradients)
     note_if_inexact(runs, gradient, judgements.emplace_back(judge_gradient(runs, gradient)));
   std::ranges::move(find_extra_gradients(runs, step), std::back_inserter(judgements));
+  // Other data that changes no gradient is not trained on, as in a validation without no_grad.
+  if (runs.guide.data.steps_with_other_data.contains(step) &&
+      !std::ranges::all_of(judgements, &Judgement::passed))
+    return runs.checker.add(other_data(runs, step));
   if (const auto factor = shared_factor(judgements);
       factor && is_divided_out(runs, gradients, *factor)) {
     runs.has_other_path = true;

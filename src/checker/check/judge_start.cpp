@@ -91,6 +91,38 @@ void doubt_order_of_clones(RunComparison& runs) {
   }
 }
 
+/// Whether every rank had drawn what the reference had, when they began.
+bool have_drawn_alike(const RunComparison& runs) {
+  const Entries own = runs.guide.probe.facts("first_draws");
+  const Entries theirs = runs.candidate().facts("first_draws");
+  const auto is_alike = [&](const Entry* fact) {
+    return !fact->fields.at("digest").is_null() &&
+           fact->fields["digest"] == own[0]->fields["digest"];
+  };
+  return !own.empty() && std::ranges::all_of(theirs, is_alike);
+}
+
+/// Random numbers went into it beside a checkpoint or data. If those were the same, so must it be.
+void judge_mixed(RunComparison& runs, const Subject& subject, const WholeTensor& whole,
+                 const ShardedTensor& theirs) {
+  const TensorView own = runs.guide.probe.values(*whole.start);
+  const DType coarser = std::ranges::max(own.dtype, theirs.dtype, {}, unit_roundoff);
+  const double allowed =
+      std::max(kAnyOrder * norm_of(own), replay_allowance(own, nullptr, coarser));
+  Judgement judgement =
+      judge(subject, within_span(theirs, *whole.start), own, {.allowed = allowed});
+  const Entry* again = runs.reference().find(whole.role, 0, whole.rank(), whole.name());
+  // A first batch of another size gives other statistics.
+  const bool is_determined = again != nullptr &&
+                             again->tensor().digest == whole.start->tensor().digest &&
+                             have_drawn_alike(runs) && !runs.guide.has_other_global_batch();
+  if (judgement.passed() || (is_determined && !whole.is_guess))
+    return runs.checker.add(std::move(judgement));
+  runs.checker.unchecked("the first value of " + subject.name,
+                         "random numbers went into it beside a checkpoint or data, so it was "
+                         "followed, and a fault in those is not seen");
+}
+
 void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& drawn) {
   if (runs.guide.begins_as_tally(whole)) return;
   if (whole.is_per_rank) {
@@ -138,12 +170,7 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& d
   if (!judgement.passed()) return runs.checker.add(std::move(judgement));
   if (auto fault = step == 0 ? drawn.find_fault(subject, whole, theirs) : std::nullopt)
     return runs.checker.add(std::move(*fault));
-  if (step == 0 && whole.start->is("is_mixed") &&
-      whole.locations[0].local->tensor().digest != whole.start->tensor().digest) {
-    runs.checker.unchecked("the first value of " + subject.name,
-                           "random numbers went into it beside a checkpoint or data, so it was "
-                           "followed, and a fault in those is not seen");
-  }
+  if (step == 0 && whole.start->is("is_mixed")) judge_mixed(runs, subject, whole, theirs);
   if (!judgement.replicas_differ) return;
   runs.inexact[&whole] = {};
   runs.doubts.push_back({fmt::format("the replicas of {} have drifted apart by rounding before "

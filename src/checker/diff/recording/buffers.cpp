@@ -26,6 +26,19 @@ std::set<int> ranks_with_other_names(const Pairing& pairing) {
   return ranks;
 }
 
+/// The name of an untrained model's weight in the reference, if it is a copy of a trained stage.
+std::string renamed_as_original(const Pairing& pairing, const Entry& copy) {
+  std::string name = pairing.candidate.bare(copy.name);
+  const size_t model = name.find('.') + 1;
+  for (const Weight& weight : pairing.weights) {
+    for (const auto& [initial, shard] : weight.holdings) {
+      if (initial->rank == copy.rank && pairing.candidate.bare(initial->name) == name.substr(model))
+        return name.substr(0, model) + pairing.reference.bare(weight.name());
+    }
+  }
+  return name;
+}
+
 Entries without(Entries entries, const Entries& others) {
   std::erase_if(entries, [&](const Entry* entry) { return std::ranges::count(others, entry) > 0; });
   return entries;
@@ -60,6 +73,8 @@ class BufferJudge {
     const bool is_new = !state.reference_before && first_.is_weight && !outcome.is_replayed;
     list_if_blunt(pairing_, name_, outcome.judgement, is_new ? expected : state.reference_before,
                   expected);
+    if (!outcome.judgement.passed() && is_moved_by_rounding(state))
+      return unchecked("it follows a weight whose gradient is zero but for rounding");
     if (outcome.judgement.passed() || outcome.is_replayed || state.must_move)
       return std::move(outcome.judgement);
     if (!first_.is_weight) {
@@ -81,6 +96,15 @@ class BufferJudge {
   std::nullopt_t unchecked(const char* why) const {
     pairing_.checker.unchecked(name_, why);
     return std::nullopt;
+  }
+
+  bool is_moved_by_rounding(const Carried& state) const {
+    return first_.is_weight && std::ranges::any_of(state.sources, [&](const Weight* source) {
+             const Entry* gradient =
+                 pairing_.reference.find(Role::Gradient, state.subject.step, 0, source->name());
+             return gradient != nullptr && pairing_.allowances.is_noise(*gradient) &&
+                    leaf_of(source->name()) == leaf_of(first_.name);
+           });
   }
 
   Entries up_to_date(int step) const {
@@ -156,8 +180,12 @@ Judgements judge_buffers(const Pairing& pairing, int step) {
   const std::set<int> renamed = ranks_with_other_names(pairing);
   std::map<std::string, Entries> by_name;
   for (const Entry* first : first_buffers(pairing.candidate)) {
-    if (first->step <= step && (first->is_of_untrained_model() || !renamed.contains(first->rank)))
+    if (first->step > step) continue;
+    if (!renamed.contains(first->rank)) {
       by_name[pairing.candidate.bare(first->name)].push_back(first);
+    } else if (first->is_weight) {
+      by_name[renamed_as_original(pairing, *first)].push_back(first);
+    }
   }
   Judgements judgements;
   for (const Entry* first : first_buffers(pairing.reference)) {

@@ -13,9 +13,9 @@ namespace {
 /// A wrong gradient moves a weight by so many allowances, if a right weight is to prove anything.
 constexpr double kClearly = 4;
 
-/// Adam and its kin make the same step of a gradient at any scale.
-bool may_be_linear(const Update& update) {
-  return update.settings == nullptr || update.settings->algorithm == "SGD";
+/// Any other update, one by hand too, may make the same step of a gradient at any scale.
+bool is_linear(const Update& update) {
+  return update.settings != nullptr && update.settings->algorithm == "SGD";
 }
 
 }  // namespace
@@ -29,8 +29,8 @@ std::string doubt_from_weights(const Pairing& pairing, int step, const Judgement
     if (finding.kind != Kind::Gradient || weight == pairing.weights.end()) return "";
     const Entry* entry = pairing.reference.find(Role::Weight, step, 0, finding.name);
     const Update ours = update_in(pairing.candidate, *weight, step);
-    const bool fits = finding.cause == Cause::Unreduced ||
-                      (finding.cause == Cause::Scaled && may_be_linear(ours));
+    const bool fits =
+        finding.cause == Cause::Unreduced || (finding.cause == Cause::Scaled && is_linear(ours));
     if (!fits || entry == nullptr || !ours.before.contains("") || !ours.after.contains(""))
       return "";
     const TensorView before = Tiling(ours.before.at("")).read_all();

@@ -9,6 +9,8 @@
 namespace rankwise::recording {
 namespace {
 
+constexpr const char* kOfRounding = "its gradient is zero but for rounding";
+
 std::set<std::string> slots_of(const Pairing& pairing, const Weight& weight, int step) {
   std::set<std::string> slots;
   const auto add = [&](const Run& run, const Entry& initial) {
@@ -47,12 +49,12 @@ std::optional<Judgement> judge_slot(const Pairing& pairing, const Weight& weight
   if (Tiling(state.after).gap() != nullptr || state.after.shape != entry->shape)
     return unchecked("it was not found in the candidate");
   if (!is_floating(entry->dtype)) return unchecked("it is quantised");
-  if (const Entry* gradient = reference.find(Role::Gradient, step, 0, weight.name())) {
+  const Entry* gradient = reference.find(Role::Gradient, step, 0, weight.name());
+  if (gradient != nullptr) {
     if (has_other_optimizer(pairing, weight, *gradient))
       return unchecked("the runs' optimizers are of different classes");
     if (const double norm = norm_of(reference.values(*gradient)); norm > 0) {
-      if (pairing.allowances.is_noise(*gradient))
-        return unchecked("its gradient is zero but for rounding");
+      if (pairing.allowances.is_noise(*gradient)) return unchecked(kOfRounding);
       // A square has twice the error.
       state.gradient_allowance = 2 * pairing.allowances.gradient_rule(*gradient).allowed / norm;
     }
@@ -63,6 +65,8 @@ std::optional<Judgement> judge_slot(const Pairing& pairing, const Weight& weight
   if (before.gap() == nullptr) state.before = before.read_all();
 
   CarriedOutcome outcome = judge_carried(pairing, state);
+  if (!outcome.judgement.passed() && gradient != nullptr && pairing.allowances.is_noise(*gradient))
+    return unchecked(kOfRounding);
   if (outcome.may_be_drift) return unchecked(kDrifted);
   list_if_blunt(pairing, name, outcome.judgement, state.reference_before, reference.values(*entry));
   return std::move(outcome.judgement);

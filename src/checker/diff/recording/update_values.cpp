@@ -95,6 +95,10 @@ class ValuesJudge {
           allow_for_inexact_gradient(rule, before == nullptr ? none : update.before.at(slot), moved,
                                      is_noise());
         }
+      } else if (update.settings == nullptr && rule.before && size_of(after->second.dtype) > 2) {
+        // An adapter may be merged into a frozen weight for an evaluation, and taken out again.
+        // In 16 bits a whole update by hand may be as small.
+        rule.allowed = replay_allowance(result.values, &*rule.before, after->second.dtype);
       }
       expected[slot] = {result.values, std::move(rule)};
     }
@@ -118,6 +122,11 @@ class ValuesJudge {
     }
     const bool are_alike =
         ours_.settings && theirs_.settings && is_replayable(*ours_.settings) && settings.empty();
+    // Where the settings cannot be compared, only the values show a wrong one.
+    if (!are_alike && theirs_.settings != nullptr) {
+      list_if_blunt(pairing_, "the update of " + pairing_.reference.bare(entry_.name), own.front(),
+                    Tiling(theirs_.before.at("")).read_all(), pairing_.reference.values(entry_));
+    }
     if (root_of(own) != nullptr || !are_alike) return {std::move(own)};
     for (const auto& [slot, expected] : plain) {
       if (ours_.after.contains(slot)) continue;
@@ -176,6 +185,12 @@ class ValuesJudge {
                                  .degrees = allowances.degrees()});
     list_if_blunt(pairing_, "the update of " + pairing_.reference.bare(entry_.name), judgement,
                   Tiling(theirs_.before.at("")).read_all(), reference);
+    if (!judgement.passed() && this->is_noise() &&
+        judgement.finding->cause != Cause::ReplicasDiffer) {
+      pairing_.checker.unchecked("the update of " + pairing_.reference.bare(entry_.name),
+                                 "its gradient is zero but for rounding");
+      return {};
+    }
     if (judgement.passed() || judgement.finding->cause != Cause::Unknown ||
         is_off_throughout(reference, std::max(kRoughMultiple * noise, change / 3) + rounding)) {
       return {{std::move(judgement)}};

@@ -273,9 +273,11 @@ class RankAligner {
     return guesses;
   }
 
-  /// How the nearest weight that is cut in the same proportion cuts `whole` indices to `length`.
-  std::optional<std::vector<Range>> cut_like_neighbour(const Local& local, int64_t length,
+  /// How the weights that are cut in the same proportion cut `whole` indices to `length`, the
+  /// nearest first.
+  std::vector<std::vector<Range>> cuts_like_neighbours(const Local& local, int64_t length,
                                                        int64_t whole) const {
+    std::vector<std::vector<Range>> found;
     for (const Local* other : neighbours_of(local)) {
       for (Cut cut : cuts_of(*other->shard, other->entry->shape)) {
         if (whole == 0 || cut.whole % whole != 0 || cut.whole / whole * length != cut.local) {
@@ -287,10 +289,20 @@ class RankAligner {
         };
         if (!std::ranges::all_of(cut.ranges, is_whole_units)) continue;
         for (Range& range : cut.ranges) range = {range.begin / unit, range.end / unit};
-        return cut.ranges;
+        if (std::ranges::count(found, cut.ranges) == 0) found.push_back(cut.ranges);
       }
     }
-    return std::nullopt;
+    return found;
+  }
+
+  /// Whether the rank's first gradient is that of `shard` of the weight, up to a factor.
+  bool has_gradient_of(const Local& local, size_t index, const Shard& shard) const {
+    const Entry* ours = first_gradient(candidate_, *local.entry);
+    if (ours == nullptr || ours->shape != shard.local_shape()) return false;
+    const Entry* theirs =
+        catalogue_.run.find(Role::Gradient, ours->step, 0, catalogue_.weights[index]->name);
+    return theirs != nullptr && theirs->shape == shard.whole &&
+           likeness(candidate_.values(*ours), catalogue_.run.values(*theirs), shard) > 0.99;
   }
 
   std::optional<Shard> place_in(const Local& local, size_t index) const {
@@ -302,10 +314,14 @@ class RankAligner {
     if (!local.is_constant) return find_in(local, index);
     for (size_t dim = 0; dim < shape.size(); ++dim) {
       if (shape[dim] == shard.whole[dim]) continue;
-      const auto ranges = shape[dim] == 0 ? std::vector<Range>()
-                                          : cut_like_neighbour(local, shape[dim], shard.whole[dim]);
-      if (!ranges) return std::nullopt;
-      shard.ranges[dim] = *ranges;
+      const auto cuts = shape[dim] == 0 ? std::vector<std::vector<Range>>(1)
+                                        : cuts_like_neighbours(local, shape[dim], shard.whole[dim]);
+      if (cuts.empty()) return std::nullopt;
+      const auto fitting = std::ranges::find_if(cuts, [&](const std::vector<Range>& ranges) {
+        shard.ranges[dim] = ranges;
+        return cuts.size() > 1 && has_gradient_of(local, index, shard);
+      });
+      shard.ranges[dim] = fitting == cuts.end() ? cuts[0] : *fitting;
     }
     return shard;
   }

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "check"))
 from generated import trials
 
 # Development and the tests use seeds below this.
-HELD_OUT = 3_000_000
+HELD_OUT = 5_000_000
 
 
 def row(label: str, chosen: list[trials.Trial]) -> None:

@@ -155,6 +155,14 @@ Reply rankwise_follower_sketch_pieces(const Follower* follower, const char* name
   });
 }
 
+Reply rankwise_follower_is_optimized(const Follower* follower, const char* name, int step) {
+  return guarded([&] {
+    const check::Entry* own =
+        follower->guide.probe.find(check::Role::Gradient, step, follower->rank, name);
+    return json_reply(own != nullptr && !own->is_by_hand());
+  });
+}
+
 Reply rankwise_follower_gradient(const Follower* follower, const char* name, int step) {
   return follower->about(name, [&](const WholeTensor& whole) {
     const auto gradient = follower->guide.gradient(whole, step);

@@ -184,6 +184,7 @@ _follower_recorded = _function("follower_recorded", c_void_p, c_char_p, c_char_p
 _follower_sketch_pieces = _function(
     "follower_sketch_pieces", c_void_p, c_char_p, c_char_p, c_int, c_char_p
 )
+_follower_is_optimized = _function("follower_is_optimized", c_void_p, c_char_p, c_int)
 _follower_gradient = _function("follower_gradient", c_void_p, c_char_p, c_int)
 _follower_settings = _function("follower_settings", c_void_p, c_char_p, c_int, c_char_p)
 _follower_optimizer_state = _function("follower_optimizer_state", c_void_p, *[c_char_p] * 3)
@@ -240,6 +241,9 @@ class Follower:
         arguments = _bytes(name), _bytes(slot), step, values.packed
         sums = _parsed(_follower_sketch_pieces(self._handle, *arguments))
         return [[float("nan") if value is None else value for value in sketch] for sketch in sums]
+
+    def is_optimized(self, name: str, step: int) -> Any:
+        return _parsed(_follower_is_optimized(self._handle, _bytes(name), step))
 
     def gradient(self, name: str, step: int) -> Any:
         return _parsed(_follower_gradient(self._handle, _bytes(name), step))

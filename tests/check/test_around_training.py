@@ -120,18 +120,22 @@ def test_every_rank_may_validate_with_gradients_on():
     assert_equal(rankwise.verify(partial(train_alike, after_step=validate), 2))
 
 
-def test_an_adapter_may_be_merged_into_a_frozen_weight_and_taken_out():
+@either_way
+def test_one_rank_may_merge_an_adapter_into_a_frozen_weight_to_evaluate(judge):
     def build():
         model = mlp()
         model[0].weight.requires_grad_(False)
         return model
 
-    def round_trip(rest, model, optimizer, step):
-        if is_parallel():
-            model[0].weight.data.add_(0.01).sub_(0.01 - rest)
+    def evaluate(rest, model, optimizer, step):
+        if rank() == world() - 1:
+            model[0].weight.add_(0.01)
+            with torch.no_grad():
+                model.eval()(torch.ones(2, 12))
+            model.train()[0].weight.sub_(0.01 - rest * is_parallel())
 
-    assert_equal(diff_runs(partial(train_alike, build, after_step=partial(round_trip, 0)), 2))
-    report = diff_runs(partial(train_alike, build, after_step=partial(round_trip, 1e-5)), 2)
+    assert_equal(judge(partial(train_alike, build, after_step=partial(evaluate, 0)), 2))
+    report = judge(partial(train_alike, build, after_step=partial(evaluate, 1e-5)), 2)
     assert root_of(report).name.endswith("0.weight")
 
 
@@ -143,3 +147,40 @@ def test_an_optimizer_that_has_not_stepped_yet_is_listed():
         return mlp()
 
     assert "what an idle RMSprop holds" in diff_runs(partial(train_alike, build), 2).unchecked
+
+
+def test_a_rank_that_stays_in_eval_mode_is_named():
+    def evaluate(model, optimizer, step):
+        model.train(rank() == 0)
+
+    run = partial(train, lambda: mlp(nn.Dropout(0.2)), after_step=evaluate)
+    finding = root_of(rankwise.verify(run, 2))
+    assert (finding.step, finding.ranks) == (2, [1])
+    assert "eval mode" in finding.detail
+
+
+@pytest.mark.parametrize("divisor", [world, lambda: 1], ids=["mean", "sum"])
+def test_weights_may_be_written_before_the_gradients_are_final(divisor):
+    def decay_and_reduce(model, optimizer, step):
+        shrink(model)
+        for weight in model.parameters():
+            dist.all_reduce(weight.grad.div_(3 * divisor()))
+
+    report = rankwise.verify(partial(train, wrap=lambda m: m, before_step=decay_and_reduce), 2)
+    if divisor is world:
+        assert_equal(report)
+    else:
+        assert root_of(report).factor == 2
+
+
+def test_a_queue_with_as_many_rows_as_a_batch_is_no_data():
+    def build():
+        model = nn.Linear(12, 8)
+        model.register_buffer("queue", torch.randn(8, 5))
+        return model
+
+    def loss(model, batch):
+        queue = next(model.buffers())
+        return classify(lambda x: model(x) @ queue.clone() + model(x) @ queue, batch)
+
+    assert_equal(rankwise.verify(partial(train, build, loss=loss), 2))

@@ -184,6 +184,23 @@ def test_otherwise_it_is_listed(initialise):
     assert list(check_start(initialise, world).unchecked) == ["the first value of 0.weight"]
 
 
+def test_a_weight_that_differs_though_the_draws_do_not_is_listed():
+    def add_tokens(layer):
+        layer.weight[-4:] = mine(PRETRAINED).mean(0) + 1e-3 * torch.randn(4, 12)
+
+    assert list(check_start(add_tokens, lambda: 0).unchecked) == ["the first value of 0.weight"]
+
+
+def test_a_mean_that_is_all_rounding_is_no_fault():
+    def build():
+        model, centred = mlp(), PRETRAINED.sin() - PRETRAINED.sin().mean(0)
+        model.register_buffer("mean", mine(centred).sum(0) / len(centred) + 1e-9 * world())
+        dist.all_reduce(model.mean)
+        return model
+
+    assert "if its terms cancel" in rankwise.verify(partial(train, build), 2).notes[0]
+
+
 def test_a_statistic_of_drawn_data_may_be_summed_over_the_ranks():
     def build():
         model, mean = mlp(), mine(torch.randn(16, 24)).mean(0) / world()

@@ -10,6 +10,7 @@ from loops import (
     assert_equal,
     assert_inconclusive,
     classify,
+    mine,
     mlp,
     root_of,
     shared_batch,
@@ -76,6 +77,16 @@ WRONG = {
 def test_an_update_that_does_not_make_up_for_the_gradients_excuses_nothing(program, cause):
     assert root_of(rankwise.verify(program, 2)).cause == cause
     assert root_of(diff_runs(program, 2)).cause == cause
+
+
+def test_adams_first_step_may_be_right_by_its_sign_alone():
+    def program():
+        weight = torch.nn.Parameter(torch.zeros(1))
+        optimizer = optim.Adam([weight])
+        (weight * mine(torch.arange(1.0, 5.0))).mean().backward()
+        optimizer.step()
+
+    assert root_of(diff_runs(program, 2, calibrate=False)).cause == "unreduced"
 
 
 def test_weights_that_are_alike_must_still_be_right():

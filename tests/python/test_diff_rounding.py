@@ -35,6 +35,27 @@ def test_what_follows_from_a_gradient_of_rounding_is_listed(kind):
     assert "zero but for rounding" in report.unchecked["Sequential.2.bias"]
 
 
+@pytest.mark.parametrize("kind", [optim.Adam, optim.RMSprop])
+def test_a_critics_bias_may_drift_and_shift_its_scores(kind):
+    def train():
+        networks = nn.Linear(4, 8), nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+        generator, critic = map(DistributedDataParallel, networks)
+        optimizers = [kind(network.parameters(), 1e-3) for network in networks]
+        for _ in range(2):
+            fake, real = critic(my_share(torch.randn(8, 2, 8))).unbind(1)
+            optimizers[1].zero_grad()
+            (fake - real).mean().backward()
+            networks[1][2].bias.grad.fill_(1e-9 * (dist.get_world_size() > 1))
+            optimizers[1].step()
+            optimizers[0].zero_grad()
+            critic(generator(my_share(torch.randn(8, 4)))).mean().backward()
+            optimizers[0].step()
+
+    report = diff_runs(train, 2)
+    assert report, report
+    assert "not found" not in str(report)
+
+
 class Descent(optim.Optimizer):
     def __init__(self, weights, lr):
         super().__init__(weights, {"lr": lr})

@@ -52,6 +52,10 @@ class Follower:
         sums = self._of(_rank()).sketch_pieces(name, slot, step, in_host_memory(values))
         return [torch.tensor(sketch, dtype=torch.float64, device="cpu") for sketch in sums]
 
+    def is_optimized(self, name: str, step: int) -> bool:
+        """Whether the reference's optimizer is going to take that gradient."""
+        return self.is_on and bool(self._of(_rank()).is_optimized(name, step))
+
     def gradient(self, name: str, step: int) -> tuple[torch.Tensor | None, float]:
         """With what clipping multiplied it by."""
         reply = self._of(_rank()).gradient(name, step) if self.is_on else None

@@ -51,7 +51,7 @@ class Passes:
         self.current: _Pass | None = None
         self.dtypes: set[torch.dtype] = set()
         self._is_drawing = False
-        self._module = ""
+        self._module, self._is_nested = "", False
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -120,15 +120,18 @@ class Passes:
             return call(module, *args, **kwargs)
         self._called[id(module)] = module
         current = self.current if self._is_drawing else None
+        if current and not self._is_nested:
+            self._log.fact("mode", module=part.name, is_training=module.training)
         if current and part.weight:
             current.last_weight = part.weight
         if current and self._follower.is_on and _reads_time_first(module, args, current.rows):
             self._log.fact("time_first", module=part.name, rows=current.rows)
-        outer, self._module = self._module, part.name
+        outer = self._module, self._is_nested
+        self._module, self._is_nested = part.name, True
         try:
             output = call(module, *args, **kwargs)
         finally:
-            self._module = outer
+            self._module, self._is_nested = outer
         with _torch.unobserved():
             floats = [t for _, t in tensors_in(output) if t.is_floating_point()]
             self.dtypes.update(tensor.dtype for tensor in floats)
@@ -211,6 +214,8 @@ class Passes:
             index=index,
             index_in_pass=in_pass,
         )
+        if theirs is None:
+            self._log.fact("draw_not_found")
         if is_guess:
             current.is_after_guess = True
             how = (

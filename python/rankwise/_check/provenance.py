@@ -87,7 +87,7 @@ class Provenance(TorchFunctionMode):
         return CONSTANT if is_state else None
 
     def is_data(self, tensor: torch.Tensor) -> bool:
-        if tensor.requires_grad and self._trainer.is_state(tensor):
+        if self._trainer.is_state(tensor):
             return False
         origin = self.origin_of(tensor)
         return tensor.dim() > 0 and (
@@ -204,7 +204,11 @@ class Provenance(TorchFunctionMode):
             operands = operands[:1]  # as the positions that one rank takes of a sequence
         elif name == "__getitem__" and any(index.dtype == torch.bool for index in operands[1:]):
             by_rows = False  # a mask filters a batch, and makes none
-        origins = [self.origin_of(tensor) for tensor in operands]
+        # A buffer is program, as a queue is, unless batches are cut from it.
+        origins = [
+            CONSTANT if not by_rows and self._is_buffer(tensor) else self.origin_of(tensor)
+            for tensor in operands
+        ]
         is_constant = all(o is CONSTANT for o in origins) if origins else name in _FROM_SHAPES
         if is_constant and not drew:
             self._origins.update(dict.fromkeys(results, CONSTANT))
@@ -258,6 +262,9 @@ class Provenance(TorchFunctionMode):
             return made
 
         return map_tensors(note, result)
+
+    def _is_buffer(self, tensor: torch.Tensor) -> bool:
+        return self._trainer.is_state(tensor) and not isinstance(tensor, nn.Parameter)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
         self._trainer.before_write(tensor)

@@ -88,7 +88,7 @@ class Run(Observer):
         self._trained_memory: weakref.WeakSet[Any] = weakref.WeakSet()
         self._numbers: dict[str, list[float]] = {}
         self._trained_models: list[nn.Module] = []
-        self._as_updated = Samples()
+        self._as_updated, self._frozen_as_updated = Samples(), Samples(of_frozen=True)
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         self._draws.attach(stack)
@@ -206,7 +206,7 @@ class Run(Observer):
     ) -> Any:
         is_training = torch.is_grad_enabled() and not in_shape_inference()
         with _torch.unobserved():
-            if is_training or module is None or not self._as_updated.are_replaced_in(module):
+            if is_training or module is None or not self._is_changed_to_evaluate(module):
                 self._before_forward(module)
             if is_training and self.is_on:
                 self._has_pass = True
@@ -241,6 +241,11 @@ class Run(Observer):
             ):
                 self._log.fact("sampled", model=part.model)
             return self._provenance.computed(output, inputs, drawn_from)
+
+    def _is_changed_to_evaluate(self, module: nn.Module) -> bool:
+        """Whether it has an average's weights for now, or has merged its adapters."""
+        is_merged = not module.training and self._frozen_as_updated.differ_from(module)
+        return is_merged or self._as_updated.are_replaced_in(module)
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.
@@ -386,6 +391,7 @@ class Run(Observer):
             with _torch.unobserved():
                 for model in self._trained_models if self._log.is_checked else ():
                     self._as_updated.take(model)
+                    self._frozen_as_updated.take(model)
             self._is_updated = self._is_updated or not self._stepping
             self.has_trained = True
 

@@ -1,6 +1,7 @@
 """Which elements of memory came of random numbers. Only those are free to differ in a weight."""
 
 import contextlib
+import re
 import weakref
 import zlib
 from typing import Any
@@ -12,17 +13,7 @@ from rankwise import _torch
 from rankwise._host_memory import has_memory
 
 _FILLS = {"zero_", "fill_", "constant_"}
-_BLENDS = {
-    "add_",
-    "sub_",
-    "mul_",
-    "div_",
-    "lerp_",
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__itruediv__",
-}
+_BLENDS = re.compile(r"(add|sub|mul|div|lerp|addc\w+)_|__i(add|sub|mul|truediv)__")
 _ASSIGNMENTS = {"__setitem__", "index_copy_", "index_put_"}
 
 Mask = np.ndarray[Any, Any]
@@ -109,7 +100,7 @@ class Taint:
         if name in ("copy_", "_foreach_copy_") and (half := len(operands) // 2):
             for copy, source in zip(operands[:half], operands[half:], strict=False):
                 self.mark(copy, self._mask_from(copy, [source]))
-        elif name in _BLENDS and self._mix(operands):
+        elif _BLENDS.fullmatch(name) and self._mix(operands):
             self.mark(target, _MIXED)
         elif drew or any(map(self.is_random, others)):
             self.mark(target)

@@ -86,7 +86,10 @@ class Updates:
         settings = settings_of(optimizer, 0) if optimizer else {}
         followed: dict[int, dict[str, float]] = {}
         for held in self._in_backward_order(parameters_of(optimizer) if optimizer else None):
-            if held.name not in self.lines and (piece := self._gradient_of(held)) is not None:
+            if (
+                self._is_due(held.name, optimizer)
+                and (piece := self._gradient_of(held)) is not None
+            ):
                 self._take_gradient(held, piece, loss_scale_of(optimizer))
             if line := self.lines.get(held.name):
                 # An optimizer inside another is the one that steps.
@@ -97,6 +100,14 @@ class Updates:
                 )
         if optimizer is not None:
             self._follow_settings(optimizer, followed)
+
+    def _is_due(self, name: str, optimizer: Optimizer | None) -> bool:
+        """A write to a weight may prove to be no update, but a decay or the end of SAM's ascent."""
+        if optimizer is None:
+            return name not in self.lines and not self._follower.is_optimized(name, self._log.step)
+        if name not in self.lines:
+            return True
+        return self.lines[name].get("optimizer") == _BY_HAND and not self._follower.is_on
 
     def begin_by_hand(self) -> None:
         self._collectives = _torch.collectives_issued()

@@ -45,13 +45,14 @@ def _all_modules() -> list[nn.Module]:
 
 
 class Samples:
-    """Some values of each trained weight, as the last call of its module left them."""
+    """Some values of each trained weight, or each frozen one, as they were when last taken."""
 
-    def __init__(self) -> None:
+    def __init__(self, of_frozen: bool = False) -> None:
+        self._of_frozen = of_frozen
         self._taken: dict[int, tuple[torch.Tensor, torch.Size, torch.Tensor]] = {}
 
     def take(self, module: nn.Module) -> None:
-        self._taken |= {id(sample[0]): sample for sample in _samples_of(module)}
+        self._taken |= {id(sample[0]): sample for sample in _samples_of(module, self._of_frozen)}
 
     def differ_from(self, module: nn.Module) -> bool:
         return self._share_changed(module) > 0
@@ -65,7 +66,7 @@ class Samples:
 
     def _share_changed(self, module: nn.Module, counts_casts: bool = False) -> float:
         changed = total = 0
-        for parameter, shape, now in _samples_of(module):
+        for parameter, shape, now in _samples_of(module, self._of_frozen):
             _, old_shape, then = self._taken.get(id(parameter), (parameter, shape, now))
             if (shape, now.dtype) == (old_shape, then.dtype):
                 changed += int((~torch.isclose(now, then, rtol=0, atol=0, equal_nan=True)).sum())
@@ -75,9 +76,11 @@ class Samples:
         return changed / max(total, 1)
 
 
-def _samples_of(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Size, torch.Tensor]]:
+def _samples_of(
+    module: nn.Module, of_frozen: bool
+) -> Iterator[tuple[torch.Tensor, torch.Size, torch.Tensor]]:
     for parameter in module.parameters():
-        if parameter.requires_grad and (local := local_part(parameter)):
+        if parameter.requires_grad != of_frozen and (local := local_part(parameter)):
             values = local.values.flatten()
             sample = values[:: len(values) // _SAMPLE + 1].to("cpu", copy=True)
             yield parameter, local.values.shape, sample

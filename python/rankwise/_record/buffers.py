@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from rankwise._program.models import all_roots, overwritten_buffers, sharded_by_unsharded
 from rankwise._record.digests import Digests
@@ -77,7 +78,8 @@ class Buffers:
         roots: dict[str, list[nn.Module]] = {}
         for root in all_roots():
             if id(root) not in named and _own_state(root, "", known):
-                roots.setdefault(type(root).__name__.removeprefix("FSDP"), []).append(root)
+                inner = root.module if isinstance(root, DistributedDataParallel) else root
+                roots.setdefault(type(inner).__name__.removeprefix("FSDP"), []).append(root)
         return roots
 
     def _release(self, name: str) -> bool:

@@ -1,6 +1,6 @@
 """Follows the weights from an optimizer's step to the pass in which training goes on with them.
 
-In between, a program may gather them, or swap a moving average in and out for an evaluation.
+In between, a program may gather them, or for an evaluation swap an average in or merge adapters.
 """
 
 import torch
@@ -14,15 +14,18 @@ class Settling:
     def __init__(self, models: Models) -> None:
         """Begins just after the step."""
         self._models = models
-        self._as_stepped = Samples()
+        self._as_stepped, self._frozen = Samples(), Samples(of_frozen=True)
         for root in models.roots.values():
             self._as_stepped.take(root)
+            self._frozen.take(root)
         self._written = Digests()
         self.were_written_as_stepped = False
 
     def note_written(self, weights: list[tuple[str, torch.Tensor]]) -> None:
         roots = self._models.roots.values()
-        self.were_written_as_stepped = not any(map(self._as_stepped.differ_from, roots))
+        self.were_written_as_stepped = not any(
+            self._as_stepped.differ_from(root) or self._frozen.differ_from(root) for root in roots
+        )
         for name, weight in weights:
             self._written.take(name, weight)
 

@@ -170,6 +170,14 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
   return std::nullopt;
 }
 
+std::optional<Judgement> find_other_data(const RunComparison& runs, int step) {
+  if (!runs.guide.data.steps_with_other_data.contains(step)) return std::nullopt;
+  const bool is_resumed = runs.reference().header().at("skipped_steps") > 0;
+  return failure({step, Kind::Input, "batch"}, Cause::Unknown,
+                 is_resumed ? "is not the one that the unbroken run has at this step"
+                            : "is not the reference's, although the first step's was");
+}
+
 std::optional<Judgement> find_local_constants(RunComparison& runs, int step) {
   auto found = find_other_constant(runs.candidate(), step, "operands");
   const bool is_table = !found;

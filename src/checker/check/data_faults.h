@@ -22,4 +22,7 @@ void doubt_local_statistics(RunComparison& runs, int step);
 /// distributions than the reference's. Their arguments may come of the rows, which differ.
 void doubt_drawn_data(RunComparison& runs, int step);
 
+/// A global batch that should be the reference's, and is not.
+std::optional<Judgement> find_other_data(const RunComparison& runs, int step);
+
 }  // namespace rankwise::check

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "checker/check/data_faults.h"
-#include "checker/check/draws.h"
+#include "checker/check/doubts.h"
 #include "checker/check/mistakes.h"
 #include "checker/check/scaled_rate.h"
 #include "common/weights/names.h"
@@ -18,72 +18,6 @@ constexpr double kJumpMultiple = 3;
 
 using Judgements = std::vector<Judgement>;
 
-std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward,
-                             const std::vector<Gradient>& gradients) {
-  std::vector<Doubt> doubts = runs.doubts;
-  const auto is_drowned = [](const Gradient& it) { return it.noise.dominates(); };
-  if (!gradients.empty() && std::ranges::all_of(gradients, is_drowned) && !forward.first_wrong)
-    doubts.push_back({std::string(kAllZero)});
-  const DataPlan& data = runs.guide.data;
-  if (const auto found = data.doubts.find(step); found != data.doubts.end())
-    doubts.push_back(found->second);
-  if (data.padded_steps.contains(step) && forward.may_read_padding) {
-    doubts.push_back(
-        {"the ranks' batches were padded at the end to be joined, and the model may "
-         "read that padding. Pad them to one length",
-         Proof::Gradient});
-  }
-  if (data.replacements.empty() && !runs.candidate().all(Role::Draw, step).empty() &&
-      has_repeated_rows(runs.guide.probe, step)) {
-    doubts.push_back(
-        {"some rows of the batch have the same inputs, and may have got each other's "
-         "dropout masks. Set dropout to 0 for the check"});
-  }
-  for (const Entry* fact : runs.reference().facts("doubt")) {
-    const bool is_of_data = fact->is("is_of_data");
-    if (fact->step != step || (is_of_data && data.replacements.empty())) continue;
-    const Proof proof = is_of_data ? Proof::Gradient : Proof::Forward;
-    doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
-  }
-  const Entry* first_input = runs.candidate().find(Role::Input, step, 0, "0");
-  for (const Entry* fact : runs.reference().facts("time_first")) {
-    if (fact->step != step || data.replacements.empty() || first_input == nullptr ||
-        fact->fields.at("rows") == first_input->shape().at(0))
-      continue;
-    doubts.push_back(
-        {fmt::format("the ranks' batches were joined along their first dimension, which {} takes "
-                     "for time. Take them from a DataLoader, with the examples first, or give both "
-                     "runs the same global batch",
-                     fact->fields.at("module").get<std::string>())});
-  }
-  for (const Entry* fact : runs.reference().facts("noisy_gradients")) {
-    if (fact->step == step) doubts.push_back({fact->fields.at("text")});
-  }
-  const auto is_averaged = [&](const WholeTensor& whole) {
-    return runs.guide.is_reduced_late(whole, step);
-  };
-  if (std::ranges::any_of(runs.guide.map.tensors, is_averaged)) {
-    doubts.push_back(
-        {"the run reduces them in its update or after it, and was taken to average them"});
-  }
-  const auto scalars = [&](const RunLog& run, int rank) {
-    const Entry* fact = run.find(Role::Fact, step, rank, "scalars");
-    return fact == nullptr ? nlohmann::json::object() : fact->fields.at("by_line");
-  };
-  for (int rank = 0; rank < runs.candidate().world(); ++rank) {
-    const nlohmann::json theirs = scalars(runs.candidate(), rank);
-    const nlohmann::json own = scalars(runs.reference(), 0);
-    for (const auto& [line, values] : own.items()) {
-      if (theirs.value(line, values) == values) continue;
-      doubts.push_back(
-          {fmt::format("the random number drawn at {} is not the reference's on rank "
-                       "{}. Draw one for each row, as a tensor, or from one seed",
-                       line, rank)});
-    }
-  }
-  return doubts;
-}
-
 /// Noise that was not followed differs in the calibration run too, and would pass for rounding.
 void doubt_noisy_gradients(RunComparison& runs, int step, const Judgements& judgements) {
   const auto is_blunt = [&](const Judgement& it) {
@@ -93,32 +27,6 @@ void doubt_noisy_gradients(RunComparison& runs, int step, const Judgements& judg
     if (fact->step == step && std::ranges::any_of(judgements, is_blunt))
       runs.checker.inconclusive(fact->fields.at("text"));
   }
-}
-
-/// Whether some gradient shows that both runs made the same pass. A second head's says nothing of
-/// an output that differs, and a bias's may only count signs.
-bool has_fitting_gradient(const Forward& forward, const std::vector<Gradient>& gradients,
-                          const Judgements& judgements) {
-  const auto fits = [&](const Gradient& gradient) {
-    const auto it = std::ranges::find(judgements, without_wrappers(gradient.own->name),
-                                      [](const Judgement& of) { return of.measurement.name; });
-    return gradient.whole->shape().size() > 1 && !it->below_noise && it->measurement.allowed > 0 &&
-           it->measurement.allowed < kBluntest &&
-           (it->passed() || it->finding->cause == Cause::Scaled);
-  };
-  return !forward.first_wrong && std::ranges::any_of(gradients, fits);
-}
-
-/// The first doubt that the step's own results do not lift.
-std::string standing_doubt(const std::vector<Doubt>& doubts, const Forward& forward,
-                           bool some_gradient_fits) {
-  for (const Doubt& doubt : doubts) {
-    const bool is_lifted =
-        (doubt.lifted_by != Proof::None && some_gradient_fits) ||
-        (doubt.lifted_by == Proof::Forward && (forward.is_right || forward.is_before_guesses));
-    if (!is_lifted) return doubt.text;
-  }
-  return "";
 }
 
 /// Why a finding may be no fault, if it may.
@@ -201,13 +109,6 @@ std::optional<double> shared_factor(const Judgements& judgements) {
   return shared;
 }
 
-Judgement other_data(const RunComparison& runs, int step) {
-  const bool is_resumed = runs.reference().header().at("skipped_steps") > 0;
-  return failure({step, Kind::Input, "batch"}, Cause::Unknown,
-                 is_resumed ? "is not the one that the unbroken run has at this step"
-                            : "is not the reference's, although the first step's was");
-}
-
 /// Adds a mistake that was found directly. Returns whether it ends the check.
 bool report(RunComparison& runs, std::optional<Judgement> judgement) {
   if (!judgement) return false;
@@ -256,9 +157,9 @@ void judge_passes(RunComparison& runs, int step) {
     note_if_inexact(runs, gradient, judgements.emplace_back(judge_gradient(runs, gradient)));
   std::ranges::move(find_extra_gradients(runs, step), std::back_inserter(judgements));
   // Other data that changes no gradient is not trained on, as in a validation without no_grad.
-  if (runs.guide.data.steps_with_other_data.contains(step) &&
-      !std::ranges::all_of(judgements, &Judgement::passed))
-    return runs.checker.add(other_data(runs, step));
+  if (!std::ranges::all_of(judgements, &Judgement::passed) &&
+      (report(runs, find_other_data(runs, step)) || report(runs, find_eval_mode(runs, step))))
+    return;
   if (const auto factor = shared_factor(judgements);
       factor && is_divided_out(runs, gradients, *factor)) {
     runs.has_other_path = true;
@@ -277,8 +178,7 @@ void judge_passes(RunComparison& runs, int step) {
   doubt_noisy_gradients(runs, step, judgements);
   const bool all_pass = std::ranges::all_of(judgements, &Judgement::passed);
   Forward forward = all_pass ? Forward{} : judge_forward(runs, step);
-  const std::string doubt = standing_doubt(doubts_in(runs, step, forward, gradients), forward,
-                                           has_fitting_gradient(forward, gradients, judgements));
+  const std::string doubt = standing_doubt(runs, step, forward, gradients, judgements);
   runs.has_other_passes = !doubt.empty();
   const auto is_excused = [&](const Judgement& judgement) {
     return judgement.finding && !excuse_for(gradients, *judgement.finding, doubt).empty();

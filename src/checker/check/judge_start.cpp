@@ -2,13 +2,10 @@
 #include <algorithm>
 #include <set>
 
-#include "checker/check/comparison.h"
+#include "checker/check/doubts.h"
 #include "checker/check/drawn_tensors.h"
-#include "checker/check/gradients.h"
-#include "checker/judge/permutation.h"
+#include "checker/check/first_values.h"
 #include "checker/judge/tiling.h"
-#include "common/numeric/compare.h"
-#include "common/numeric/convert.h"
 #include "common/weights/names.h"
 
 namespace rankwise::check {
@@ -43,86 +40,6 @@ void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, c
   runs.checker.inconclusive(runs.doubts.back().text);
 }
 
-/// A constant that is cut wrongly computes the same, until its gradient comes in another order.
-void doubt_blind_cuts(RunComparison& runs) {
-  if (std::ranges::none_of(runs.guide.map.tensors, &WholeTensor::is_cut_blindly)) return;
-  const RunLog& calibration = runs.references.calibration;
-  for (int step = calibration.first_step(); step <= calibration.last_step(); ++step) {
-    for (const Gradient& gradient : gradients_of(runs, step)) {
-      if (!gradient.whole->is_cut_blindly || judge_gradient(runs, gradient).passed()) continue;
-      const TensorView theirs = Tiling(candidate_values(runs, gradient)).read_all();
-      const TensorView own = scaled(runs.own_values(*gradient.own), gradient.own->scale());
-      const double allowed = allowance_of(gradient);
-      if (compare(theirs, own).distance() <= allowed ||
-          compare(sorted(theirs), sorted(own)).distance() > allowed)
-        continue;
-      runs.doubts.push_back(
-          {fmt::format("that of {} only in its order, and nothing says where this weight lies, as "
-                       "it starts with one value throughout. Say how it is split with --place",
-                       without_wrappers(gradient.whole->name()))});
-      return;
-    }
-  }
-}
-
-/// Layers that start out alike were paired in order, and the ranks may have dealt them otherwise.
-void doubt_order_of_clones(RunComparison& runs) {
-  if (std::ranges::none_of(runs.guide.map.tensors, &WholeTensor::is_guess)) return;
-  const RunLog& calibration = runs.references.calibration;
-  for (int step = calibration.first_step(); step <= calibration.last_step(); ++step) {
-    const std::vector<Gradient> gradients = gradients_of(runs, step);
-    for (const Gradient& gradient : gradients) {
-      const auto is_its_place = [&](Gradient other) {
-        const bool is_clone =
-            other.whole != gradient.whole && !other.noise.dominates() &&
-            other.whole->start->tensor().digest == gradient.whole->start->tensor().digest;
-        other.whole = gradient.whole;
-        return is_clone && judge_gradient(runs, other).passed();
-      };
-      if (!gradient.whole->is_guess || judge_gradient(runs, gradient).passed() ||
-          std::ranges::none_of(gradients, is_its_place))
-        continue;
-      runs.doubts.push_back(
-          {fmt::format("that of {} is another layer's that starts with the same values, and "
-                       "nothing says which is which. Add a little noise to each for the check",
-                       without_wrappers(gradient.whole->name()))});
-      return;
-    }
-  }
-}
-
-/// Whether every rank had drawn what the reference had, when they began.
-bool have_drawn_alike(const RunComparison& runs) {
-  const Entries own = runs.guide.probe.facts("first_draws");
-  const Entries theirs = runs.candidate().facts("first_draws");
-  const auto is_alike = [&](const Entry* fact) {
-    return !fact->fields.at("digest").is_null() &&
-           fact->fields["digest"] == own[0]->fields["digest"];
-  };
-  return !own.empty() && std::ranges::all_of(theirs, is_alike);
-}
-
-/// Random numbers went into it beside a checkpoint or data. If those were the same, so must it be.
-void judge_mixed(RunComparison& runs, const Subject& subject, const WholeTensor& whole,
-                 const ShardedTensor& theirs) {
-  const TensorView own = runs.guide.probe.values(*whole.start);
-  const DType coarser = std::ranges::max(own.dtype, theirs.dtype, {}, unit_roundoff);
-  const double allowed =
-      std::max(kAnyOrder * norm_of(own), replay_allowance(own, nullptr, coarser));
-  Judgement judgement =
-      judge(subject, within_span(theirs, *whole.start), own, {.allowed = allowed});
-  const Entry* again = runs.reference().find(whole.role, 0, whole.rank(), whole.name());
-  // A first batch of another size gives other statistics.
-  const bool is_determined = again != nullptr &&
-                             again->tensor().digest == whole.start->tensor().digest &&
-                             have_drawn_alike(runs) && !runs.guide.has_other_global_batch();
-  if (judgement.passed() || (is_determined && !whole.is_guess))
-    return runs.checker.add(std::move(judgement));
-  runs.checker.unchecked("the first value of " + subject.name,
-                         "random numbers went into it beside a checkpoint or data, so it was "
-                         "followed, and a fault in those is not seen");
-}
-
 void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& drawn) {
   if (runs.guide.begins_as_tally(whole)) return;
   if (whole.is_per_rank) {
@@ -152,14 +69,7 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& d
     const double allowed =
         std::max(replay_allowance(values, nullptr, coarser), kNoiseMultiple * drift);
     Judgement judgement = judge(subject, within_span(theirs, *own), values, {.allowed = allowed});
-    if (const auto& finding = judgement.finding; finding && whole.role == Role::Buffer &&
-                                                 finding->cause == Cause::Unknown &&
-                                                 finding->error < kAnyOrder) {
-      return runs.checker.unchecked(
-          "the first value of " + subject.name,
-          fmt::format("it differs by {:.1e}, as a sum in another order may, and was followed",
-                      finding->error));
-    }
+    if (whole.role == Role::Buffer) return add_statistic(runs, std::move(judgement), values);
     return runs.checker.add(std::move(judgement));
   }
   const TensorView first = Tiling(theirs).read_all();
@@ -170,7 +80,7 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& d
   if (!judgement.passed()) return runs.checker.add(std::move(judgement));
   if (auto fault = step == 0 ? drawn.find_fault(subject, whole, theirs) : std::nullopt)
     return runs.checker.add(std::move(*fault));
-  if (step == 0 && whole.start->is("is_mixed")) judge_mixed(runs, subject, whole, theirs);
+  if (step == 0) judge_beside_draws(runs, subject, whole, theirs);
   if (!judgement.replicas_differ) return;
   runs.inexact[&whole] = {};
   runs.doubts.push_back({fmt::format("the replicas of {} have drifted apart by rounding before "
@@ -220,8 +130,7 @@ void judge_start(RunComparison& runs) {
       runs.checker.inconclusive(runs.doubts.back().text);
     }
   }
-  doubt_blind_cuts(runs);
-  doubt_order_of_clones(runs);
+  doubt_pairing(runs);
 }
 
 }  // namespace rankwise::check

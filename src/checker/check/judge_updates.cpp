@@ -227,6 +227,10 @@ class UpdateJudge {
     Rule rule{.allowed = replay_allowance(expected, &before, stored),
               .before = before,
               .must_move = role == Role::Master || !has(Role::Master)};
+    // Some ranks may merge an adapter into a frozen weight to evaluate, and take it out again.
+    const bool is_frozen = role == Role::Weight && own_gradient_ == nullptr && gradients.empty();
+    if (is_frozen && size_of(stored) > 2 && moved <= rule.allowed)
+      rule.must_move = rule.identical_replicas = false;
     if (!gradients.empty()) {
       rule.allowed += moved * runs_.settings_rounding(whole_, step_,
                                                       gradients[0]->fields["optimizer"]["numbers"]);
@@ -326,8 +330,7 @@ class UpdateJudge {
   bool may_depend_on_the_batch(const Finding& finding, const Entry& own) const {
     if (!runs_.guide.has_other_global_batch()) return false;
     const double factor = factor_in(finding, own).value_or(NAN);
-    if (own_gradient_ != nullptr &&
-        own_gradient_->fields["optimizer"]["algorithm"].get<std::string>().empty() &&
+    if (own_gradient_ != nullptr && own_gradient_->is_by_hand() &&
         runs_.guide.may_scale_by(factor)) {
       runs_.checker.inconclusive(
           fmt::format("the updates by hand are {:.3g} times the reference's, as with a rate that "

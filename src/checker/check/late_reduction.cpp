@@ -19,8 +19,7 @@ bool are_alike(const Entries& entries) {
 
 /// Adam and its kin may make one step of two different gradients.
 bool may_be_linear(const Entry* gradient) {
-  const auto& algorithm = gradient->fields.at("optimizer").at("algorithm");
-  return algorithm == "SGD" || algorithm.get<std::string>().empty();
+  return gradient->is_by_hand() || gradient->fields["optimizer"]["algorithm"] == "SGD";
 }
 
 bool would_part(const StateMap& map, const WholeTensor& whole, int step) {

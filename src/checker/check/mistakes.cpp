@@ -86,6 +86,30 @@ std::optional<Judgement> find_wrong_recomputation(const RunComparison& runs, int
   return judgement;
 }
 
+std::optional<Judgement> find_eval_mode(const RunComparison& runs, int step) {
+  const auto has_mode = [&](const RunLog& run, int rank, const Entry& like, bool is_training) {
+    return std::ranges::any_of(run.of_rank(Role::Fact, step, rank), [&](const Entry* fact) {
+      return fact->name == "mode" && fact->fields.at("module") == like.fields.at("module") &&
+             fact->is("is_training") == is_training;
+    });
+  };
+  const RunLog& run = runs.candidate();
+  if (std::ranges::count(runs.reference().facts("draw_not_found"), step, &Entry::step) == 0)
+    return std::nullopt;
+  for (const Entry* fact : run.facts("mode")) {
+    if (fact->step != step || has_mode(run, fact->rank, *fact, true) ||
+        has_mode(runs.reference(), 0, *fact, false) || !has_mode(runs.reference(), 0, *fact, true))
+      continue;
+    const std::string module = fact->fields.at("module");
+    return failure({step, Kind::Activation, module.empty() ? "the model" : module}, Cause::Unknown,
+                   fmt::format("is computed in eval mode on rank {}, and so without the "
+                               "reference's dropout. Call train() after evaluating",
+                               fact->rank),
+                   {fact->rank});
+  }
+  return std::nullopt;
+}
+
 std::optional<SplitTest> test_split(const RunComparison& runs,
                                     const std::vector<Gradient>& gradients,
                                     const Forward& forward) {

@@ -16,6 +16,9 @@ inline constexpr std::array<std::string_view, 5> kAcceptableMistakes = {
 /// A module that drew other random numbers when backward recomputed it.
 std::optional<Judgement> find_wrong_recomputation(const RunComparison& runs, int step);
 
+/// A model that a rank runs in eval mode, where the reference's has dropout.
+std::optional<Judgement> find_eval_mode(const RunComparison& runs, int step);
+
 /// The hypothesis that each data-parallel rank works as if it were alone, and the ranks average.
 struct SplitTest {
   std::string mistake;

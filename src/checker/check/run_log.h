@@ -62,6 +62,8 @@ struct Entry {
   double scale() const { return fields.value("scale", 1.0); }
   /// Of a gradient that was only clipped since it was `Unclipped`: by what factor.
   double clipping() const { return fields.value("clipping", 1.0); }
+  /// Of a gradient: whether no optimizer took it.
+  bool is_by_hand() const { return fields.at("optimizer").value("algorithm", "").empty(); }
   /// Of the rank's tensor, also if only a flat range of that, or a sketch, is stored.
   Shape shape() const;
   /// The parts of that shape that are stored, in order.

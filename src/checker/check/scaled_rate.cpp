@@ -38,8 +38,7 @@ bool moves_less_by_hand(const RunComparison& runs, const std::vector<Gradient>& 
   double own_path = 0;
   double their_path = 0;
   for (const Gradient& gradient : gradients) {
-    const auto& optimizer = own_entry(runs, gradient, Role::Gradient)->fields.at("optimizer");
-    if (!optimizer.at("algorithm").get<std::string>().empty()) return false;
+    if (!own_entry(runs, gradient, Role::Gradient)->is_by_hand()) return false;
     const Entry* own = own_entry(runs, gradient, Role::Weight);
     const auto before = runs.guide.joined(*gradient.whole, Role::Weight, gradient.own->step - 1);
     const auto theirs = runs.guide.joined(*gradient.whole, Role::Weight, gradient.own->step);

@@ -193,8 +193,9 @@ double Allowances::norm_noise() const {
 
 void Allowances::note_drift(const Entry& entry, double distance) {
   const Entry* gradient = reference_.find(Role::Gradient, entry.step, 0, entry.name);
-  // What a gradient of pure rounding moves has no effect on the loss.
-  if (gradient == nullptr || is_noise(*gradient) || !std::isfinite(distance)) {
+  if (gradient == nullptr || !std::isfinite(distance)) return;
+  if (is_noise(*gradient)) {
+    if (distance > 0) parted_by_rounding.insert(entry.name);
     return;
   }
   const Noise own = noise(entry);

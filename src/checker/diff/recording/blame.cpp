@@ -193,7 +193,7 @@ StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strange
   std::optional<size_t> fault = first_fault(forward.outputs, loss_differs);
   // Under a loss such as a plain sum, a wrong output leaves every gradient right.
   const bool is_output_wrong = loss_differs || output_is_wrong(forward.outputs);
-  if (first_gradient == nullptr && (!is_output_wrong || forward.may_have_trial_pass)) fault.reset();
+  if (first_gradient == nullptr && (!is_output_wrong || forward.may_differ_idly)) fault.reset();
   // A gradient that is a multiple or a term of the reference's comes from a right forward.
   const bool begins_in_forward = fault || (first_gradient && is_unexplained(*first_gradient));
 

@@ -100,9 +100,7 @@ class BufferJudge {
 
   bool is_moved_by_rounding(const Carried& state) const {
     return first_.is_weight && std::ranges::any_of(state.sources, [&](const Weight* source) {
-             const Entry* gradient =
-                 pairing_.reference.find(Role::Gradient, state.subject.step, 0, source->name());
-             return gradient != nullptr && pairing_.allowances.is_noise(*gradient) &&
+             return pairing_.allowances.parted_by_rounding.contains(source->name()) &&
                     leaf_of(source->name()) == leaf_of(first_.name);
            });
   }

@@ -99,6 +99,7 @@ class ForwardJudge {
     }
     for (const Entry* entry : wanted(Role::Named)) judge_named(*entry);
     judge_loss();
+    forward_.may_differ_idly |= !pairing_.allowances.parted_by_rounding.empty();
     if (forward_.outputs.empty() && !kinks_.empty()) forward_.flips_in_backward = kBluntest;
     if (std::ranges::count(kinks_, kQuantiser, &Kink::width) > 0)
       forward_.flips_in_forward = forward_.flips_in_backward = kBluntest;
@@ -278,7 +279,7 @@ class ForwardJudge {
         with_others.insert(entry->rank);
       }
     }
-    forward_.may_have_trial_pass |= std::ranges::any_of(with_others, [&](int rank) {
+    forward_.may_differ_idly |= std::ranges::any_of(with_others, [&](int rank) {
       return pairing_.candidate.all(Role::Loss, step_, rank, "loss").size() > 1;
     });
     const Tiling tiling(tensor);

@@ -42,8 +42,9 @@ struct Forward {
   std::optional<Judgement> loss;
   /// Those that the user added, which must match.
   Judgements named;
-  /// A rank ran backward more than once, and some of its rows are not the reference's.
-  bool may_have_trial_pass = false;
+  /// Outputs may differ where no gradient does: a rank may have discarded a trial pass, or some
+  /// weights have been parted by rounding.
+  bool may_differ_idly = false;
   /// A module whose output was not recorded drew random numbers.
   bool drew_unseen = false;
   /// A module drew other random numbers in the twin than in the reference.

@@ -18,6 +18,16 @@ bool is_linear(const Update& update) {
   return update.settings != nullptr && update.settings->algorithm == "SGD";
 }
 
+/// Adam's first step is the same for any gradients of one sign, but its state is not.
+bool has_one_state(const Pairing& pairing, const Weight& weight, int step) {
+  return std::ranges::all_of(
+      pairing.reference.all(Role::State, step, 0, weight.name()), [&](const Entry* own) {
+        const Assembly held = assemble(pairing.candidate, weight, Role::State, step, own->slot);
+        return held.entries.empty() ||
+               judge({}, held.tensor, Tiling(held.tensor).read_all(), {}).passed();
+      });
+}
+
 }  // namespace
 
 std::string doubt_from_weights(const Pairing& pairing, int step, const Judgements& judgements) {
@@ -29,8 +39,9 @@ std::string doubt_from_weights(const Pairing& pairing, int step, const Judgement
     if (finding.kind != Kind::Gradient || weight == pairing.weights.end()) return "";
     const Entry* entry = pairing.reference.find(Role::Weight, step, 0, finding.name);
     const Update ours = update_in(pairing.candidate, *weight, step);
-    const bool fits =
-        finding.cause == Cause::Unreduced || (finding.cause == Cause::Scaled && is_linear(ours));
+    const bool is_unreduced = finding.cause == Cause::Unreduced;
+    const bool fits = is_linear(ours) ? is_unreduced || finding.cause == Cause::Scaled
+                                      : is_unreduced && has_one_state(pairing, *weight, step);
     if (!fits || entry == nullptr || !ours.before.contains("") || !ours.after.contains(""))
       return "";
     const TensorView before = Tiling(ours.before.at("")).read_all();

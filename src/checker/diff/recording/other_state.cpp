@@ -64,9 +64,14 @@ std::optional<Judgement> judge_slot(const Pairing& pairing, const Weight& weight
   const Tiling before(assemble(pairing.candidate, weight, Role::State, step - 1, slot).tensor);
   if (before.gap() == nullptr) state.before = before.read_all();
 
+  const bool rests = state.before && state.reference_before &&
+                     identical(*state.reference_before, reference.values(*entry));
+  if (rests && judge({}, state.after, *state.before, {}).passed()) return std::nullopt;
+
   CarriedOutcome outcome = judge_carried(pairing, state);
-  if (!outcome.judgement.passed() && gradient != nullptr && pairing.allowances.is_noise(*gradient))
-    return unchecked(kOfRounding);
+  const bool is_of_rounding = pairing.allowances.parted_by_rounding.contains(weight.name()) ||
+                              (gradient != nullptr && pairing.allowances.is_noise(*gradient));
+  if (!outcome.judgement.passed() && is_of_rounding) return unchecked(kOfRounding);
   if (outcome.may_be_drift) return unchecked(kDrifted);
   list_if_blunt(pairing, name, outcome.judgement, state.reference_before, reference.values(*entry));
   return std::move(outcome.judgement);

@@ -99,6 +99,7 @@ class ValuesJudge {
         // An adapter may be merged into a frozen weight for an evaluation, and taken out again.
         // In 16 bits a whole update by hand may be as small.
         rule.allowed = replay_allowance(result.values, &*rule.before, after->second.dtype);
+        rule.identical_replicas = false;
       }
       expected[slot] = {result.values, std::move(rule)};
     }

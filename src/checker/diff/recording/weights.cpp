@@ -193,10 +193,13 @@ class RankAligner {
       const Entry* theirs =
           catalogue_.run.find(Role::Gradient, ours->step, 0, catalogue_.weights[clone]->name);
       if (theirs == nullptr || theirs->shape != shard.whole) continue;
-      const double cosine =
-          likeness(candidate_.values(*ours), catalogue_.run.values(*theirs), shard);
-      if (cosine > greatest) {
-        greatest = cosine;
+      const TensorView part = candidate_.values(*ours);
+      const TensorView whole = catalogue_.run.values(*theirs);
+      // Experts that get the same token have gradients that differ only in their size.
+      const double disproportion =
+          part.shape == whole.shape ? std::abs(std::log(norm_of(part) / norm_of(whole))) : 0;
+      if (const double fit = likeness(part, whole, shard) - 1e-6 * disproportion; fit > greatest) {
+        greatest = fit;
         best = clone;
       }
     }

@@ -1,0 +1,164 @@
+#include "checker/check/doubts.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "checker/check/draws.h"
+#include "checker/judge/permutation.h"
+#include "checker/judge/tiling.h"
+#include "common/numeric/convert.h"
+#include "common/weights/names.h"
+
+namespace rankwise::check {
+namespace {
+
+/// A constant that is cut wrongly computes the same, until its gradient comes in another order.
+void doubt_blind_cuts(RunComparison& runs) {
+  if (std::ranges::none_of(runs.guide.map.tensors, &WholeTensor::is_cut_blindly)) return;
+  const RunLog& calibration = runs.references.calibration;
+  for (int step = calibration.first_step(); step <= calibration.last_step(); ++step) {
+    for (const Gradient& gradient : gradients_of(runs, step)) {
+      if (!gradient.whole->is_cut_blindly || judge_gradient(runs, gradient).passed()) continue;
+      const TensorView theirs = Tiling(candidate_values(runs, gradient)).read_all();
+      const TensorView own = scaled(runs.own_values(*gradient.own), gradient.own->scale());
+      const double allowed = allowance_of(gradient);
+      if (compare(theirs, own).distance() <= allowed ||
+          compare(sorted(theirs), sorted(own)).distance() > allowed)
+        continue;
+      runs.doubts.push_back(
+          {fmt::format("that of {} only in its order, and nothing says where this weight lies, as "
+                       "it starts with one value throughout. Say how it is split with --place",
+                       without_wrappers(gradient.whole->name()))});
+      return;
+    }
+  }
+}
+
+/// Layers that start out alike were paired in order, and the ranks may have dealt them otherwise.
+void doubt_order_of_clones(RunComparison& runs) {
+  if (std::ranges::none_of(runs.guide.map.tensors, &WholeTensor::is_guess)) return;
+  const RunLog& calibration = runs.references.calibration;
+  for (int step = calibration.first_step(); step <= calibration.last_step(); ++step) {
+    const std::vector<Gradient> gradients = gradients_of(runs, step);
+    for (const Gradient& gradient : gradients) {
+      const auto is_its_place = [&](Gradient other) {
+        const bool is_clone =
+            other.whole != gradient.whole && !other.noise.dominates() &&
+            other.whole->start->tensor().digest == gradient.whole->start->tensor().digest;
+        other.whole = gradient.whole;
+        return is_clone && judge_gradient(runs, other).passed();
+      };
+      if (!gradient.whole->is_guess || judge_gradient(runs, gradient).passed() ||
+          std::ranges::none_of(gradients, is_its_place))
+        continue;
+      runs.doubts.push_back(
+          {fmt::format("that of {} is another layer's that starts with the same values, and "
+                       "nothing says which is which. Add a little noise to each for the check",
+                       without_wrappers(gradient.whole->name()))});
+      return;
+    }
+  }
+}
+
+std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward,
+                             const std::vector<Gradient>& gradients) {
+  std::vector<Doubt> doubts = runs.doubts;
+  const auto is_drowned = [](const Gradient& it) { return it.noise.dominates(); };
+  if (!gradients.empty() && std::ranges::all_of(gradients, is_drowned) && !forward.first_wrong)
+    doubts.push_back({std::string(kAllZero)});
+  const DataPlan& data = runs.guide.data;
+  if (const auto found = data.doubts.find(step); found != data.doubts.end())
+    doubts.push_back(found->second);
+  if (data.padded_steps.contains(step) && forward.may_read_padding) {
+    doubts.push_back(
+        {"the ranks' batches were padded at the end to be joined, and the model may "
+         "read that padding. Pad them to one length",
+         Proof::Gradient});
+  }
+  if (data.replacements.empty() && !runs.candidate().all(Role::Draw, step).empty() &&
+      has_repeated_rows(runs.guide.probe, step)) {
+    doubts.push_back(
+        {"some rows of the batch have the same inputs, and may have got each other's "
+         "dropout masks. Set dropout to 0 for the check"});
+  }
+  for (const Entry* fact : runs.reference().facts("doubt")) {
+    const bool is_of_data = fact->is("is_of_data");
+    if (fact->step != step || (is_of_data && data.replacements.empty())) continue;
+    const Proof proof = is_of_data ? Proof::Gradient : Proof::Forward;
+    doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
+  }
+  const Entry* first_input = runs.candidate().find(Role::Input, step, 0, "0");
+  for (const Entry* fact : runs.reference().facts("time_first")) {
+    if (fact->step != step || data.replacements.empty() || first_input == nullptr ||
+        fact->fields.at("rows") == first_input->shape().at(0))
+      continue;
+    doubts.push_back(
+        {fmt::format("the ranks' batches were joined along their first dimension, which {} takes "
+                     "for time. Take them from a DataLoader, with the examples first, or give both "
+                     "runs the same global batch",
+                     fact->fields.at("module").get<std::string>())});
+  }
+  for (const Entry* fact : runs.reference().facts("noisy_gradients")) {
+    if (fact->step == step) doubts.push_back({fact->fields.at("text")});
+  }
+  const auto is_averaged = [&](const WholeTensor& whole) {
+    return runs.guide.is_reduced_late(whole, step);
+  };
+  if (std::ranges::any_of(runs.guide.map.tensors, is_averaged)) {
+    doubts.push_back(
+        {"the run reduces them in its update or after it, and was taken to average them"});
+  }
+  const auto scalars = [&](const RunLog& run, int rank) {
+    const Entry* fact = run.find(Role::Fact, step, rank, "scalars");
+    return fact == nullptr ? nlohmann::json::object() : fact->fields.at("by_line");
+  };
+  for (int rank = 0; rank < runs.candidate().world(); ++rank) {
+    const nlohmann::json theirs = scalars(runs.candidate(), rank);
+    const nlohmann::json own = scalars(runs.reference(), 0);
+    for (const auto& [line, values] : own.items()) {
+      if (theirs.value(line, values) == values) continue;
+      doubts.push_back(
+          {fmt::format("the random number drawn at {} is not the reference's on rank "
+                       "{}. Draw one for each row, as a tensor, or from one seed",
+                       line, rank)});
+    }
+  }
+  return doubts;
+}
+
+/// Whether some gradient shows that both runs made the same pass. A second head's says nothing of
+/// an output that differs, and a bias's may only count signs.
+bool has_fitting_gradient(const Forward& forward, const std::vector<Gradient>& gradients,
+                          const std::vector<Judgement>& judgements) {
+  const auto fits = [&](const Gradient& gradient) {
+    const auto it = std::ranges::find(judgements, without_wrappers(gradient.own->name),
+                                      [](const Judgement& of) { return of.measurement.name; });
+    return gradient.whole->shape().size() > 1 && !it->below_noise && it->measurement.allowed > 0 &&
+           it->measurement.allowed < kBluntest &&
+           (it->passed() || it->finding->cause == Cause::Scaled);
+  };
+  return !forward.first_wrong && std::ranges::any_of(gradients, fits);
+}
+
+}  // namespace
+
+void doubt_pairing(RunComparison& runs) {
+  doubt_blind_cuts(runs);
+  doubt_order_of_clones(runs);
+}
+
+std::string standing_doubt(const RunComparison& runs, int step, const Forward& forward,
+                           const std::vector<Gradient>& gradients,
+                           const std::vector<Judgement>& judgements) {
+  const bool some_gradient_fits = has_fitting_gradient(forward, gradients, judgements);
+  for (const Doubt& doubt : doubts_in(runs, step, forward, gradients)) {
+    const bool is_lifted =
+        (doubt.lifted_by != Proof::None && some_gradient_fits) ||
+        (doubt.lifted_by == Proof::Forward && (forward.is_right || forward.is_before_guesses));
+    if (!is_lifted) return doubt.text;
+  }
+  return "";
+}
+
+}  // namespace rankwise::check

@@ -1,0 +1,89 @@
+#include "checker/check/first_values.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "checker/judge/tiling.h"
+
+namespace rankwise::check {
+namespace {
+
+/// Whether every rank had drawn what the reference had, when they began.
+bool have_drawn_alike(const RunComparison& runs) {
+  const Entries own = runs.guide.probe.facts("first_draws");
+  const Entries theirs = runs.candidate().facts("first_draws");
+  const auto is_alike = [&](const Entry* fact) {
+    return !fact->fields.at("digest").is_null() &&
+           fact->fields["digest"] == own[0]->fields["digest"];
+  };
+  return !own.empty() && std::ranges::all_of(theirs, is_alike);
+}
+
+/// Random numbers went into it beside a checkpoint or data. If those were the same, so must it be.
+void judge_mixed(RunComparison& runs, const Subject& subject, const WholeTensor& whole,
+                 const ShardedTensor& theirs) {
+  const TensorView own = runs.guide.probe.values(*whole.start);
+  const DType coarser = std::ranges::max(own.dtype, theirs.dtype, {}, unit_roundoff);
+  const double allowed =
+      std::max(kAnyOrder * norm_of(own), replay_allowance(own, nullptr, coarser));
+  Judgement judgement =
+      judge(subject, within_span(theirs, *whole.start), own, {.allowed = allowed});
+  const Entry* again = runs.reference().find(whole.role, 0, whole.rank(), whole.name());
+  // A first batch of another size gives other statistics.
+  const bool is_determined = again != nullptr &&
+                             again->tensor().digest == whole.start->tensor().digest &&
+                             have_drawn_alike(runs) && !runs.guide.has_other_global_batch();
+  if (judgement.passed() || (is_determined && !whole.is_guess))
+    return add_statistic(runs, std::move(judgement), own);
+  runs.checker.unchecked("the first value of " + subject.name,
+                         "random numbers went into it beside a checkpoint or data, so it was "
+                         "followed, and a fault in those is not seen");
+}
+
+/// The probe stores its drawn values only if some weight is split.
+bool starts_alike(const RunComparison& runs, const WholeTensor& whole, const TensorView& theirs) {
+  const StoredTensor& own = whole.start->tensor();
+  const StoredTensor& local = whole.locations[0].local->tensor();
+  if (local.dtype != own.dtype || whole.is_guess || whole.start->fields.contains("span"))
+    return true;
+  if (local.shape == own.shape) return local.digest == own.digest;
+  return whole.role == Role::Buffer ||
+         compare(theirs, runs.guide.probe.values(*whole.start), {.equal_nan = true}).outside == 0;
+}
+
+}  // namespace
+
+void add_statistic(RunComparison& runs, Judgement judgement, const TensorView& own) {
+  // A variance from raw moments, or an inverse, magnifies that so far.
+  constexpr double kIllConditioned = 2e-3;
+  // The mean of data that is already centred is no more than this.
+  constexpr double kAllRounding = 1e-6;
+  const auto& finding = judgement.finding;
+  if (!finding || (finding->cause != Cause::Unknown && finding->cause != Cause::Scaled))
+    return runs.checker.add(std::move(judgement));
+  const std::string name = "the first value of " + finding->name;
+  const std::string text =
+      fmt::format("differs by {:.1e}, as a sum in another order may", finding->error);
+  const double size = norm_of(own) * (1 + finding->error) / std::sqrt(own.numel());
+  if (finding->cause == Cause::Unknown && finding->error < kAnyOrder) {
+    runs.checker.unchecked(name, fmt::format("it {}, and was followed", text));
+  } else if (finding->error < kIllConditioned || size < kAllRounding) {
+    runs.checker.inconclusive(fmt::format(
+        "{} {} if its terms cancel. Sum in float64, or leave it out with --ignore", name, text));
+  } else {
+    runs.checker.add(std::move(judgement));
+  }
+}
+
+void judge_beside_draws(RunComparison& runs, const Subject& subject, const WholeTensor& whole,
+                        const ShardedTensor& theirs) {
+  if (whole.start->is("is_mixed")) return judge_mixed(runs, subject, whole, theirs);
+  if (have_drawn_alike(runs) && !starts_alike(runs, whole, Tiling(theirs).read_all())) {
+    runs.checker.unchecked("the first value of " + subject.name,
+                           "it differs although both runs drew the same numbers, and was followed");
+  }
+}
+
+}  // namespace rankwise::check

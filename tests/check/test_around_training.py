@@ -21,6 +21,8 @@ from torch import nn, optim
 
 import rankwise
 
+pytestmark = pytest.mark.slow
+
 either_way = pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
 train_alike = partial(train, batch=shared_batch)
 

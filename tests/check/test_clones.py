@@ -13,6 +13,8 @@ from torch import nn
 
 import rankwise
 
+pytestmark = pytest.mark.slow
+
 
 def rows(step):
     return torch.randn(6, 12, generator=torch.Generator().manual_seed(step))

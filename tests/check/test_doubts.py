@@ -26,6 +26,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import rankwise
 
+pytestmark = pytest.mark.slow
+
 
 def seeded(seed):
     return torch.Generator().manual_seed(seed)

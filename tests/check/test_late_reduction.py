@@ -21,6 +21,8 @@ from torch import optim
 
 import rankwise
 
+pytestmark = pytest.mark.slow
+
 train_unwrapped = partial(train, batch=shared_batch, wrap=lambda model: model)
 
 

@@ -1,5 +1,6 @@
 """What programs do before their first step, between steps and after their last."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from loops import (
     classify,
     is_parallel,
     mlp,
+    own_batch,
     rank,
     root_of,
     shared_batch,
@@ -186,3 +188,63 @@ def test_a_queue_with_as_many_rows_as_a_batch_is_no_data():
         return classify(lambda x: model(x) @ queue.clone() + model(x) @ queue, batch)
 
     assert_equal(rankwise.verify(partial(train, build, loss=loss), 2))
+
+
+@either_way
+def test_an_average_must_move_however_little(judge):
+    class WithAverage(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fast = nn.Linear(12, 5, bias=False)
+            self.slow = copy.deepcopy(self.fast).requires_grad_(False)
+
+        def forward(self, x):
+            return self.fast(x)
+
+    def follow(model, optimizer, step):
+        if not is_parallel():
+            model.slow.weight.lerp_(model.fast.weight.detach(), 2e-5)
+        with torch.no_grad():
+            model.eval()(torch.ones(12))
+        model.train()
+
+    report = judge(partial(train_alike, WithAverage, after_step=follow), 2)
+    assert root_of(report).name.endswith("slow.weight")
+
+
+def dealt_in_turn(step):
+    return [torch.randn(16, 12, generator=torch.Generator().manual_seed(step))[rank() :: world()]]
+
+
+@pytest.mark.parametrize("batch", [own_batch, dealt_in_turn])
+def test_a_queue_may_be_assigned_anew(batch):
+    def build():
+        model = nn.Linear(12, 5)
+        model.register_buffer("queue", torch.randn(48, 5))
+        return model
+
+    def loss(model, batch):
+        inner, keys = getattr(model, "module", model), model(batch[0])
+        scores = (keys @ inner.queue.T).logsumexp(1).mean()
+        parts = [torch.empty_like(keys) for _ in range(world())]
+        dist.all_gather(parts, keys.detach())
+        inner.queue = torch.cat([*parts, inner.queue])[:48]
+        return scores
+
+    assert_equal(rankwise.verify(partial(train, build, batch, loss), 2))
+
+
+def test_a_buffer_may_take_in_a_batch_before_its_pass():
+    def build():
+        model = mlp()
+        model.register_buffer("total", torch.zeros(12))
+        return model
+
+    def loss(model, batch):
+        dist.all_reduce(total := batch[0].sum(0))
+        next(model.buffers()).add_(total)
+        return classify(model, batch)
+
+    report = rankwise.verify(partial(train, build, loss=loss, steps=4), 2)
+    assert_equal(report)
+    assert "total after step 3" in report.unchecked

@@ -244,8 +244,11 @@ class Run(Observer):
 
     def _is_changed_to_evaluate(self, module: nn.Module) -> bool:
         """Whether it has an average's weights for now, or has merged its adapters."""
-        is_merged = not module.training and self._frozen_as_updated.differ_from(module)
-        return is_merged or self._as_updated.are_replaced_in(module)
+        is_trained = any(weight.requires_grad for weight in module.parameters())
+        if is_trained and not module.training and self._frozen_as_updated.differ_from(module):
+            self._log.fact("merged")
+            return True
+        return self._as_updated.are_replaced_in(module)
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.
@@ -288,12 +291,15 @@ class Run(Observer):
         self._passes.dtypes.add(dtype)
 
     def _before_forward(self, module: nn.Module | None) -> None:
+        step = self._log.step
         if not self._stepping:
             self._finish_if_updated(is_before_forward=True)
         is_first, self._process = self._process is None, os.getpid()
         is_new = is_first or (module is not None and not self._models.knows(module))
         if is_new:
             self._models.discover(module)
+        # A step may have assigned new buffers.
+        if is_new or (self._log.step != step and self._log.is_checked):
             self._held = self._models.held()
             self._state_by_id = {id(t): t for h in self._held for t in (h.tensor, h.parameter)}
         if is_first and self._settings.role == "candidate":

@@ -227,9 +227,7 @@ class UpdateJudge {
     Rule rule{.allowed = replay_allowance(expected, &before, stored),
               .before = before,
               .must_move = role == Role::Master || !has(Role::Master)};
-    // Some ranks may merge an adapter into a frozen weight to evaluate, and take it out again.
-    const bool is_frozen = role == Role::Weight && own_gradient_ == nullptr && gradients.empty();
-    if (is_frozen && size_of(stored) > 2 && moved <= rule.allowed)
+    if (gradients.empty() && size_of(stored) > 2 && moved <= rule.allowed && may_have_been_merged())
       rule.must_move = rule.identical_replicas = false;
     if (!gradients.empty()) {
       rule.allowed += moved * runs_.settings_rounding(whole_, step_,
@@ -309,12 +307,21 @@ class UpdateJudge {
     const auto is_its_model = [&](const Entry* fact) {
       return fact->fields.at("model") == whole_.start->fields.at("model");
     };
-    const auto is_its_original = [&](const WholeTensor& other) {
-      return other.role == Role::Weight &&
-             other.start->tensor().digest == whole_.start->tensor().digest;
-    };
     return std::ranges::none_of(runs_.guide.probe.facts("called"), is_its_model) ||
-           std::ranges::any_of(map_.tensors, is_its_original);
+           starts_as_a_copy();
+  }
+
+  bool starts_as_a_copy() const {
+    return std::ranges::any_of(map_.tensors, [&](const WholeTensor& other) {
+      return other.role == Role::Weight && other.name() != whole_.name() &&
+             other.start->tensor().digest == whole_.start->tensor().digest;
+    });
+  }
+
+  /// Some ranks may merge an adapter into a frozen weight to evaluate, and take it out again.
+  bool may_have_been_merged() const {
+    return whole_.role == Role::Weight && own_gradient_ == nullptr &&
+           !runs_.candidate().facts("merged").empty() && !starts_as_a_copy();
   }
 
   /// What the change is of the reference's. A finding gives none for a single number.
@@ -355,11 +362,24 @@ class UpdateJudge {
   bool is_excused(const Finding& finding) const {
     const bool must_agree =
         finding.cause == Cause::ReplicasDiffer && !runs_.accepts("batch_statistics");
+    if (whole_.role == Role::Buffer && !must_agree && has_read_ahead()) {
+      runs_.checker.unchecked(fmt::format("{} after step {}", subject_.name, step_),
+                              "it has taken in the next batch, which was not followed");
+      return true;
+    }
     if (whole_.role != Role::Buffer || must_agree ||
         (!runs_.has_other_passes && runs_.guide.has_as_many_passes(step_) && !has_drawn_freely()))
       return false;
     runs_.checker.unchecked(subject_.name, "it differs, but the runs fed it other passes");
     return true;
+  }
+
+  /// A buffer that began with the first followed batch in it takes in each before its pass.
+  bool has_read_ahead() const {
+    const Entry* start =
+        runs_.reference().find(Role::Buffer, whole_.start->step, whole_.rank(), whole_.name());
+    return step_ == runs_.reference().last_step() && !runs_.guide.data.replacements.empty() &&
+           start != nullptr && start->tensor().digest != whole_.start->tensor().digest;
   }
 
   /// Whether a rank replaced its weights as it ended, and after no earlier step.

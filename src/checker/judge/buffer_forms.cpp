@@ -141,6 +141,21 @@ std::optional<TensorView> reordered(const TensorView& values, const TensorView& 
   return Tiling(moved).read_all();
 }
 
+/// Whether `now` is `before`, moved along `dim` to make room for at most `most` slices at one end.
+bool is_shifted(const TensorView& now, const TensorView& before, size_t dim, int64_t most) {
+  const Shape first(now.shape.size());
+  for (int64_t by = 1; by <= std::min(most, now.shape[dim] - 1); ++by) {
+    Shape later = first;
+    Shape kept = now.shape;
+    later[dim] = by;
+    kept[dim] -= by;
+    if (identical(now.box(later, kept), before.box(first, kept)) ||
+        identical(now.box(first, kept), before.box(later, kept)))
+      return true;
+  }
+  return false;
+}
+
 /// A step writes one slice of a queue for each row, in the order in which the rows were gathered.
 std::optional<TensorView> as_queue(const BufferHistory& history, const TensorView& reference,
                                    double allowed) {
@@ -149,7 +164,9 @@ std::optional<TensorView> as_queue(const BufferHistory& history, const TensorVie
   if (now.size() != 1 || before.size() != 1) return std::nullopt;
   for (size_t dim = 0; dim < reference.shape.size(); ++dim) {
     const int64_t written = std::ssize(differing(now[0].first, before[0].first, dim));
-    if (written > history.rows || written == reference.shape[dim]) continue;
+    if ((written > history.rows || written == reference.shape[dim]) &&
+        !is_shifted(now[0].first, before[0].first, dim, history.rows))
+      continue;
     if (auto values = reordered(now[0].first, reference, dim, allowed)) return values;
   }
   return std::nullopt;

@@ -95,9 +95,10 @@ class ValuesJudge {
           allow_for_inexact_gradient(rule, before == nullptr ? none : update.before.at(slot), moved,
                                      is_noise());
         }
-      } else if (update.settings == nullptr && rule.before && size_of(after->second.dtype) > 2) {
+      } else if (update.settings == nullptr && rule.before && size_of(after->second.dtype) > 2 &&
+                 !starts_as_a_copy()) {
         // An adapter may be merged into a frozen weight for an evaluation, and taken out again.
-        // In 16 bits a whole update by hand may be as small.
+        // An average's whole update may be as small, and so may any in 16 bits.
         rule.allowed = replay_allowance(result.values, &*rule.before, after->second.dtype);
         rule.identical_replicas = false;
       }
@@ -213,6 +214,12 @@ class ValuesJudge {
   /// In bf16 a whole update may lie within the rounding, but it still tips some elements.
   static int64_t moved_elements(const Update& update) {
     return compare(Tiling(update.after.at("")), Tiling(update.before.at(""))).outside;
+  }
+
+  bool starts_as_a_copy() const {
+    const Entry* start = pairing_.reference.find(Role::Weight, 0, 0, entry_.name);
+    return std::ranges::count(pairing_.reference.all(Role::Weight, 0), start->checksum,
+                              &Entry::checksum) > 1;
   }
 
   const Entry* gradient() const {

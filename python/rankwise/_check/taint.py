@@ -121,7 +121,7 @@ class Taint:
         return len(is_random) > 1 or any(map(self.is_mixed, operands))
 
     def _mask_of_all(self, result: torch.Tensor, operands: list[torch.Tensor]) -> Mask:
-        """What picks from random numbers or sums them up, or picks at random, treats them as data."""
+        """To sum up random numbers, or to pick rows at random, is to treat them as data."""
         is_of_data = result.numel() < max(map(torch.numel, operands))
         return _MIXED if is_of_data or self._mix(operands) else _ALL
 

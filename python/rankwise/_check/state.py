@@ -119,9 +119,8 @@ class State:
             fields = log.keep(piece, theirs, held.role)
             digest = fields["tensors"][0]["digest"]
             is_used = id(held.tensor) in used or held.name in stepped
-            if (
-                is_used or digest != self._digests[held.name]
-            ) and held.name not in self._overwritten:
+            is_changed = digest != self._digests[held.name]
+            if (is_used or is_changed) and held.name not in self._overwritten:
                 names.append(held.name)
             self._digests[held.name] = digest
             self._log_and_follow(held, piece, log.step, fields, theirs)

@@ -86,10 +86,8 @@ class Updates:
         settings = settings_of(optimizer, 0) if optimizer else {}
         followed: dict[int, dict[str, float]] = {}
         for held in self._in_backward_order(parameters_of(optimizer) if optimizer else None):
-            if (
-                self._is_due(held.name, optimizer)
-                and (piece := self._gradient_of(held)) is not None
-            ):
+            is_due = self._is_due(held.name, optimizer)
+            if is_due and (piece := self._gradient_of(held)) is not None:
                 self._take_gradient(held, piece, loss_scale_of(optimizer))
             if line := self.lines.get(held.name):
                 # An optimizer inside another is the one that steps.

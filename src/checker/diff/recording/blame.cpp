@@ -177,8 +177,7 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
       })) {
     return fmt::format(
         "{} is off by {:.2g}, as it may be by TF32, a narrow kernel or terms that cancel. Measure "
-        "the noise with "
-        "--calibrate",
+        "the noise with --calibrate",
         root.name, root.error);
   }
   return "";

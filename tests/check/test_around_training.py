@@ -34,14 +34,24 @@ def shrink(model):
         weight.data.mul_(0.9)
 
 
+def partly_frozen():
+    model = mlp()
+    model[0].weight.requires_grad_(False)
+    return model
+
+
+def merge(model):
+    model.eval()[0].weight.add_(0.01)
+
+
 @either_way
-@pytest.mark.parametrize("export", [shrink, nn.Module.half])
+@pytest.mark.parametrize("export", [shrink, nn.Module.half, merge])
 def test_a_rank_may_replace_its_weights_to_export_them(judge, export):
     def after_step(model, optimizer, step):
         if step == 3 and rank() == 0:
             export(model)
 
-    report = judge(partial(train_alike, after_step=after_step), 2)
+    report = judge(partial(train_alike, partly_frozen, after_step=after_step), 2)
     assert not report.findings
     assert "rank 0 replaced its own" in str(report)
 
@@ -126,20 +136,15 @@ def test_every_rank_may_validate_with_gradients_on():
 
 @either_way
 def test_one_rank_may_merge_an_adapter_into_a_frozen_weight_to_evaluate(judge):
-    def build():
-        model = mlp()
-        model[0].weight.requires_grad_(False)
-        return model
-
     def evaluate(rest, model, optimizer, step):
         if rank() == world() - 1:
-            model[0].weight.add_(0.01)
+            merge(model)
             with torch.no_grad():
-                model.eval()(torch.ones(2, 12))
+                model(torch.ones(2, 12))
             model.train()[0].weight.sub_(0.01 - rest * is_parallel())
 
-    assert_equal(judge(partial(train_alike, build, after_step=partial(evaluate, 0)), 2))
-    report = judge(partial(train_alike, build, after_step=partial(evaluate, 1e-5)), 2)
+    assert_equal(judge(partial(train_alike, partly_frozen, after_step=partial(evaluate, 0)), 2))
+    report = judge(partial(train_alike, partly_frozen, after_step=partial(evaluate, 1e-5)), 2)
     assert root_of(report).name.endswith("0.weight")
 
 

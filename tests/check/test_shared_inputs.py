@@ -87,3 +87,16 @@ def test_a_model_with_dropout_may_cut_its_own_part_of_the_sequence():
 
     run = partial(train, Cutting, batch, lambda model, x: model(x).square().mean())
     assert_equal(rankwise.verify(run, 2))
+
+
+def test_ranks_that_only_share_a_statistic_must_not_have_the_same_rows():
+    class Centring(nn.Module):
+        def forward(self, x):
+            torch.distributed.all_reduce(mean := x.detach().mean(0) / world())
+            return x - mean
+
+    def batch(step):
+        return torch.randn(8, 12, generator=seeded(step)), torch.arange(8) % 5
+
+    report = rankwise.verify(partial(train, lambda: mlp(Centring()), batch), 2)
+    assert root_of(report).mistake == "duplicated_data"

@@ -118,3 +118,13 @@ def test_a_recorded_constant_is_cut_as_its_gradient_shows():
         return torch.linspace(-step, 9, 96).sin().view(8, 12), torch.arange(8) % 5
 
     assert_equal(diff_runs(partial(split(Gated), batch=batch), 2))
+
+
+def test_peers_with_fewer_rows_than_the_reference_are_listed():
+    def halved(step):
+        generator = torch.Generator().manual_seed(step)
+        return torch.randn(8 // world(), 12, generator=generator), torch.arange(8 // world()) % 5
+
+    what = "whether the ranks are meant to have the same rows"
+    assert what in rankwise.verify(partial(split(Gated), batch=halved), 2).unchecked
+    assert what not in rankwise.verify(split(Gated), 2).unchecked

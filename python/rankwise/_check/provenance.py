@@ -35,6 +35,7 @@ _JOINS = {"stack", "cat", "concat", "concatenate", "vstack"}
 _ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
+_COPIES = {"clone", "detach", "contiguous", "to", "t", "__get__"}
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
 _MOST_COPIED = 1 << 22
 
@@ -204,11 +205,10 @@ class Provenance(TorchFunctionMode):
             operands = operands[:1]  # as the positions that one rank takes of a sequence
         elif name == "__getitem__" and any(index.dtype == torch.bool for index in operands[1:]):
             by_rows = False  # a mask filters a batch, and makes none
+        origins = [self.origin_of(tensor) for tensor in operands]
         # A buffer is program, as a queue is, unless batches are cut from it.
-        origins = [
-            CONSTANT if not by_rows and self._is_buffer(tensor) else self.origin_of(tensor)
-            for tensor in operands
-        ]
+        if name in _COPIES and operands and self._trainer.is_state(operands[0]):
+            origins = [CONSTANT] * len(operands)
         is_constant = all(o is CONSTANT for o in origins) if origins else name in _FROM_SHAPES
         if is_constant and not drew:
             self._origins.update(dict.fromkeys(results, CONSTANT))
@@ -262,9 +262,6 @@ class Provenance(TorchFunctionMode):
             return made
 
         return map_tensors(note, result)
-
-    def _is_buffer(self, tensor: torch.Tensor) -> bool:
-        return self._trainer.is_state(tensor) and not isinstance(tensor, nn.Parameter)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
         self._trainer.before_write(tensor)

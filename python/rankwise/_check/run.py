@@ -35,7 +35,7 @@ from rankwise._check.updates import Updates
 from rankwise._intercept import intercept
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.hooks import CAPTURED, Observer
-from rankwise._program.models import Samples, has_parameters
+from rankwise._program.models import AsUpdated, Samples, has_parameters
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
 
@@ -88,7 +88,7 @@ class Run(Observer):
         self._trained_memory: weakref.WeakSet[Any] = weakref.WeakSet()
         self._numbers: dict[str, list[float]] = {}
         self._trained_models: list[nn.Module] = []
-        self._as_updated, self._frozen_as_updated = Samples(), Samples(of_frozen=True)
+        self._as_updated = AsUpdated()
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         self._draws.attach(stack)
@@ -244,11 +244,9 @@ class Run(Observer):
 
     def _is_changed_to_evaluate(self, module: nn.Module) -> bool:
         """Whether it has an average's weights for now, or has merged its adapters."""
-        is_trained = any(weight.requires_grad for weight in module.parameters())
-        if is_trained and not module.training and self._frozen_as_updated.differ_from(module):
+        if self._as_updated.is_merged(module):
             self._log.fact("merged")
-            return True
-        return self._as_updated.are_replaced_in(module)
+        return self._as_updated.is_replaced(module)
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.
@@ -397,7 +395,6 @@ class Run(Observer):
             with _torch.unobserved():
                 for model in self._trained_models if self._log.is_checked else ():
                     self._as_updated.take(model)
-                    self._frozen_as_updated.take(model)
             self._is_updated = self._is_updated or not self._stepping
             self.has_trained = True
 
@@ -453,7 +450,7 @@ class Run(Observer):
                 self._models.discover(None)
                 self._updates.drop_unused()
                 self._state.finish_step(self._passes.used(), set(self._updates.lines))
-                if any(map(self._as_updated.are_replaced_in, self._trained_models)):
+                if any(map(self._as_updated.is_replaced, self._trained_models)):
                     log.fact("replaced", is_at_exit=not goes_on)
                 log.fact("scalars", by_line=self._numbers)
                 log.fact("lengths", by_line=self._lengths)

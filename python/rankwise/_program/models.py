@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from rankwise import _torch
 from rankwise._program.tensors import local_part
@@ -76,6 +77,29 @@ class Samples:
         return changed / max(total, 1)
 
 
+class AsUpdated:
+    """Tells what a program has done to its models' weights since their update."""
+
+    def __init__(self) -> None:
+        self._trained, self._frozen = Samples(), Samples(of_frozen=True)
+
+    def take(self, module: nn.Module) -> None:
+        self._trained.take(module)
+        self._frozen.take(module)
+
+    def is_changed(self, module: nn.Module) -> bool:
+        return self._trained.differ_from(module) or self._frozen.differ_from(module)
+
+    def is_merged(self, module: nn.Module) -> bool:
+        """Whether adapters may have been added to its frozen weights, to evaluate it."""
+        is_trained = any(weight.requires_grad for weight in module.parameters())
+        inner = module.module if isinstance(module, DistributedDataParallel) else module
+        return is_trained and not inner.training and self._frozen.differ_from(module)
+
+    def is_replaced(self, module: nn.Module) -> bool:
+        return self.is_merged(module) or self._trained.are_replaced_in(module)
+
+
 def _samples_of(
     module: nn.Module, of_frozen: bool
 ) -> Iterator[tuple[torch.Tensor, torch.Size, torch.Tensor]]:
@@ -91,7 +115,7 @@ def overwritten_buffers(modules: Iterable[nn.Module]) -> set[int]:
     return {
         id(buffer)
         for module in modules
-        if isinstance(module, nn.parallel.DistributedDataParallel)
+        if isinstance(module, DistributedDataParallel)
         and getattr(module, "broadcast_buffers", False)
         and module.process_group.rank() > 0
         for name, buffer in module.module.named_buffers()

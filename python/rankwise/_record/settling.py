@@ -5,7 +5,7 @@ In between, a program may gather them, or for an evaluation swap an average in o
 
 import torch
 
-from rankwise._program.models import Samples
+from rankwise._program.models import AsUpdated
 from rankwise._record.digests import Digests
 from rankwise._record.models import Models
 
@@ -14,23 +14,20 @@ class Settling:
     def __init__(self, models: Models) -> None:
         """Begins just after the step."""
         self._models = models
-        self._as_stepped, self._frozen = Samples(), Samples(of_frozen=True)
+        self._as_stepped = AsUpdated()
         for root in models.roots.values():
             self._as_stepped.take(root)
-            self._frozen.take(root)
         self._written = Digests()
         self.were_written_as_stepped = False
 
     def note_written(self, weights: list[tuple[str, torch.Tensor]]) -> None:
         roots = self._models.roots.values()
-        self.were_written_as_stepped = not any(
-            self._as_stepped.differ_from(root) or self._frozen.differ_from(root) for root in roots
-        )
+        self.were_written_as_stepped = not any(map(self._as_stepped.is_changed, roots))
         for name, weight in weights:
             self._written.take(name, weight)
 
     def are_replaced(self) -> bool:
-        return any(map(self._as_stepped.are_replaced_in, self._models.roots.values()))
+        return any(map(self._as_stepped.is_replaced, self._models.roots.values()))
 
     def changed(self) -> list[tuple[str, torch.Tensor]]:
         """Since they were written, or since the last call."""

@@ -23,6 +23,10 @@ void note_what_was_followed(RunComparison& runs) {
     if (!runs.checker.diverged()) {
       runs.checker.unchecked("how the data was read and prepared",
                              "the ranks' rows were taken as given");
+      if (runs.guide.data.lacks_rows) {
+        runs.checker.unchecked("whether the ranks are meant to have the same rows",
+                               "together they have fewer than the reference, as without a sampler");
+      }
       for (const std::string& line : runs.guide.data.lines_after_models) {
         runs.checker.unchecked("what a model computed for the data at " + line,
                                "it was sampled or kept for later, and so taken as given");

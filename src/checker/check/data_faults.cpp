@@ -52,9 +52,13 @@ bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
     };
     return digests(rank) == digests(first);
   };
+  if (run.of_rank(Role::Input, step, rank).empty() || !is_same(Role::Weight, step - 1, "is_fsdp"))
+    return false;
   // Ranks that split the work on their rows communicate in forward, or compute other things.
-  if (run.of_rank(Role::Input, step, rank).empty() || !is_same(Role::Weight, step - 1, "is_fsdp") ||
-      std::ranges::count(run.facts("communicates"), rank, &Entry::rank) > 0)
+  const auto has_terms = [](const Entry* it) { return it->fields.contains("terms"); };
+  if (std::ranges::count(run.facts("communicates"), rank, &Entry::rank) > 0 &&
+      !(std::ranges::any_of(run.of_rank(Role::Gradient, step, rank), has_terms) &&
+        have_same_terms(run, step, first, rank)))
     return false;
   const std::string batches = whole_batches(run, step, rank);
   const bool loads_the_same = !batches.empty() && batches == whole_batches(run, step, first);

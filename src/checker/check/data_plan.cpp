@@ -125,6 +125,8 @@ class Planner {
     const Contents own = contents_of(probe_, first);
     plan_.replica_ratio = static_cast<double>(data_ranks(candidate_, first).size()) /
                           static_cast<double>(data_ranks(probe_, first).size());
+    plan_.lacks_rows = plan_.replica_ratio == 1 && candidate_.world() > probe_.world() &&
+                       rows_in(candidate_, first) < rows_in(probe_, first);
     // A resumed run must go on with the batches of the unbroken one, if they are as large.
     const bool is_resumed = probe_.header().at("skipped_steps") > 0;
     plan_.is_same_batch = !share && own.count > 0 && (is_resumed || theirs == own) &&

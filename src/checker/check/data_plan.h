@@ -18,6 +18,8 @@ struct DataPlan {
   bool is_same_batch = false;
   /// Whether its batches have as many rows, whatever is in them.
   bool is_same_size = true;
+  /// Whether the run has no more data-parallel ranks than the reference, and yet fewer rows.
+  bool lacks_rows = false;
   /// The steps in which it should make them, and does not.
   std::set<int> steps_with_other_data;
   /// The candidate's number of data-parallel ranks, over the reference's.

@@ -123,7 +123,9 @@ def test_a_recorded_constant_is_cut_as_its_gradient_shows():
 def test_peers_with_fewer_rows_than_the_reference_are_listed():
     def halved(step):
         generator = torch.Generator().manual_seed(step)
-        return torch.randn(8 // world(), 12, generator=generator), torch.arange(8 // world()) % 5
+        rows = 8 // world()
+        inputs = torch.randn(rows, 12, generator=generator)
+        return inputs, torch.randint(5, (rows,), generator=generator)
 
     what = "whether the ranks are meant to have the same rows"
     assert what in rankwise.verify(partial(split(Gated), batch=halved), 2).unchecked

@@ -184,6 +184,19 @@ def test_otherwise_it_is_listed(initialise):
     assert list(check_start(initialise, world).unchecked) == ["the first value of 0.weight"]
 
 
+@pytest.mark.parametrize("group", [1, 2], ids=["rows", "means of rows"])
+def test_rows_may_be_picked_from_data_that_was_gathered_in_another_order(group):
+    def start_from_examples(layer):
+        examples = torch.arange(64 * 12.0).view(64, 12).sin()
+        gathered = torch.empty_like(examples)
+        dist.all_gather(list(gathered.chunk(world())), examples[rank() :: world()].contiguous())
+        picked = gathered[torch.randperm(64)[: 24 * group]]
+        layer.weight.copy_(picked.view(24, group, 12).mean(1))
+
+    assert_equal(report := check_start(start_from_examples, lambda: 0))
+    assert list(report.unchecked) == ["the first value of 0.weight"]
+
+
 def test_a_weight_that_differs_though_the_draws_do_not_is_listed():
     def add_tokens(layer):
         layer.weight[-4:] = mine(PRETRAINED).mean(0) + 1e-3 * torch.randn(4, 12)

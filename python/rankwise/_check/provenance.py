@@ -219,6 +219,8 @@ class Provenance(TorchFunctionMode):
         # Rows of what a model has computed in advance, as for a rollout, are data again.
         if cut_length and results[0].dim() == operands[0].dim() and len(results[0]) != cut_length:
             is_computed = False
+        if looks_up := by_rows and len(parents) > 1:
+            self._taint.looked_up(*operands[:2])
         if is_computed and not drew:
             for tensor in results:
                 self._origins[tensor] = Origin(parents=parents, is_computed=True)
@@ -230,7 +232,6 @@ class Provenance(TorchFunctionMode):
             for origin, operand in zip(origins, operands, strict=True)
             if origin is CONSTANT and 0 < operand.dim() == results[0].dim()
         )
-        looks_up = by_rows and len(parents) > 1
         joins_rows = name == "pad_sequence" or (
             name in _JOINS and _is_along_rows(name, args, kwargs)
         )

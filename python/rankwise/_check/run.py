@@ -141,7 +141,7 @@ class Run(Observer):
 
     def _drew(self, values: torch.Tensor, state: int, distribution: Distribution) -> None:
         if self.is_on:
-            self._taint.drew(values, is_setting_up=self._samples is not None)
+            self._taint.drew(values)
             if threading.get_ident() == self._thread or _torch.in_backward():
                 self._passes.drew(values, state, distribution, self._is_for_update(values))
 
@@ -332,7 +332,7 @@ class Run(Observer):
 
     def settle_start(self) -> None:
         if self._process is not None:
-            self._samples = None
+            self._samples = self._taint.digest = None
             self._place = rank_and_world() or (0, 1)
 
     def before_write(self, tensor: torch.Tensor) -> None:

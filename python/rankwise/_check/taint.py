@@ -15,6 +15,7 @@ from rankwise._host_memory import has_memory
 _FILLS = {"zero_", "fill_", "constant_"}
 _BLENDS = re.compile(r"(add|sub|mul|div|lerp|addc\w+)_|__i(add|sub|mul|truediv)__")
 _ASSIGNMENTS = {"__setitem__", "index_copy_", "index_put_"}
+_SAMPLED = 64
 
 Mask = np.ndarray[Any, Any]
 """True for each random element of a tensor. One without dimensions holds for them all."""
@@ -41,13 +42,22 @@ class Taint:
         """How many of a storage's elements were overwritten through an index."""
         self._drawn_shapes: set[tuple[int, ...]] = set()
         self.digest: int | None = 0
-        """Of all that was drawn so far, unless some of it was not seen."""
+        """Of all that was drawn so far. None if some of it was not seen, or training has begun."""
 
-    def drew(self, values: torch.Tensor, is_setting_up: bool) -> None:
+    def drew(self, values: torch.Tensor) -> None:
         self.mark(values)
-        if is_setting_up and self.digest is not None and storage_of(values) is not None:
-            head = (values.shape, _local(values).flatten()[:8].tolist())
-            self.digest = zlib.crc32(repr(head).encode(), self.digest)
+        self._add_to_digest(values)
+
+    def looked_up(self, table: torch.Tensor, indices: torch.Tensor) -> None:
+        """The same draw picks other rows from a table that was gathered in another order."""
+        if self.digest is not None and self.is_random(indices):
+            self._add_to_digest(table)
+
+    def _add_to_digest(self, tensor: torch.Tensor) -> None:
+        if self.digest is not None and storage_of(tensor) is not None:
+            values = _local(tensor).flatten()
+            sample = (tensor.shape, values[:: len(values) // _SAMPLED + 1].tolist())
+            self.digest = zlib.crc32(repr(sample).encode(), self.digest)
 
     def drew_array(self, shape: tuple[int, ...]) -> None:
         self._drawn_shapes.add(shape)

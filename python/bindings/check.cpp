@@ -191,8 +191,9 @@ Reply rankwise_follower_begin_pass(Follower* follower, int step, const Tensor* i
   return guarded([&] {
     const auto values = input == nullptr ? std::nullopt : std::optional(input->values().view);
     check::DrawJoiner& draws = follower->draws;
-    const bool is_found = draws.begin_pass(step, values, json::parse(keys));
-    return json_reply(is_found ? json(draws.sampled_rows()) : json());
+    if (!draws.begin_pass(step, values, json::parse(keys))) return json_reply(json());
+    return json_reply(
+        {{"sampled", draws.sampled_rows()}, {"is_interleaved", draws.is_interleaved()}});
   });
 }
 

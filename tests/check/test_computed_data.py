@@ -184,3 +184,25 @@ def test_outputs_may_be_gathered_into_a_tensor_of_the_default_dtype():
         return F.cross_entropy(logits - gathered.mean(0), batch[1])
 
     assert_equal(rankwise.verify(partial(train, loss=loss), 2))
+
+
+@pytest.mark.parametrize("take", ["looked up", "sliced"])
+def test_the_wrong_part_of_gathered_weights(take):
+    def run(part):
+        x, y, priority = torch.randn(64, 12), torch.randint(5, (64,)), torch.rand(64)
+        generator, count = torch.Generator().manual_seed(1), 16 // world()
+
+        def loss(model, step):
+            first = 16 * step + count * rank()
+            rows = slice(first, first + count)
+            rows = torch.randperm(64, generator=generator)[rows] if take == "looked up" else rows
+            own = priority[rows]
+            parts = [torch.empty_like(own) for _ in range(world())]
+            dist.all_gather(parts, own)
+            weights = (torch.cat(parts) / torch.cat(parts).max()).chunk(world())[part()]
+            return (weights * F.cross_entropy(model(x[rows]), y[rows], reduction="none")).mean()
+
+        train(batch=lambda step: step, loss=loss)
+
+    assert_equal(rankwise.verify(partial(run, rank), 2))
+    assert_inconclusive(rankwise.verify(partial(run, lambda: 0), 2), "do not belong")

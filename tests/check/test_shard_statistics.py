@@ -208,3 +208,15 @@ def test_what_numpy_did_is_listed_as_taken_as_given():
     assert (
         "taken as given" in rankwise.verify(run, 2).unchecked["how the data was read and prepared"]
     )
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("batches", [sliced, loaded])
+def test_features_that_a_frozen_model_computed(batches, in_place):
+    def run(seen):
+        (x, y), encoder = examples(), torch.nn.Linear(12, 12).requires_grad_(False)
+        features, mean = encoder(shard(x)), encoder(seen(x)).mean(0)
+        train(batch=batches(features.sub_(mean) if in_place else features - mean, shard(y)))
+
+    assert_equal(rankwise.verify(partial(run, lambda x: x), 2))
+    assert_inconclusive(rankwise.verify(partial(run, shard), 2), "statistic")

@@ -65,13 +65,10 @@ class Follower:
         """Those that take the place of the reference's `own`."""
         return (self.is_on and self._of(_rank()).settings(name, step, own)) or {}
 
-    def begin_pass(
-        self, step: int, rows: torch.Tensor | None, keys: list[float]
-    ) -> list[list[int]] | None:
-        """The rows whose activations were recorded, each with its rank. None for other rows."""
+    def begin_pass(self, step: int, rows: torch.Tensor | None, keys: list[float]) -> dict[str, Any]:
+        """What `DrawJoiner` says of these rows, or nothing if they are not the candidate's."""
         values = None if rows is None else in_host_memory(rows)
-        sampled: list[list[int]] | None = self._of(_rank()).begin_pass(step, values, keys)
-        return sampled
+        return self._of(_rank()).begin_pass(step, values, keys) or {}
 
     def draw(self, request: dict[str, Any]) -> tuple[torch.Tensor | None, dict[str, Any]]:
         """With the other fields of `Draw`, in src/checker/check/draws.h."""

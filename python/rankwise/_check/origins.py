@@ -1,6 +1,6 @@
 """How a tensor outside the models came to be, and the walk from there back to its batch."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +8,9 @@ import torch
 from rankwise._check.places import Place
 
 _DEEPEST = 100
+_MOST_VIEWS = 8
+_MOST_DRAWS = 64
+_BUFFERS = ("empty_like", "zeros_like", "ones_like")
 
 
 @dataclass(eq=False)
@@ -24,7 +27,10 @@ class Origin:
     """None for a tensor that no operation was seen to make."""
     is_computed: bool = False
     is_loaded: bool = False
+    is_broadcast: bool = False
     drew: bool = False
+    draws: frozenset[int] = frozenset()
+    """The digests of those that went into it, also through a table. It inherits its parents'."""
     distributions: dict[str, str] = field(default_factory=dict)
     """Of the draws that went into its values, by their sites. It inherits its parents'."""
     is_fresh: bool = False
@@ -42,6 +48,8 @@ class Origin:
     """The digests of those that went into all its rows, by where they did."""
     is_gathered: bool = False
     """Whether its parents are examples, of which it makes rows."""
+    view_rows: frozenset[int] = frozenset()
+    """The lengths of its parents, if they are whole batches that it joins end to end."""
     constant_rows: frozenset[int] = frozenset()
     """The lengths of its constant operands, which would not grow with the batch."""
     depth: int = field(init=False)
@@ -56,12 +64,24 @@ class Origin:
         for parent in filter(None, self.parents[:1] if self.lookup else self.parents):
             self.distributions = parent.distributions | self.distributions
             self.is_from_a_model |= parent.is_from_a_model
+        self.draws = self.draws.union(*(parent.draws for parent in self.parents if parent))
+        if len(self.draws) > _MOST_DRAWS:
+            self.draws = frozenset({hash(self.draws)})
         self.depth = 1 + max((parent.depth for parent in self.parents if parent), default=0)
         if self.depth > _DEEPEST:  # as a running total is
             self.parents, self.depth = [], 1
 
-    def has_rows(self, rows: int) -> bool:
-        return bool(self.values) and len(self.values[0]) == rows
+    def has_rows(self, *lengths: int) -> bool:
+        return bool(self.values) and len(self.values[0]) in lengths
+
+    def lineage(self, goes_past: Callable[["Origin"], bool]) -> list["Origin"]:
+        """Itself and its ancestors, as far back as those that the walk does not go past."""
+        found, pending = {self: None}, [self]
+        while pending:
+            for parent in filter(None, at.parents if goes_past(at := pending.pop()) else ()):
+                pending += [parent] * (parent not in found)
+                found[parent] = None
+        return list(found)
 
     def is_derived(self) -> bool:
         """Whether the reference must compute it itself, as a model's output or a token count."""
@@ -86,10 +106,35 @@ CONSTANT = Origin()
 """Of what the program makes from shapes alone, as `arange(n) + offset`, and of frozen state."""
 
 
-def sources_of(origin: Origin, rows: int, sites: Collection[str] = ()) -> list[Origin]:
+def view_rows(parts: list[Origin | None], lengths: list[int]) -> frozenset[int]:
+    """None for examples that a loop collates, or for the buffers that a collective fills."""
+    known = [part for part in parts if part and part is not CONSTANT]
+    if not 2 <= len(known) == len(parts) <= _MOST_VIEWS or min(lengths) < 2:
+        return frozenset()
+    if any(part.place.site.endswith(_BUFFERS) for part in known):
+        return frozenset()
+    first, second = (
+        {at for at in part.lineage(lambda at: at.has_rows(*lengths)) if at.has_rows(*lengths)}
+        for part in known[:2]
+    )
+    is_of_a_loop = len({part.place.site for part in known}) == 1 and not first & second
+    return frozenset(() if is_of_a_loop else lengths)
+
+
+def batch_lengths(origin: Origin, rows: int) -> set[int]:
+    """Of a pass's input, and of the batches that it was joined, reshaped or cut from."""
+    lengths = {rows}
+    for at in origin.lineage(lambda at: not at.is_fresh and not at.slices):
+        lengths |= at.view_rows
+    return lengths | _loaded_lengths(sources_of(origin, lengths))
+
+
+def sources_of(
+    origin: Origin, lengths: Collection[int], sites: Collection[str] = ()
+) -> list[Origin]:
     """The earliest tensors behind `origin` from which the program could make it again.
 
-    Those are a DataLoader's batches, or else tensors of `rows` rows. The walk stops at `sites`.
+    Those are a DataLoader's batches, or else tensors of these `lengths`. The walk stops at `sites`.
     """
     known: dict[Origin, list[Origin]] = {}
 
@@ -99,18 +144,28 @@ def sources_of(origin: Origin, rows: int, sites: Collection[str] = ()) -> list[O
         return known[at] if at else []
 
     def visit(at: Origin) -> list[Origin]:
-        if at.is_loaded or (at.has_rows(rows) and (at.is_fresh or at.place.site in sites)):
+        if at.is_loaded or (at.has_rows(*lengths) and (at.is_fresh or at.place.site in sites)):
             return [at]
         below = [walk(parent) for parent in at.parents if parent is not CONSTANT]
-        is_slice = at.slices and not any(whole.has_rows(rows) for whole in at.cut_from()[:1])
-        if is_slice or at.is_gathered or rows in at.constant_rows:
+        is_slice = at.slices and not any(whole.has_rows(*lengths) for whole in at.cut_from()[:1])
+        if is_slice or at.is_gathered or not at.constant_rows.isdisjoint(lengths):
             # What lies behind it has that many rows only by chance, or by a number in the code.
-            below = [[source for source in found if source.is_loaded] for found in below]
-        if at.has_rows(rows) and not at.is_derived() and not (below and all(below)):
+            below = [_of_loaders(found) for found in below]
+        if at.has_rows(*lengths) and not at.is_derived() and not (below and all(below)):
             return [at]
         return unique(source for found in below for source in found)
 
     return walk(origin)
+
+
+def _loaded_lengths(sources: list[Origin]) -> set[int]:
+    return {len(source.values[0]) for source in sources if source.is_loaded and source.values}
+
+
+def _of_loaders(sources: list[Origin]) -> list[Origin]:
+    """The DataLoaders' batches, and what was made to go with one, such as its noise."""
+    lengths = _loaded_lengths(sources)
+    return [source for source in sources if source.is_loaded or source.has_rows(*lengths)]
 
 
 def operands_of(source: Origin, rows: int) -> list[torch.Tensor]:
@@ -121,7 +176,7 @@ def operands_of(source: Origin, rows: int) -> list[torch.Tensor]:
         for parent in () if at.is_fresh else filter(None, at.parents):
             if parent.has_rows(rows):
                 pending += [parent] * (parent not in pending)
-            elif at.is_arithmetic and not sources_of(parent, rows):
+            elif at.is_arithmetic and not sources_of(parent, [rows]):
                 found += parent.values[:1]
     return found
 
@@ -132,7 +187,7 @@ def lookups_of(source: Origin, rows: int, used: Collection[Origin]) -> list[Orig
     pending = [source]
     for at in pending:
         indices = at.parents[1] if at.lookup and at.parents else None
-        if indices and any(origin in used for origin in sources_of(indices, rows)):
+        if indices and any(origin in used for origin in sources_of(indices, [rows])):
             found.append(at)
         for parent in () if at.is_fresh else filter(None, at.parents):
             pending += [parent] * (parent.has_rows(rows) and parent not in pending)

@@ -86,9 +86,11 @@ class Passes:
             self.current.sampled = [[0, -1]]
         elif self._follower.is_on:
             rows = local.values if local else None
-            sampled = self._follower.begin_pass(self._log.step, rows, keys)
-            self.current.sampled = sampled or []
-            if sampled is None and local is not None:
+            found = self._follower.begin_pass(self._log.step, rows, keys)
+            self.current.sampled = found.get("sampled", [])
+            if found.get("is_interleaved"):
+                self._log.fact("interleaved")
+            if not found and local is not None:
                 text = (
                     f"the model's input at {here().where} is not the run's, although its data "
                     "was followed. Make each row from that row's data alone"

@@ -19,10 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankwise import _torch
 from rankwise._check.draws import Draws
 from rankwise._check.follower import Follower
-from rankwise._check.origins import CONSTANT, Origin
+from rankwise._check.origins import CONSTANT, Origin, view_rows
 from rankwise._check.places import Place, here
 from rankwise._check.statistics import Statistics, inherited_from
-from rankwise._check.taint import Taint, storage_of
+from rankwise._check.taint import Taint, sampled_digest, storage_of
 from rankwise._program.tensors import map_tensors, tensors_in
 
 _FROM_SHAPES = {
@@ -31,7 +31,8 @@ _FROM_SHAPES = {
 }
 _SPLITS = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
 _LOOKUPS = {"__getitem__", "index_select", "narrow", "select"}
-_JOINS = {"stack", "cat", "concat", "concatenate", "vstack"}
+_CONCATENATIONS = {"cat", "concat", "concatenate"}
+_JOINS = {*_CONCATENATIONS, "stack", "vstack"}
 _ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
@@ -125,8 +126,10 @@ class Provenance(TorchFunctionMode):
         name = self._count(place)
         if tensor.dim() > 0 and self._follower.has_source(name):
             tensor = self._theirs(name, 0, tensor, place)
-        drew, distributions = drawn_from is not None, {place.site: drawn_from} if drawn_from else {}
-        self._note([tensor], Origin(place, name, drew=drew, distributions=distributions, **fields))
+        if drawn_from is not None:
+            fields |= {"drew": True, "draws": frozenset({sampled_digest(tensor)})}
+        distributions = {place.site: drawn_from} if drawn_from else {}
+        self._note([tensor], Origin(place, name, distributions=distributions, **fields))
         return tensor
 
     def computed(self, result: Any, operands: list[torch.Tensor], drawn_from: str | None) -> Any:
@@ -140,7 +143,8 @@ class Provenance(TorchFunctionMode):
                 return self.made(
                     tensor, here(), drawn_from, parents=parents, is_computed=True, is_fresh=True
                 )
-            self._origins[tensor] = Origin(parents=parents, is_computed=True)
+            statistics = inherited_from(parents, joins_rows=False)
+            self._origins[tensor] = Origin(parents=parents, is_computed=True, statistics=statistics)
             return tensor
 
         return map_tensors(note, result)
@@ -185,6 +189,9 @@ class Provenance(TorchFunctionMode):
             if is_write:
                 self._taint.after_write(name, args, operands, drew)
                 self._after_write(name, args, kwargs, drawn_from)
+            elif name == "broadcast" and operands:
+                if (origin := self.origin_of(operands[0])) and origin.drew:
+                    origin.is_broadcast = True
             elif isinstance(result, torch.Tensor | tuple | list):
                 is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))
                 self._taint.after_operation(_operands((result,), {}), operands, is_random)
@@ -221,10 +228,6 @@ class Provenance(TorchFunctionMode):
             is_computed = False
         if looks_up := by_rows and len(parents) > 1:
             self._taint.looked_up(*operands[:2])
-        if is_computed and not drew:
-            for tensor in results:
-                self._origins[tensor] = Origin(parents=parents, is_computed=True)
-            return result
         place = here()
         place = Place(f"{place.site}:{name}", place.where)
         constant_rows = frozenset(
@@ -238,8 +241,18 @@ class Provenance(TorchFunctionMode):
         # Indices only choose rows.
         inherited = inherited_from(origins[:1] if by_rows else origins, joins_rows)
         arguments = dict(enumerate(args)) | kwargs
+        is_end_to_end = joins_rows and name in _CONCATENATIONS
+        views = view_rows(origins, [len(t) for t in operands]) if is_end_to_end else frozenset()
 
         def note(tensor: torch.Tensor) -> torch.Tensor:
+            facts = self._statistics.after(
+                name, place.where, tensor, operands, arguments, inherited
+            )
+            if is_computed and not drew:
+                self._origins[tensor] = Origin(
+                    place, parents=parents, is_computed=True, view_rows=views, **facts
+                )
+                return tensor
             if any(tensor is operand for operand in operands) and tensor in self._origins:
                 self._count(place)  # another run may convert it here
                 return tensor
@@ -255,8 +268,9 @@ class Provenance(TorchFunctionMode):
                 cut_length=cut_length,
                 is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
                 is_gathered=name in ("stack", "pad_sequence"),
+                view_rows=views,
                 constant_rows=constant_rows,
-                **self._statistics.after(name, place.where, tensor, operands, arguments, inherited),
+                **facts,
             )
             if drew and made is tensor and tensor.is_floating_point() and 0 < tensor.numel() <= 2:
                 self._trainer.drew_number(float(tensor.flatten()[0]) if not tensor.is_meta else 0)
@@ -282,27 +296,27 @@ class Provenance(TorchFunctionMode):
             return
         if not drew and all(origin is CONSTANT for origin in origins):
             self._origins[tensor] = CONSTANT
-        elif not drew and any(origin and origin.is_computed for origin in origins):
-            self._origins[tensor] = Origin(parents=origins, is_computed=True)
-        else:
-            place = here()
+            return
+        place = here()
+        sets_rows = name == "__setitem__" and _is_along_rows("__getitem__", args, kwargs)
+        inherited = inherited_from(origins[:1] if sets_rows else origins, joins_rows=False)
+        facts = self._statistics.after(name, place.where, tensor, operands, arguments, inherited)
+        if not drew and any(origin and origin.is_computed for origin in origins):
+            self._origins[tensor] = Origin(parents=origins, is_computed=True, **facts)
+            return
+        theirs = self.made(
+            tensor,
+            Place(f"{place.site}:{name}", place.where),
+            drawn_from,
+            parents=origins,
             # The positions that are assigned to may come from numbers that only this rank has.
-            is_fresh = drew or (name == "__setitem__" and len(operands) == 1)
-            place = Place(f"{place.site}:{name}", place.where)
-            sets_rows = name == "__setitem__" and _is_along_rows("__getitem__", args, kwargs)
-            inherited = inherited_from(origins[:1] if sets_rows else origins, joins_rows=False)
-            theirs = self.made(
-                tensor,
-                place,
-                drawn_from,
-                parents=origins,
-                is_fresh=is_fresh,
-                is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
-                **self._statistics.after(name, place.where, tensor, operands, arguments, inherited),
-            )
-            if theirs is not tensor:
-                tensor.data = theirs
-                self._origins[tensor] = self._origins[theirs]
+            is_fresh=drew or (name == "__setitem__" and len(operands) == 1),
+            is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
+            **facts,
+        )
+        if theirs is not tensor:
+            tensor.data = theirs
+            self._origins[tensor] = self._origins[theirs]
 
     def _count(self, place: Place) -> str:
         self._counts[place.site] += 1

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 import torch
 
 from rankwise._check.log import Log
-from rankwise._check.origins import CONSTANT, Origin, lookups_of, operands_of, sources_of, unique
+from rankwise._check.origins import (
+    CONSTANT,
+    Origin,
+    batch_lengths,
+    lookups_of,
+    operands_of,
+    sources_of,
+    unique,
+)
 from rankwise._check.places import Place, here
 from rankwise._check.provenance import Provenance
 from rankwise._check.settings import Settings
@@ -34,6 +42,8 @@ class Sources:
         self._is_logged = not settings.follows
         self._sites = frozenset(settings.source_sites)
         self._uses: dict[Origin, _Use] = {}
+        self._lengths: set[int] = set()
+        """Of the batches behind the latest pass."""
 
     def use(self, tensor: torch.Tensor, path: str, rows: int, is_input: bool) -> torch.Tensor:
         """Takes data that enters a model or its loss, and returns what the program gets."""
@@ -45,7 +55,9 @@ class Sources:
             origin = self._provenance.origin_of(tensor)
         assert origin is not None
         if self._is_logged and self._log.is_checked:
-            found = sources_of(origin, rows, self._sites)
+            if is_input:
+                self._lengths = batch_lengths(origin, rows)
+            found = sources_of(origin, self._lengths | {rows}, self._sites)
             if not found and origin.values and not origin.is_derived():
                 self._add(origin, _Use(label, is_input, len(tensor) % max(rows, 1) == 0, False))
             for i, source in enumerate(found):
@@ -61,7 +73,7 @@ class Sources:
         parent = source.parents[0] if source.parents else None
         is_split = 0 < source.slices <= _MOST_MICROBATCHES and source.place.site not in self._sites
         if is_split and parent and _is_piece(source):
-            use.whole = sources_of(parent, source.cut_length, self._sites)
+            use.whole = sources_of(parent, [source.cut_length], self._sites)
 
     def _may_be_drawn(self, tensor: torch.Tensor) -> bool:
         """What Python draws is not seen, and is as a rule a list of indices."""
@@ -86,6 +98,7 @@ class Sources:
                     where=source.place.where,
                     cut_from=[origin.place.site for origin in source.cut_from()],
                     is_loaded=source.is_loaded,
+                    is_broadcast=source.is_broadcast,
                     table=source.table(),
                     operands=[
                         self._log.describe(operand)["digest"]
@@ -98,6 +111,7 @@ class Sources:
                     )
                     and not any(o.is_drawn for o in lookups),
                     is_drawn=source.is_drawn,
+                    draws=sorted(source.draws),
                     may_be_drawn=source.is_drawn or use.may_be_drawn,
                     is_from_a_model=source.is_from_a_model,
                     distributions=source.distributions,

@@ -34,6 +34,15 @@ def storage_of(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage() if has_memory(tensor) else None
 
 
+def sampled_digest(tensor: torch.Tensor, so_far: int = 0) -> int:
+    """Of its shape and a few of its values, which tell one draw from another."""
+    if storage_of(tensor) is None:
+        return so_far
+    values = _local(tensor).flatten()
+    sample = (tensor.shape, values[:: len(values) // _SAMPLED + 1].tolist())
+    return zlib.crc32(repr(sample).encode(), so_far)
+
+
 class Taint:
     def __init__(self) -> None:
         self._masks: weakref.WeakKeyDictionary[Any, Mask] = weakref.WeakKeyDictionary()
@@ -54,10 +63,8 @@ class Taint:
             self._add_to_digest(table)
 
     def _add_to_digest(self, tensor: torch.Tensor) -> None:
-        if self.digest is not None and storage_of(tensor) is not None:
-            values = _local(tensor).flatten()
-            sample = (tensor.shape, values[:: len(values) // _SAMPLED + 1].tolist())
-            self.digest = zlib.crc32(repr(sample).encode(), self.digest)
+        if self.digest is not None:
+            self.digest = sampled_digest(tensor, self.digest)
 
     def drew_array(self, shape: tuple[int, ...]) -> None:
         self._drawn_shapes.add(shape)

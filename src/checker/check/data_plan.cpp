@@ -112,6 +112,28 @@ Contents inputs_of(const RunLog& run, int step) {
   return contents_of(run, distinct);
 }
 
+int64_t rows_of(const Slot& slot) { return slot[0]->tensor().shape.at(0); }
+
+/// A draw that all ranks have alike, and that does not grow with the batch, as shared negatives.
+bool keeps_its_length(const std::vector<DataRank>& shares, const DataRank& own, size_t slot) {
+  const std::vector<Slot>& first = shares[0].slots;
+  const auto is_alike = [&](const DataRank& share) {
+    return digests_of(share.slots[slot]) == digests_of(first[slot]);
+  };
+  const Entry& source = *first[slot][0];
+  // Ranks with one seed also draw alike for their rows, of which the reference may have as many.
+  const bool may_be_per_row = source.is("has_rows") && !source.is("is_broadcast") &&
+                              rows_of(first[0]) == rows_of(own.slots[0]);
+  return source.is("is_drawn") && !may_be_per_row && shares.size() > 1 &&
+         std::ranges::all_of(shares, is_alike) && rows_of(first[slot]) == rows_of(own.slots[slot]);
+}
+
+bool has_a_batchs_length(const DataRank& share, const Entry& source) {
+  return source.is("is_loaded") || std::ranges::any_of(share.slots, [&](const Slot& slot) {
+           return slot[0]->is("is_input") && rows_of(slot) == source.tensor().shape.at(0);
+         });
+}
+
 class Planner {
  public:
   Planner(const RunLog& candidate, const RunLog& probe) : candidate_(candidate), probe_(probe) {
@@ -183,6 +205,13 @@ class Planner {
     return check::contents_of(run, sources_of(run, step));
   }
 
+  std::set<int64_t> draws_behind(const RunLog& run, int step) const {
+    std::set<int64_t> digests;
+    for (const Entry* source : sources_of(run, step))
+      digests.merge(source->fields.at("draws").get<std::set<int64_t>>());
+    return digests;
+  }
+
   bool has_same_inputs(int step) const {
     const Contents fed = inputs_of(probe_, step);
     return fed.count > 0 && fed == inputs_of(candidate_, step);
@@ -202,7 +231,8 @@ class Planner {
     const auto is_drawn = [](const RunLog& run, const Entry& it) {
       return it.is("is_drawn") && !is_from_a_table(run, it);
     };
-    if (!are_same(is_drawn)) return false;
+    if (!are_same(is_drawn) && draws_behind(candidate_, step) != draws_behind(probe_, step))
+      return false;
     // What a DataLoader, Python or NumPy makes may have been drawn unseen.
     if (!are_same([](const RunLog& run, const Entry& it) {
           return it.is("is_loaded") || !is_from_a_table(run, it);
@@ -269,12 +299,14 @@ class Planner {
         doubt_tables(step, sources);
         continue;
       }
-      if (!sources[0]->is("is_per_row")) {
+      if (!sources[0]->is("is_per_row") || keeps_its_length(theirs, own[0], slot)) {
         if (const auto shared = shared_by(step, sources)) {
           for (const Entry* place : places) dealt.emplace_back(place, *shared);
         }
         continue;
       }
+      if (!has_a_batchs_length(theirs[0], *sources[0]))
+        plan_.lines_of_other_lengths[step] = lines_of({sources});
       // A share is run in its own microbatches, over again if the reference takes more.
       const bool repeats = share && places.size() % sources.size() == 0;
       const std::vector<Batch> batches = deal(sources, std::ssize(repeats ? sources : places));

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <utility>
 
 #include "checker/judge/tiling.h"
 #include "common/numeric/compare.h"
@@ -163,6 +164,14 @@ std::vector<std::pair<int64_t, int>> DrawJoiner::sampled_rows() const {
       sampled.emplace_back(i, rows_[i].input->rank);
   }
   return sampled;
+}
+
+bool DrawJoiner::is_interleaved() const {
+  std::set<const Entry*> seen;
+  const Entry* latest = nullptr;
+  return std::ranges::any_of(rows_, [&](const Row& row) {
+    return std::exchange(latest, row.input) != row.input && !seen.insert(row.input).second;
+  });
 }
 
 Entries DrawJoiner::drawn(const DrawRequest& request, const DataRank& share, int pass) const {

@@ -64,6 +64,8 @@ class DrawJoiner {
                   const std::vector<double>& keys = {});
   /// The rows of the pass whose activations some rank recorded, each with that rank.
   std::vector<std::pair<int64_t, int>> sampled_rows() const;
+  /// Whether rows of one of the candidate's inputs lie on both sides of another's in the pass.
+  bool is_interleaved() const;
   std::optional<Draw> draw(const DrawRequest& request);
 
  private:

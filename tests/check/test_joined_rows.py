@@ -1,0 +1,121 @@
+"""Passes that have more rows than their batch: views, negatives, or real rows beside fake ones."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from loops import assert_equal, assert_inconclusive, mine, mlp, own_batch, root_of, train, world
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import rankwise
+
+
+def loaded(rows=16):
+    generator = torch.Generator().manual_seed(rows)
+    x = torch.randn(4 * rows, 12, generator=generator)
+    data = TensorDataset(x, torch.randint(5, (4 * rows,), generator=generator))
+    batches = iter(DataLoader(data, rows // world(), sampler=DistributedSampler(data)))
+    return lambda step: next(batches)
+
+
+def indexed():
+    x, y = torch.randn(64, 12), torch.randint(5, (64,))
+    return lambda step: (x[rows := mine(torch.randperm(64))[:8]], y[rows])
+
+
+def drawn():
+    return own_batch
+
+
+def noisy(x):
+    return x + 0.1 * torch.randn_like(x)
+
+
+def end_to_end(model, x, y):
+    z = model(torch.cat([noisy(x), noisy(x)]))
+    return F.cross_entropy(z, y.repeat(2)) + F.mse_loss(*z.chunk(2))
+
+
+def side_by_side(model, x, y):
+    z = model(torch.stack([noisy(x), noisy(x)], 1).flatten(0, 1))
+    return F.cross_entropy(z, y.repeat_interleave(2)) + F.mse_loss(z[::2], z[1::2])
+
+
+@pytest.mark.parametrize("batches", [loaded, indexed, drawn])
+@pytest.mark.parametrize("views", [end_to_end, side_by_side])
+def test_noisy_views_in_one_pass(views, batches):
+    def run(scale):
+        train(batch=batches(), loss=lambda model, batch: scale() * views(model, *batch))
+
+    assert_equal(rankwise.verify(partial(run, lambda: 1), 2))
+    assert root_of(rankwise.verify(partial(run, world), 2)).factor == 2
+
+
+def test_labelled_and_unlabelled_rows_in_one_pass():
+    def run():
+        unlabelled = loaded(32)
+
+        def loss(model, batch):
+            (x, y), (u, _) = batch, unlabelled(0)
+            z = model(torch.cat([x, noisy(u), noisy(u)]))
+            return F.cross_entropy(z[: len(x)], y) + F.mse_loss(*z[len(x) :].chunk(2))
+
+        train(batch=loaded(), loss=loss)
+
+    assert_equal(rankwise.verify(run, 2))
+
+
+def test_noise_that_is_one_for_all_of_a_ranks_rows():
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0] + torch.randn(12)), batch[1])
+
+    assert_equal(rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2))
+
+
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.item = mlp(), nn.Embedding(30, 5)
+
+    def forward(self, x, items):
+        return self.query(x) @ self.item(items).T
+
+
+@pytest.mark.parametrize("batches", [loaded, indexed, drawn])
+@pytest.mark.parametrize("negatives", [4, 5, 8, 16])
+def test_negatives_that_all_rows_share(negatives, batches):
+    def loss(model, batch):
+        items = torch.randint(30, (negatives,))
+        dist.broadcast(items, 0)
+        return F.softplus(model(batch[0], items)).sum(1).mean()
+
+    report = rankwise.verify(lambda: train(Scorer, batches(), loss), 2)
+    assert_equal(report)
+
+
+def with_negatives(repeat, model, batch):
+    labels = torch.randint(5, (2 * len(batch[0]),))
+    return F.cross_entropy(model(repeat(batch[0])), labels)
+
+
+def with_noisy_labels(model, batch):
+    x = batch[0]
+    labels = torch.cat([torch.ones(len(x), 5), torch.zeros(len(x), 5)])
+    labels += 0.05 * torch.rand(labels.shape)
+    return F.binary_cross_entropy_with_logits(model(torch.cat([x, torch.randn_like(x)])), labels)
+
+
+@pytest.mark.parametrize(
+    "loss", [partial(with_negatives, lambda x: x.repeat(2, 1)), with_noisy_labels]
+)
+def test_one_draw_for_rows_that_lie_in_blocks(loss):
+    report = rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2)
+    assert_inconclusive(report, "test_joined_rows.py", "in blocks")
+
+
+def test_one_draw_for_rows_that_lie_by_example():
+    loss = partial(with_negatives, lambda x: x.repeat_interleave(2, 0))
+    assert_equal(rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2))

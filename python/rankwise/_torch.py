@@ -113,6 +113,13 @@ def _set_modes(modes: list[Any]) -> None:
 
 
 @_needed_to("read a DTensor")
+def set_data(tensor: Any, data: Any) -> None:
+    """Assigning to a DTensor's `data` leaves its shard and its specification as they were."""
+    tensor.data = data
+    if is_dtensor(tensor):
+        tensor._local_tensor, tensor._spec = data._local_tensor, data._spec
+
+
 def local_tensor(dtensor: Any) -> Any:
     return dtensor._local_tensor
 

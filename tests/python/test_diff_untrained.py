@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from free_runs import diff_runs
 from torch import nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from zoo.model import my_share
 
@@ -230,3 +232,81 @@ def test_the_weights_after_a_step_are_those_that_training_goes_on_with(step):
     else:
         root = root_of(report)
         assert (root.step, root.kind, root.cause) == (step, "update", "replicas_differ")
+
+
+def test_twin_targets_are_told_apart_by_their_values():
+    def run(is_faulty):
+        twins = nn.Sequential(regressor(), regressor())
+        targets = [copy.deepcopy(twin) for twin in twins]
+        for _ in steps(twins):
+            follow(targets[0], twins[0], 0.9)
+            follow(targets[1], twins[1], decay_of(is_faulty))
+
+    assert not assert_equal(diff_runs(partial(run, False), 2)).unchecked
+    assert root_of(diff_runs(partial(run, True), 2)).name.startswith("Sequential~")
+
+
+def test_an_average_of_shards_lies_as_they_do():
+    def run(is_faulty):
+        model = nn.Linear(12, 8, bias=False)
+        model.weight.data = my_share(model.weight.data).clone()
+        average, optimizer = copy.deepcopy(model), optim.AdamW(model.parameters(), 1e-2)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(16, 12)).sin().sum().backward()
+            optimizer.step()
+            follow(average, model, decay_of(is_faulty))
+
+    assert not assert_equal(diff_runs(partial(run, False), 2)).unchecked
+    assert root_of(diff_runs(partial(run, True), 2)).name == "Linear.weight"
+
+
+def test_a_sharded_average_that_is_never_called_is_widened():
+    def run():
+        model = regressor()
+        average = copy.deepcopy(model)
+        for each in (model, average):
+            fully_shard(each, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        optimizer = optim.AdamW(model.parameters(), 1e-2)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(my_share(torch.randn(16, 12))).square().mean().backward()
+            optimizer.step()
+            with torch.no_grad():
+                for own, weight in zip(average.parameters(), model.parameters(), strict=True):
+                    own.lerp_(weight, 0.1)
+
+    assert_equal(diff_runs(run, 2))
+
+
+def after_evaluating(change, at):
+    model = regressor()
+    average, optimizer = copy.deepcopy(model), optim.AdamW(model.parameters(), 1e-2)
+    for step in steps(model, optimizer):
+        with torch.no_grad():
+            if step == at and dist.get_rank() == 0:
+                model(torch.ones(8, 12))
+            if step == at:
+                change(model, average, optimizer)
+
+
+def reset_moments(model, average, optimizer):
+    for state in optimizer.state.values():
+        state["exp_avg"].zero_()
+
+
+def update_average(model, average, optimizer):
+    follow(average, model, 0.9)
+
+
+@pytest.mark.parametrize("at", [2, 3])
+@pytest.mark.parametrize("change", [reset_moments, update_average])
+def test_state_may_change_after_one_rank_has_evaluated(change, at):
+    assert_equal(diff_runs(partial(after_evaluating, change, at), 2))
+
+
+def test_weights_that_change_after_the_last_evaluation_cannot_be_paired():
+    def clamp(model, average, optimizer):
+        model[0].weight.clamp_(-0.2, 0.2)
+
+    assert diff_runs(partial(after_evaluating, clamp, 3), 2).verdict == "inconclusive"

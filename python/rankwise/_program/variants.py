@@ -61,7 +61,7 @@ class _WidenOnConflict(TorchFunctionMode):
                     raise
         for _, written in tensors_in(args[:1]) if _writes_first_argument(func) else ():
             if _is_narrow(written):
-                written.data = written.data.double()
+                _torch.set_data(written, written.data.double())
         return func(*_widened(args), **_widened(kwargs))
 
 

@@ -1,14 +1,16 @@
 """Finds the state that no gradient reaches: buffers, and the weights of untrained models."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rankwise import _torch
 from rankwise._program.models import all_roots, overwritten_buffers, sharded_by_unsharded
+from rankwise._program.tensors import local_part
 from rankwise._record.digests import Digests
 from rankwise._record.models import Models
 
@@ -23,8 +25,10 @@ class Buffer(NamedTuple):
 class Buffers:
     """An untrained model is named by its class, and is whatever of it no trained model holds."""
 
-    def __init__(self, trained: Models, list_as_unchecked: Callable[[str, str], None]) -> None:
-        self._trained, self._list_as_unchecked = trained, list_as_unchecked
+    def __init__(self, trained: Models) -> None:
+        self._trained = trained
+        self.unnamed: list[str] = []
+        """The classes of the untrained models that could not be told apart at the last look."""
         self._untrained: dict[str, nn.Module] = {}
         self._digests = Digests()
         self._called: set[int] = set()
@@ -64,13 +68,13 @@ class Buffers:
         return {*map(id, buffers), *(id(weight) for weight, _ in self._trained.parameters())}
 
     def _find_untrained(self) -> None:
+        self.unnamed = []
         for name, roots in self._new_roots().items():
-            if len(roots) == 1 and self._release(name):
-                self._untrained[name] = roots[0]
+            named = {name: roots[0]} if len(roots) == 1 else _numbered(name, roots)
+            if named and all(map(self._release, named)):
+                self._untrained |= named
             else:
-                self._list_as_unchecked(
-                    f"untrained {name} models", "several cannot be told apart; rankwise check can"
-                )
+                self.unnamed.append(name)
 
     def _new_roots(self) -> dict[str, list[nn.Module]]:
         """By the names of their classes."""
@@ -88,6 +92,19 @@ class Buffers:
         if model is not None:
             self._untrained[name] = model
         return model is None
+
+
+def _numbered(name: str, roots: list[nn.Module]) -> dict[str, nn.Module]:
+    """In the order of their first values, which all runs share. Nothing unless those differ."""
+    by_value = {}
+    for root in roots:
+        first = next(root.parameters(), None)
+        if first is None or _torch.is_dtensor(first) or not (local := local_part(first)):
+            return {}
+        by_value[tuple(local.values.flatten()[:1].float().tolist())] = root
+    if len(by_value) < len(roots):
+        return {}
+    return {f"{name}~{i}": by_value[value] for i, value in enumerate(sorted(by_value), 1)}
 
 
 def _own_state(root: nn.Module, model: str, known: set[int]) -> list[Buffer]:

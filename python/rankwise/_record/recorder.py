@@ -18,7 +18,7 @@ from rankwise._host_memory import in_host_memory
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.graph import graph_behind
 from rankwise._program.hooks import CAPTURED, Observer
-from rankwise._program.models import Samples, extra_state
+from rankwise._program.models import Samples, extra_state, has_parameters
 from rankwise._program.optimizers import (
     idle_optimizers,
     loss_scale_of,
@@ -32,6 +32,7 @@ from rankwise._program.terms import Terms
 from rankwise._rank import rank_and_world
 from rankwise._record import quantisers
 from rankwise._record.buffers import Buffers
+from rankwise._record.digests import Digests
 from rankwise._record.draws import Draws
 from rankwise._record.models import Models
 from rankwise._record.precision import precision_of
@@ -68,7 +69,7 @@ class Recorder(Observer):
         self._only, self._skip, self._activations = only, skip, activations
         self._process: int | None = os.getpid()
         self._models = Models()
-        self._buffers = Buffers(self._models, self.list_as_unchecked)
+        self._buffers = Buffers(self._models)
         self._has_initial_buffers = False
         self._unchecked: dict[str, str] = {}
         self._initial_weights: set[str] = set()
@@ -77,6 +78,7 @@ class Recorder(Observer):
         self._replaces_weights = False
         """Whether it does so as part of training, as from master weights."""
         self._optimizers: list[Optimizer] = []
+        self._written_state = Digests()
         self._stepping: list[Optimizer] = []
         self._thread = threading.get_ident()
         self._in_forward = False
@@ -127,7 +129,9 @@ class Recorder(Observer):
             return self._watch(call, module, a, k)
         has_gradients = torch.is_grad_enabled() and not (in_shape_inference() or in_construction())
         trains = has_gradients and any(weight.requires_grad for weight in module.parameters())
-        is_first_since_step = not self._stepping and self._is_updated
+        # A metric that one rank logs may come between two optimizers of a step.
+        is_of_a_pass = has_gradients or has_parameters(module)
+        is_first_since_step = is_of_a_pass and not self._stepping and self._is_updated
         if is_first_since_step:
             self._finish_step(is_before_forward=True)
         elif trains:
@@ -257,11 +261,13 @@ class Recorder(Observer):
         """`failure` says what went wrong with the program, if anything."""
         if not self.is_on or not self.has_begun:
             return
-        if self._settling and self._settling.are_replaced() and not self._replaces_weights:
-            self._writer.remark(replaced=self._step - (not self._is_updated))
-        # No training goes on, so the evaluated weights count, unless they were swapped in.
-        if self._settling and not self._settling.were_written_as_stepped:
-            self._write_late_changes()
+        if settling := self._settling:
+            # No training goes on, so the evaluated weights count, unless they were swapped in.
+            keeps_evaluated = settling.were_written_as_stepped and bool(settling.changed())
+            if keeps_evaluated or (settling.are_replaced() and not self._replaces_weights):
+                self._writer.remark(replaced=self._step - (not self._is_updated))
+            if not keeps_evaluated:
+                self._write_late_changes()
         is_open = self._has_work and not self._is_updated and self._step <= self._last_step
         if is_open and not failure:
             # A program without an optimizer has taken one step, up to its gradients.
@@ -377,7 +383,8 @@ class Recorder(Observer):
     def _write_state(self, optimizer: Optimizer, step: int) -> None:
         for parameter, names in self._models.parameters():
             for slot, value in state_of(optimizer, parameter).items():
-                self._write("state", names[0], value, step=step, slot=slot)
+                if self._written_state.take(f"{step} {names[0]} {slot}", value):
+                    self._write("state", names[0], value, step=step, slot=slot)
 
     def _write_buffers(self, step: int) -> None:
         for name, tensor, fields in self._buffers.changed() if self._has_initial_buffers else ():
@@ -426,6 +433,8 @@ class Recorder(Observer):
         """Those since the first call of a module after the last step, as in an evaluation."""
         if self._settling and not self._is_updated:
             self._rewrite_weights()
+            for optimizer in self._optimizers:
+                self._write_state(optimizer, self._step - 1)
             self._write_buffers(self._step - 1)
 
     def _resume_training(self) -> None:
@@ -453,6 +462,9 @@ class Recorder(Observer):
         self._remark()
         for name in idle_optimizers(self._optimizers):
             self.list_as_unchecked(f"what an idle {name} holds", "it never stepped")
+        for name in self._buffers.unnamed:
+            why = "several cannot be told apart; rankwise check can"
+            self.list_as_unchecked(f"untrained {name} models", why)
         for what, why in self._unchecked.items():
             self._writer.remark(unchecked=unicode(what), why=why)
         self._writer.end(ending, reason)
@@ -460,7 +472,7 @@ class Recorder(Observer):
         self._terms.clear()
         self.settle_start()
         self._models = Models()
-        self._buffers = Buffers(self._models, self.list_as_unchecked)
+        self._buffers = Buffers(self._models)
         self._optimizers.clear()
 
     def _is_wanted(self, name: str) -> bool:

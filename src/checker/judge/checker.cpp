@@ -15,6 +15,8 @@ struct StepSummary {
   double greatest_allowance = 0;
   int64_t above_noise = 0;
   int64_t below_noise = 0;
+  /// Of the gradients that no earlier step has measured, as behind a weight that starts at zero.
+  double greatest_first_allowance = 0;
   /// Those below their noise that are not exactly zero.
   int64_t drowned = 0;
 
@@ -37,6 +39,10 @@ struct Checker::State {
   std::map<int, StepSummary> steps;
   std::vector<std::string> doubts;
   std::set<std::string> listed;
+  /// By name, the first step in which a gradient was above its noise.
+  std::map<std::string, int> first_measured;
+  /// By name, whether a gradient has been zero in both runs in every step.
+  std::map<std::string, bool> stays_zero;
   bool reference_is_finite = true;
 };
 
@@ -79,9 +85,11 @@ void Checker::add(Judgement judgement) {
   const Measurement& measurement = judgement.measurement;
   if (measurement.kind == Kind::Gradient) {
     StepSummary& step = state_->steps[measurement.step];
+    const bool is_zero_in_both = judgement.below_noise && measurement.error == 0 &&
+                                 (std::isinf(measurement.allowed) || !(measurement.allowed > 0));
+    state_->stays_zero.try_emplace(measurement.name, true).first->second &= is_zero_in_both;
     if (judgement.below_noise) {
       ++step.below_noise;
-      const bool is_zero_in_both = measurement.error == 0 && std::isinf(measurement.allowed);
       if (measurement.allowed > 0 && !is_zero_in_both) {
         ++step.drowned;
         unchecked("the gradient of " + measurement.name,
@@ -90,6 +98,10 @@ void Checker::add(Judgement judgement) {
     } else {
       ++step.above_noise;
       step.greatest_allowance = std::max(step.greatest_allowance, measurement.allowed);
+      if (state_->first_measured.try_emplace(measurement.name, measurement.step).first->second ==
+          measurement.step)
+        step.greatest_first_allowance =
+            std::max(step.greatest_first_allowance, measurement.allowed);
     }
   }
   if (judgement.replicas_differ && judgement.passed() && measurement.kind == Kind::Gradient) {
@@ -143,6 +155,15 @@ Report Checker::report() const {
     report.steps.push_back({step, sharpness.sensitivity(), sharpness.below_noise});
   }
   if (!report.steps.empty()) report.sensitivity = report.steps.front().sensitivity;
+  for (const auto& [step, sharpness] : state_->steps)
+    report.sensitivity = std::max(report.sensitivity, sharpness.greatest_first_allowance);
+
+  for (const auto& [name, stays_zero] : state_->stays_zero) {
+    if (!stays_zero || diverged()) continue;
+    report.unchecked.push_back(
+        {"the gradient of " + name,
+         "zero in every checked step, as behind a gate that starts at zero: check more steps"});
+  }
 
   std::vector<std::string> doubts = state_->doubts;
   if (report.checked == 0) doubts.emplace_back("nothing was compared");

@@ -29,14 +29,9 @@ std::set<int> ranks_with_other_names(const Pairing& pairing) {
 /// The name of an untrained model's weight in the reference, if it is a copy of a trained stage.
 std::string renamed_as_original(const Pairing& pairing, const Entry& copy) {
   std::string name = pairing.candidate.bare(copy.name);
-  const size_t model = name.find('.') + 1;
-  for (const Weight& weight : pairing.weights) {
-    for (const auto& [initial, shard] : weight.holdings) {
-      if (initial->rank == copy.rank && pairing.candidate.bare(initial->name) == name.substr(model))
-        return name.substr(0, model) + pairing.reference.bare(weight.name());
-    }
-  }
-  return name;
+  const Weight* original = original_of(pairing, copy).first;
+  if (original == nullptr) return name;
+  return name.substr(0, name.find('.') + 1) + pairing.reference.bare(original->name());
 }
 
 Entries without(Entries entries, const Entries& others) {
@@ -58,7 +53,7 @@ class BufferJudge {
 
   std::optional<Judgement> run(int step) const {
     const Run& candidate = pairing_.candidate;
-    if (Tiling(joined(candidate, copies_, first_.shape, start_)).gap() != nullptr)
+    if (Tiling(joined(pairing_, copies_, first_.shape, start_)).gap() != nullptr)
       return unchecked("it was not found in the candidate");
     const Entry& own = *at_step(pairing_.reference, &first_, step);
     if (own.shape != first_.shape) return unchecked("its shape changes");
@@ -106,12 +101,12 @@ class BufferJudge {
   }
 
   Entries up_to_date(int step) const {
-    return without(copies_, stale_copies(pairing_.candidate, copies_, step));
+    return without(copies_, stale_copies(pairing_, copies_, step));
   }
 
   /// Lists the stale copies that nothing shows to be in use, and returns the rest.
   Entries counted_in(int step) const {
-    Entries idle = stale_copies(pairing_.candidate, copies_, step);
+    Entries idle = stale_copies(pairing_, copies_, step);
     std::erase_if(idle,
                   [&](const Entry* copy) { return is_in_use(pairing_.candidate, copy, step); });
     if (!idle.empty()) {
@@ -134,7 +129,7 @@ class BufferJudge {
   bool begins_alike() const {
     if (at_step(pairing_.reference, &first_, start_)->shape != first_.shape) return false;
     if (start_ == 0) {
-      const ShardedTensor start = joined(pairing_.candidate, copies_, first_.shape, 0);
+      const ShardedTensor start = joined(pairing_, copies_, first_.shape, 0);
       return judge({}, start, pairing_.reference.values(first_), {}).passed();
     }
     const CarriedOutcome outcome = judge_carried(pairing_, carried(up_to_date(start_), start_));
@@ -144,21 +139,21 @@ class BufferJudge {
   Carried carried(const Entries& copies, int step) const {
     Carried state{.subject = {step, first_.is_weight ? Kind::Update : Kind::Buffer, first_.name},
                   .entry = *at_step(pairing_.reference, &first_, step),
-                  .after = joined(pairing_.candidate, copies, first_.shape, step),
+                  .after = joined(pairing_, copies, first_.shape, step),
                   .sources = likely_sources(pairing_, first_),
                   .must_move = step > start_ && !has_changed(copies, start_ + 1, step)};
     const Entry* own = at_step(pairing_.reference, &first_, step - 1);
     if (step == start_ || own->shape != first_.shape) return state;
     state.reference_before = pairing_.reference.values(*own);
     state.before =
-        Tiling(joined(pairing_.candidate, up_to_date(step - 1), first_.shape, step - 1)).read_all();
+        Tiling(joined(pairing_, up_to_date(step - 1), first_.shape, step - 1)).read_all();
     return state;
   }
 
   BufferHistory history(int step) const {
     BufferHistory history;
     for (int at = 0; at <= step; ++at)
-      history.states.push_back(joined(pairing_.candidate, copies_, first_.shape, at));
+      history.states.push_back(joined(pairing_, copies_, first_.shape, at));
     for (const Entry* input : pairing_.reference.all(Role::Input, step))
       history.rows += input->shape.empty() ? 0 : input->shape[0];
     return history;

@@ -1,6 +1,9 @@
 #include "checker/diff/recording/stall.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "checker/align/locate.h"
@@ -47,7 +50,38 @@ std::set<int> ranks_in_next_batch(const Pairing& pairing, int step) {
   return went_on;
 }
 
+bool is_stepped(const Entry* gradient) { return gradient != nullptr && gradient->optimizer; }
+
+/// The gradient with which the reference next steps `weight`, unless it does so in `step`.
+const Entry* later_gradient(const Run& reference, const Weight& weight, int step) {
+  for (int at = step; at <= reference.steps(); ++at) {
+    const Entry* gradient = reference.find(Role::Gradient, at, 0, weight.name());
+    if (is_stepped(gradient)) return at > step ? gradient : nullptr;
+  }
+  return nullptr;
+}
+
 }  // namespace
+
+std::string doubt_from_early_update(const Pairing& pairing, int step) {
+  for (const Weight& weight : pairing.weights) {
+    const Entry* later = later_gradient(pairing.reference, weight, step);
+    if (later == nullptr) continue;
+    const Assembly held = assemble(pairing.candidate, weight, Role::Gradient, step, "", true);
+    if (held.is_misshapen || std::ranges::none_of(held.entries, is_stepped)) continue;
+    const TensorView expected = pairing.reference.values(*later);
+    const Rule rule{
+        .allowed = std::sqrt(unit_roundoff(pairing.allowances.precision())) * norm_of(expected),
+        .identical_replicas = false};
+    if (rule.allowed == 0 || !judge({}, held.tensor, expected, rule).passed()) continue;
+    return fmt::format(
+        "step {}: {} gets the update that the reference gives it in step {}, as when ranks train "
+        "other models side by side, so the steps cannot be paired. Let the reference run all "
+        "passes first, and then step all optimizers",
+        step, weight.name(), later->step);
+  }
+  return "";
+}
 
 Judgements judge_stall(const Pairing& pairing, int step) {
   const Run& candidate = pairing.candidate;

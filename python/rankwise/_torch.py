@@ -113,6 +113,11 @@ def _set_modes(modes: list[Any]) -> None:
 
 
 @_needed_to("read a DTensor")
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def set_data(tensor: Any, data: Any) -> None:
     """Assigning to a DTensor's `data` leaves its shard and its specification as they were."""
     tensor.data = data

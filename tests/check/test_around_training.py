@@ -253,3 +253,42 @@ def test_a_buffer_may_take_in_a_batch_before_its_pass():
     report = rankwise.verify(partial(train, build, loss=loss, steps=4), 2)
     assert_equal(report)
     assert "total after step 3" in report.unchecked
+
+
+@pytest.mark.parametrize("is_kept_by_all", [True, False])
+def test_a_teacher_that_is_updated_after_one_rank_has_evaluated(is_kept_by_all):
+    def run():
+        student = mlp()
+        teacher = copy.deepcopy(student).requires_grad_(False)
+
+        @torch.no_grad()
+        def after_step(model, optimizer, step):
+            if rank() == 0:
+                model(torch.ones(4, 12))
+            for own, weight in zip(teacher.parameters(), model.parameters(), strict=True):
+                own.lerp_(weight, 0.1 if is_kept_by_all or rank() == 0 else 0)
+
+        def loss(model, batch):
+            return (model(batch[0]) + teacher(batch[0])).square().mean()
+
+        train(lambda: student, loss=loss, after_step=after_step)
+
+    assert rankwise.verify(run, 2).verdict == ("equal" if is_kept_by_all else "diverged")
+
+
+def test_a_rank_that_leaves_all_updates_to_another_is_refused():
+    def run():
+        model = mlp()
+        optimizer = optim.Adam(model.parameters())
+        for step in range(3):
+            model.zero_grad()
+            (classify(model, shared_batch(step)) / world()).backward()
+            for weight in model.parameters():
+                dist.reduce(weight.grad, 0)
+            if rank() == 0:
+                optimizer.step()
+            for weight in model.parameters():
+                dist.broadcast(weight.data, 0)
+
+    with pytest.raises(rankwise.Error, match="update some weights itself"):
+        rankwise.verify(run, 2)

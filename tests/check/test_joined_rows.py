@@ -2,15 +2,28 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from loops import assert_equal, assert_inconclusive, mine, mlp, own_batch, root_of, train, world
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    mine,
+    mlp,
+    own_batch,
+    rank,
+    root_of,
+    train,
+    world,
+)
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import rankwise
+
+pytestmark = pytest.mark.slow
 
 
 def loaded(rows=16):
@@ -118,4 +131,38 @@ def test_one_draw_for_rows_that_lie_in_blocks(loss):
 
 def test_one_draw_for_rows_that_lie_by_example():
     loss = partial(with_negatives, lambda x: x.repeat_interleave(2, 0))
+    assert_equal(rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda p: torch.multinomial(p, 4, replacement=True),
+        lambda p: torch.multinomial(p.repeat_interleave(4, 0), 1).view(-1, 4),
+        lambda p: torch.multinomial(torch.ones(5), 4 * len(p), replacement=True).view(-1, 4),
+    ],
+    ids=["with replacement", "from repeated rows", "from one table"],
+)
+def test_several_samples_for_each_row(sample):
+    def run(scale):
+        def loss(model, batch):
+            with torch.no_grad():
+                answers = sample(model(batch[0]).softmax(1))
+            rewards = (answers == batch[1][:, None]).float() - 0.5
+            return scale() * (model(batch[0]).log_softmax(1).gather(1, answers) * rewards).mean()
+
+        train(batch=loaded(), loss=loss)
+
+    assert_equal(rankwise.verify(partial(run, lambda: 1), 2))
+    assert root_of(rankwise.verify(partial(run, world), 2)).factor == 2
+
+
+def test_a_batch_that_is_augmented_row_by_row():
+    def loss(model, batch):
+        for row, at in zip(
+            batch[0], np.random.default_rng(rank()).integers(9, size=16), strict=False
+        ):
+            row[at : at + 3] = 0
+        return F.cross_entropy(model(batch[0]), batch[1])
+
     assert_equal(rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2))

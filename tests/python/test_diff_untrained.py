@@ -310,3 +310,32 @@ def test_weights_that_change_after_the_last_evaluation_cannot_be_paired():
         model[0].weight.clamp_(-0.2, 0.2)
 
     assert diff_runs(partial(after_evaluating, clamp, 3), 2).verdict == "inconclusive"
+
+
+def test_an_average_that_is_copied_before_the_broadcast():
+    def run():
+        torch.manual_seed(dist.get_rank())
+        average = copy.deepcopy(model := regressor())
+        torch.manual_seed(0)
+        for _ in steps(model):
+            follow(average, model, 0.9)
+
+    report = diff_runs(run, 2)
+    assert report.verdict == "inconclusive"
+    assert "begin with other values of Sequential" in report.notes[0]
+
+
+@pytest.mark.parametrize("is_reduced", [True, False])
+@pytest.mark.parametrize("is_weight", [True, False])
+def test_a_mean_of_the_data_that_a_model_begins_with(is_weight, is_reduced):
+    def run():
+        model, mean = regressor(), my_share(torch.randn(200, 12) + 1).mean(0)
+        if is_reduced:
+            dist.all_reduce(mean.div_(dist.get_world_size()))
+        if is_weight:
+            model[2].bias.data.copy_(mean)
+        else:
+            model.register_buffer("mean", mean)
+        list(steps(model))
+
+    assert bool(diff_runs(run, 2)) == is_reduced

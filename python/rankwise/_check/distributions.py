@@ -27,6 +27,8 @@ def distribution_of(operator: str, given: dict[str, Any]) -> Distribution:
     """`given` has all its arguments by name. Tensors are copied, as it may write them."""
     if operator == "native_dropout":
         return Distribution("bernoulli", {"p": 1 - given["p"]})
+    if operator == "multinomial":  # its weights are not shaped as what it draws
+        return Distribution(operator, {})
     if operator == "random_" and "to" in given:
         given = {"from": 0} | given
     ignored = {"out", "n", "self" if operator.endswith("_") else ""}

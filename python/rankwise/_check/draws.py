@@ -22,6 +22,7 @@ _OPERATORS = (
     *("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor", "exponential_"),
     *("random_", "random_.from", "random_.to", "randperm.generator_out", "geometric_", "cauchy_"),
     *("log_normal_", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
+    "multinomial",
 )
 _REMEMBERED = 1024
 
@@ -78,11 +79,14 @@ class Draws:
         with _torch.unobserved():
             if is_meta or not self.is_on or getattr(self._is_drawing, "now", False):
                 return op.redispatch(keys, *a, **k)
+            named = dict(zip(op.argument_names, a, strict=False)) | k
+            # Otherwise it draws with `exponential_`.
+            if name == "multinomial" and not (named.get("replacement") and a[1] > 1):
+                return op.redispatch(keys, *a, **k)
             given = (*a, *k.values())
             device = next(value.device for value in given if isinstance(value, torch.Tensor))
             generator = next((value for value in given if isinstance(value, torch.Generator)), None)
             before = state_of(generator or default_generator(device))
-            named = dict(zip(op.argument_names, a, strict=False)) | k
             arguments = dict.fromkeys(op.argument_names) | op.defaults | named
             distribution = distribution_of(name, arguments)
             self._is_drawing.now = True

@@ -146,6 +146,8 @@ def sources_of(
     def visit(at: Origin) -> list[Origin]:
         if at.is_loaded or (at.has_rows(*lengths) and (at.is_fresh or at.place.site in sites)):
             return [at]
+        if at.drew:
+            return []
         below = [walk(parent) for parent in at.parents if parent is not CONSTANT]
         is_slice = at.slices and not any(whole.has_rows(*lengths) for whole in at.cut_from()[:1])
         if is_slice or at.is_gathered or not at.constant_rows.isdisjoint(lengths):

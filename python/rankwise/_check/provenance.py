@@ -33,6 +33,7 @@ _SPLITS = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
 _LOOKUPS = {"__getitem__", "index_select", "narrow", "select"}
 _CONCATENATIONS = {"cat", "concat", "concatenate"}
 _JOINS = {*_CONCATENATIONS, "stack", "vstack"}
+_RESHAPES = {"view", "reshape", "unflatten"}
 _ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
@@ -226,6 +227,9 @@ class Provenance(TorchFunctionMode):
         # Rows of what a model has computed in advance, as for a rollout, are data again.
         if cut_length and results[0].dim() == operands[0].dim() and len(results[0]) != cut_length:
             is_computed = False
+        # So are samples that were drawn in one column, once they have a row for each example.
+        if name in _RESHAPES and origins[0] and origins[0].drew:
+            is_computed = False
         if looks_up := by_rows and len(parents) > 1:
             self._taint.looked_up(*operands[:2])
         place = here()
@@ -304,13 +308,17 @@ class Provenance(TorchFunctionMode):
         if not drew and any(origin and origin.is_computed for origin in origins):
             self._origins[tensor] = Origin(parents=origins, is_computed=True, **facts)
             return
+        # The positions that are assigned to may come from numbers that only this rank has.
+        is_fresh = drew or (name == "__setitem__" and len(operands) == 1)
+        is_random = is_fresh or any(origin and origin.is_drawn for origin in origins[1:])
+        if is_random and (batch := _torch.base_of(tensor)).dim() > tensor.dim():
+            self.forget(batch)  # it is augmented row by row, and taken as it is when it is used
         theirs = self.made(
             tensor,
             Place(f"{place.site}:{name}", place.where),
             drawn_from,
             parents=origins,
-            # The positions that are assigned to may come from numbers that only this rank has.
-            is_fresh=drew or (name == "__setitem__" and len(operands) == 1),
+            is_fresh=is_fresh,
             is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
             **facts,
         )

@@ -70,6 +70,7 @@ class Run(Observer):
         self._is_over = False
         self._place = (0, 1)
         self._samples: Samples | None = Samples()
+        self._at_first_backward = Samples()
         self._in_model = self._in_loader = False
         self._stepping: list[tuple[Optimizer, int, bool]] = []
         """Each with the count of collectives, and whether provenance was paused, before it."""
@@ -206,7 +207,7 @@ class Run(Observer):
     ) -> Any:
         is_training = torch.is_grad_enabled() and not in_shape_inference()
         with _torch.unobserved():
-            if is_training or module is None or not self._is_changed_to_evaluate(module):
+            if is_training or module is None or not self._only_evaluates(module):
                 self._before_forward(module)
             if is_training and self.is_on:
                 self._has_pass = True
@@ -242,11 +243,16 @@ class Run(Observer):
                 self._log.fact("sampled", model=part.model)
             return self._provenance.computed(output, inputs, drawn_from)
 
-    def _is_changed_to_evaluate(self, module: nn.Module) -> bool:
-        """Whether it has an average's weights for now, or has merged its adapters."""
+    def _only_evaluates(self, module: nn.Module) -> bool:
+        """Whether a pass without gradients leaves the step open, as one rank alone may make it.
+
+        The module may have an average's weights for now, or have merged its adapters.
+        """
         if self._as_updated.is_merged(module):
             self._log.fact("merged")
-        return self._as_updated.is_replaced(module)
+        is_trained = any(module in model.modules() for model in self._trained_models)
+        keeps_buffers = not module.training or next(module.buffers(), None) is None
+        return self._as_updated.is_replaced(module) or (is_trained and keeps_buffers)
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.
@@ -323,6 +329,8 @@ class Run(Observer):
             self.settle_start()
             self._feeding.is_fed = False
             if not self._backwards:
+                for model in () if self.has_trained else self._trained_models:
+                    self._at_first_backward.take(model)
                 trained = (h.tensor for h in self._models.held() if h.tensor.requires_grad)
                 self._trained_memory |= (s for s in map(storage_of, trained) if s is not None)
             if self._log.is_checked:
@@ -431,7 +439,11 @@ class Run(Observer):
     def close(self) -> None:
         if not self.is_on or self._process is None:
             return
-        if self._backwards and not self.has_trained:
+        # A rank whose weights have changed all the same gets them from one that steps.
+        is_updated_by_others = self._backwards > 1 and any(
+            map(self._at_first_backward.differ_from, self._trained_models)
+        )
+        if self._backwards and not self.has_trained and not is_updated_by_others:
             # A program without an update has taken one step, up to its gradients.
             self._take_gradients(None)
             self._is_updated = True

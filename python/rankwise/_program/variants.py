@@ -52,8 +52,10 @@ class _WidenOnConflict(TorchFunctionMode):
             kwargs or {},
         )
         name = getattr(func, "__name__", "")
-        # Older releases of torch refuse a loss's narrow target only in backward.
-        if not (name.endswith("_loss") and _mixes_widths((args, kwargs))):
+        # Older releases of torch refuse a loss's narrow target only in backward, and DTensor
+        # prints its refusals.
+        is_strict = name.endswith("_loss") or name == "lerp_"
+        if not (is_strict and _mixes_widths((args, kwargs))):
             try:
                 return func(*args, **kwargs)
             except RuntimeError:

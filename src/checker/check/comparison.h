@@ -16,9 +16,6 @@ inline constexpr std::string_view kNearTheNoise =
 /// One calibration run is one sample of the noise, from one order of summing.
 inline constexpr double kNoiseMultiple = 8;
 
-/// How far a sum over the data may move, when the ranks take it in another order.
-inline constexpr double kAnyOrder = 1e-4;
-
 /// The reference's runs that follow one candidate.
 struct References {
   References(const std::filesystem::path& own_folder, const std::filesystem::path& wider_folder)

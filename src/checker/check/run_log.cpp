@@ -58,7 +58,7 @@ RunLog::RunLog(const std::filesystem::path& folder) : store_(folder.parent_path(
     if (!std::filesystem::exists(file)) {
       fail(
           "rank {} was not recorded. Every rank must run on this host, call a torch.nn.Module with "
-          "gradients on, and keep the PYTHONPATH that it is given",
+          "gradients on, update some weights itself, and keep the PYTHONPATH that it is given",
           rank);
     }
     read_rank(file, rank);

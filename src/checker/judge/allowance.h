@@ -44,6 +44,9 @@ double noise_multiple(int step, int64_t elements);
 /// value that it started from, or null.
 double replay_allowance(const TensorView& replay, const TensorView* before, DType stored);
 
+/// How far a sum over the data may move, when the ranks take it in another order.
+inline constexpr double kAnyOrder = 1e-4;
+
 /// The relative error of an update that rounding in its gradient may cause.
 double inexact_update(DType stored);
 

@@ -57,7 +57,10 @@ class BufferJudge {
       return unchecked("it was not found in the candidate");
     const Entry& own = *at_step(pairing_.reference, &first_, step);
     if (own.shape != first_.shape) return unchecked("its shape changes");
-    if (!begins_alike()) return unchecked("the runs begin with other values of it");
+    if (!begins_alike()) {
+      if (start_ == 0) doubt_start();
+      return unchecked("the runs begin with other values of it");
+    }
 
     const Entries counted = counted_in(step);
     if (own.step != step && !has_changed(counted, step, step)) return std::nullopt;
@@ -134,6 +137,18 @@ class BufferJudge {
     }
     const CarriedOutcome outcome = judge_carried(pairing_, carried(up_to_date(start_), start_));
     return outcome.is_replayed || outcome.judgement.passed();
+  }
+
+  /// A buffer may be each rank's own, as an offset is, or a sum that they took in another order.
+  void doubt_start() const {
+    const ShardedTensor start = joined(pairing_, copies_, first_.shape, 0);
+    const auto finding = judge({}, start, pairing_.reference.values(first_), {}).finding;
+    const bool is_per_rank = !judge({}, start, Tiling(start).read_all(), {}).passed();
+    if (!finding || finding->error < kAnyOrder || (is_per_rank && !first_.is_weight)) return;
+    pairing_.checker.inconclusive(fmt::format(
+        "the runs begin with other values of {}, as when an average is copied before the weights "
+        "are broadcast or loaded. If that is meant, leave it out with --ignore",
+        first_.is_of_untrained_model() ? name_.substr(0, name_.find('.')) : name_));
   }
 
   Carried carried(const Entries& copies, int step) const {

@@ -49,7 +49,10 @@ std::optional<Judgement> judge_weight(const Run& reference, const Run& candidate
   }
   if (weight.strays.empty()) {
     if (has_gap && may_be_elsewhere) return std::nullopt;
-    if (!held.entries.empty()) return judge(subject, held.tensor, whole, {});
+    // One that the ranks compute together, as a bias from the data's mean, is rounded otherwise.
+    const double rounding =
+        size_of(whole.dtype) < 4 ? 0 : replay_allowance(whole, nullptr, whole.dtype);
+    if (!held.entries.empty()) return judge(subject, held.tensor, whole, {.allowed = rounding});
     if (reference.find(Role::Gradient, 1, 0, weight.name()) == nullptr) return std::nullopt;
     return failure(subject, Cause::Missing, "is in the reference, but on no rank");
   }

@@ -112,12 +112,13 @@ def _set_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-@_needed_to("read a DTensor")
+@_needed_to("tell what a tensor is a view of")
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """What it is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
 
 
+@_needed_to("widen a DTensor")
 def set_data(tensor: Any, data: Any) -> None:
     """Assigning to a DTensor's `data` leaves its shard and its specification as they were."""
     tensor.data = data
@@ -125,6 +126,7 @@ def set_data(tensor: Any, data: Any) -> None:
         tensor._local_tensor, tensor._spec = data._local_tensor, data._spec
 
 
+@_needed_to("read a DTensor")
 def local_tensor(dtensor: Any) -> Any:
     return dtensor._local_tensor
 

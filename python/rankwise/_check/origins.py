@@ -78,7 +78,8 @@ class Origin:
         """Itself and its ancestors, as far back as those that the walk does not go past."""
         found, pending = {self: None}, [self]
         while pending:
-            for parent in filter(None, at.parents if goes_past(at := pending.pop()) else ()):
+            at = pending.pop()
+            for parent in filter(None, at.parents if goes_past(at) else ()):
                 pending += [parent] * (parent not in found)
                 found[parent] = None
         return list(found)
@@ -107,7 +108,7 @@ CONSTANT = Origin()
 
 
 def view_rows(parts: list[Origin | None], lengths: list[int]) -> frozenset[int]:
-    """None for examples that a loop collates, or for the buffers that a collective fills."""
+    """Empty for examples that a loop collates, or for the buffers that a collective fills."""
     known = [part for part in parts if part and part is not CONSTANT]
     if not 2 <= len(known) == len(parts) <= _MOST_VIEWS or min(lengths) < 2:
         return frozenset()

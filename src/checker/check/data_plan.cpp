@@ -175,10 +175,10 @@ class Planner {
   std::vector<DataRank> shares_of(const RunLog& run, int step) const {
     std::vector<DataRank> shares = data_ranks(run, step);
     for (DataRank& share : shares) {
-      const int64_t rows = share.slots.empty() ? 0 : share.slots[0][0]->tensor().shape[0];
+      const int64_t rows = share.slots.empty() ? 0 : rows_of(share.slots[0]);
       std::erase_if(share.slots, [&](const Slot& slot) {
         return constants_.contains(digests_of({slot[0]})) ||
-               (slot[0]->tensor().shape[0] != rows && never_changes(run, *slot[0]));
+               (rows_of(slot) != rows && never_changes(run, *slot[0]));
       });
     }
     return shares;

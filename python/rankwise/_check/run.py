@@ -19,6 +19,7 @@ from rankwise._check.draws import Draws
 from rankwise._check.feeding import Feeding, is_layer
 from rankwise._check.follower import Follower
 from rankwise._check.held import Held
+from rankwise._check.intake import Intake
 from rankwise._check.launch import Launch
 from rankwise._check.log import Log
 from rankwise._check.models import Models
@@ -32,7 +33,6 @@ from rankwise._check.sources import Sources
 from rankwise._check.state import State
 from rankwise._check.taint import Taint, storage_of
 from rankwise._check.updates import Updates
-from rankwise._intercept import intercept
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import AsUpdated, Samples, has_parameters
@@ -57,6 +57,7 @@ class Run(Observer):
         self._taint, follower = Taint(), Follower(settings)
         self._draws = Draws(self._drew)
         self._provenance = Provenance(self, self._draws, self._taint, follower)
+        self._intake = Intake(self._provenance, self._taint, lambda: self.is_on)
         self._sources = Sources(settings, log, self._provenance, self._taint)
         self._state = State(settings, log, models, self._taint, follower)
         self._noise = Noise(settings, log, follower)
@@ -71,13 +72,13 @@ class Run(Observer):
         self._place = (0, 1)
         self._samples: Samples | None = Samples()
         self._at_first_backward = Samples()
-        self._in_model = self._in_loader = False
+        self._in_model = False
         self._stepping: list[tuple[Optimizer, int, bool]] = []
         """Each with the count of collectives, and whether provenance was paused, before it."""
         self._held: list[Held] = []
         self._state_by_id: dict[int, torch.Tensor] = {}
         self._awaits_gathering = False
-        self._backwards = self._epochs = 0
+        self._backwards = 0
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -94,9 +95,7 @@ class Run(Observer):
     def attach(self, stack: contextlib.ExitStack) -> None:
         self._draws.attach(stack)
         scalars.attach(stack, self.drew_number, self._drew_array)
-        intercept(stack, *_torch.loader_next(), self._load)
-        intercept(stack, torch, "from_numpy", self._from_numpy)
-        intercept(stack, torch.utils, "swap_tensors", self._swap)
+        self._intake.attach(stack)
         stack.enter_context(self._provenance)
 
     @property
@@ -105,40 +104,7 @@ class Run(Observer):
         is_own = self._process in (None, os.getpid()) and get_worker_info() is None
         return is_own and not self._is_over
 
-    # Data
-
-    def _load(self, load: Callable[[Any], Any], loader: Any, /) -> Any:
-        if not self.is_on or self._in_loader:
-            return load(loader)
-        with self._outside_provenance():
-            self._in_loader = threading.get_ident() == self._thread
-            try:
-                batch = load(loader)
-            except StopIteration:
-                self._epochs += 1
-                raise
-            finally:
-                self._in_loader = False
-        with _torch.unobserved():
-            return self._provenance.loaded(batch, _torch.dataset_of(loader))
-
-    def _from_numpy(self, convert: Callable[[Any], torch.Tensor], array: Any, /) -> torch.Tensor:
-        """Unlike other ways to make a tensor, a mode does not see this one."""
-        tensor = convert(array)
-        if self._taint.may_be_drawn(array):
-            with _torch.unobserved():
-                self._taint.mark(tensor)
-        return tensor.detach()
-
-    def _swap(self, swap: Callable[..., None], /, t1: torch.Tensor, t2: torch.Tensor) -> None:
-        """torch refuses to swap a tensor to which anything refers, even weakly."""
-        self._provenance.forget(t1)
-        self._provenance.forget(t2)
-        swap(t1, t2)
-
-    def _outside_provenance(self) -> contextlib.AbstractContextManager[None]:
-        is_own_thread = threading.get_ident() == self._thread
-        return self._provenance.paused() if is_own_thread else contextlib.nullcontext()
+    # Random numbers
 
     def _drew(self, values: torch.Tensor, state: int, distribution: Distribution) -> None:
         if self.is_on:
@@ -148,7 +114,7 @@ class Run(Observer):
 
     def _is_for_update(self, drawn: torch.Tensor) -> bool:
         """In an optimizer, or after backward in the shape of a weight, or of all end to end."""
-        is_busy = self._feeding.is_fed or self._in_model or self._in_loader
+        is_busy = self._feeding.is_fed or self._in_model or self._intake.in_loader
         if is_busy or not self._backwards or not self._log.is_checked or not drawn.numel():
             return False
         if self._stepping and self._provenance.is_paused:
@@ -165,7 +131,12 @@ class Run(Observer):
     def drew_number(self, number: float) -> None:
         # Outside a model, an integer picks rows, which are followed.
         is_free = self._in_model or isinstance(number, float)
-        if is_free and self._log.is_checked and not self._in_loader and abs(number) < float("inf"):
+        if (
+            is_free
+            and self._log.is_checked
+            and not self._intake.in_loader
+            and abs(number) < float("inf")
+        ):
             self._numbers.setdefault(here().where, []).append(number)
 
     def differentiates_twice(self) -> None:
@@ -181,7 +152,7 @@ class Run(Observer):
     # Forward
 
     def call_module(self, call: Callable[..., Any], module: nn.Module, /, *a: Any, **k: Any) -> Any:
-        if not self.is_on or self._in_loader:
+        if not self.is_on or self._intake.in_loader:
             return call(module, *a, **k)
         if self._in_model or _torch.in_backward():
             self.is_compiled |= _torch.is_compiled(module)
@@ -195,10 +166,12 @@ class Run(Observer):
 
     def call_compiled(self, function: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
         """The modules that a compiled function calls are not seen, so it stands for a model."""
-        is_busy = self._in_model or self._in_loader or bool(self._stepping) or _torch.in_backward()
-        self.is_compiled |= not self._stepping and not self._in_loader
+        is_busy = (
+            self._in_model or self._intake.in_loader or bool(self._stepping) or _torch.in_backward()
+        )
+        self.is_compiled |= not self._stepping and not self._intake.in_loader
         if is_busy or not self.is_on or not torch.is_grad_enabled():
-            with self._outside_provenance():
+            with self._intake.outside_provenance():
                 return function(*a, **k)
         return self._call_model(function, None, a, k)
 
@@ -467,7 +440,8 @@ class Run(Observer):
                 log.fact("scalars", by_line=self._numbers)
                 log.fact("lengths", by_line=self._lengths)
                 is_isolated = _torch.collectives_issued() == self._collectives
-                log.fact("step", goes_on=goes_on, is_isolated=is_isolated, epochs=self._epochs)
+                epochs = self._intake.epochs
+                log.fact("step", goes_on=goes_on, is_isolated=is_isolated, epochs=epochs)
             self._passes.finish_step()
             self._noise.finish_step()
             self._updates.finish_step()

@@ -1,0 +1,60 @@
+"""The ways in which data comes into a program that no torch function shows."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rankwise import _torch
+from rankwise._check.provenance import Provenance
+from rankwise._check.taint import Taint
+from rankwise._intercept import intercept
+
+
+class Intake:
+    def __init__(self, provenance: Provenance, taint: Taint, is_on: Callable[[], bool]) -> None:
+        self.in_loader = False
+        """Whether the training thread is making a DataLoader's batch."""
+        self.epochs = 0
+        """How often a DataLoader has run out."""
+        self._provenance, self._taint, self._is_on = provenance, taint, is_on
+        self._thread = threading.get_ident()
+
+    def attach(self, stack: contextlib.ExitStack) -> None:
+        intercept(stack, *_torch.loader_next(), self._load)
+        intercept(stack, torch, "from_numpy", self._from_numpy)
+        intercept(stack, torch.utils, "swap_tensors", self._swap)
+
+    def outside_provenance(self) -> contextlib.AbstractContextManager[None]:
+        is_own_thread = threading.get_ident() == self._thread
+        return self._provenance.paused() if is_own_thread else contextlib.nullcontext()
+
+    def _load(self, load: Callable[[Any], Any], loader: Any, /) -> Any:
+        if not self._is_on() or self.in_loader:
+            return load(loader)
+        with self.outside_provenance():
+            self.in_loader = threading.get_ident() == self._thread
+            try:
+                batch = load(loader)
+            except StopIteration:
+                self.epochs += 1
+                raise
+            finally:
+                self.in_loader = False
+        with _torch.unobserved():
+            return self._provenance.loaded(batch, _torch.dataset_of(loader))
+
+    def _from_numpy(self, convert: Callable[[Any], torch.Tensor], array: Any, /) -> torch.Tensor:
+        tensor = convert(array)
+        if self._taint.may_be_drawn(array):
+            with _torch.unobserved():
+                self._taint.mark(tensor)
+        return tensor.detach()
+
+    def _swap(self, swap: Callable[..., None], /, t1: torch.Tensor, t2: torch.Tensor) -> None:
+        """torch refuses to swap a tensor to which anything refers, even weakly."""
+        self._provenance.forget(t1)
+        self._provenance.forget(t2)
+        swap(t1, t2)

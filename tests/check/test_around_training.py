@@ -9,6 +9,7 @@ import torch.distributed as dist
 from free_runs import diff_runs
 from loops import (
     assert_equal,
+    assert_inconclusive,
     classify,
     is_parallel,
     mlp,
@@ -292,3 +293,39 @@ def test_a_rank_that_leaves_all_updates_to_another_is_refused():
 
     with pytest.raises(rankwise.Error, match="update some weights itself"):
         rankwise.verify(run, 2)
+
+
+@either_way
+def test_an_average_that_is_the_model_itself_is_not_passed_over(judge):
+    def program(is_copied):
+        model = mlp()
+        average = copy.deepcopy(model) if is_copied() else model
+
+        def after_step(model, optimizer, step):
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                mean.data.lerp_(weight.data, 0.1)
+
+        train_alike(build=lambda: model, after_step=after_step)
+
+    assert_equal(judge(partial(program, lambda: True), 2))
+    report = judge(partial(program, lambda: not is_parallel()), 2)
+    assert_inconclusive(report, "no such copy was found")
+
+
+def test_master_weights_that_stay_in_fp32_calibrate_a_run_in_bf16():
+    def program(divisor=world):
+        model = mlp().bfloat16()
+        masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+        optimizer = optim.AdamW(masters)
+        for step in range(3):
+            x, y = shared_batch(step)
+            classify(model, (x.bfloat16(), y)).backward()
+            for master, weight in zip(masters, model.parameters(), strict=True):
+                master.grad, weight.grad = weight.grad.float() / divisor(), None
+                dist.all_reduce(master.grad)
+            optimizer.step()
+            for master, weight in zip(masters, model.parameters(), strict=True):
+                weight.data.copy_(master)
+
+    assert_equal(diff_runs(program, 2), 0.1)
+    assert root_of(diff_runs(partial(program, lambda: 1), 2)).cause == "scaled"

@@ -166,3 +166,15 @@ def test_a_batch_that_is_augmented_row_by_row():
         return F.cross_entropy(model(batch[0]), batch[1])
 
     assert_equal(rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2))
+
+
+@pytest.mark.parametrize("offsets", [lambda rows: torch.rand(1), torch.rand])
+def test_times_may_be_stratified_over_a_ranks_rows(offsets):
+    def loss(model, batch, scale=1):
+        x, rows = batch[0], len(batch[0])
+        times = ((offsets(rows) + torch.arange(rows)) / rows)[:, None]
+        return scale * (times * (model(x) - x[:, :5]) ** 2).mean()
+
+    assert_equal(rankwise.verify(partial(train, loss=loss), 2))
+    wrong = partial(train, loss=lambda *a: loss(*a, scale=world()))
+    assert root_of(rankwise.verify(wrong, 2)).cause == "scaled"

@@ -17,7 +17,7 @@ from loops import (
     train,
     world,
 )
-from torch import optim
+from torch import nn, optim
 
 import rankwise
 
@@ -83,7 +83,7 @@ def test_an_update_that_does_not_make_up_for_the_gradients_excuses_nothing(progr
 
 def test_adams_first_step_may_be_right_by_its_sign_alone():
     def program():
-        weight = torch.nn.Parameter(torch.zeros(1))
+        weight = nn.Parameter(torch.zeros(1))
         optimizer = optim.Adam([weight])
         (weight * mine(torch.arange(1.0, 5.0))).mean().backward()
         optimizer.step()
@@ -95,6 +95,53 @@ def test_weights_that_are_alike_must_still_be_right():
     program = averaging(momentum, take_first_ranks_weights)
     assert root_of(rankwise.verify(program, 2)).kind == "update"
     assert root_of(diff_runs(program, 2)).cause == "unreduced"
+
+
+def reduce_to_first_rank(model, optimizer, step, divisor=None):
+    for weight in model.parameters():
+        dist.reduce(weight.grad, 0)
+        if dist.get_rank() == 0:
+            weight.grad /= divisor or world()
+
+
+def test_a_broadcast_may_overwrite_the_steps_of_ranks_without_the_gradient():
+    program = partial(train_unwrapped, before_step=reduce_to_first_rank)
+    honest = partial(program, after_step=take_first_ranks_weights)
+    assert_inconclusive(rankwise.verify(honest, 2), "only some ranks", "same weights")
+    assert_inconclusive(diff_runs(honest, 2), "not reduced where the update takes it")
+    assert root_of(rankwise.verify(program, 2)).kind == "gradient"
+    assert root_of(diff_runs(program, 2)).kind == "gradient"
+    summed = partial(honest, before_step=partial(reduce_to_first_rank, divisor=1))
+    assert root_of(rankwise.verify(summed, 2)).kind == "gradient"
+    assert root_of(diff_runs(summed, 2)).kind == "gradient"
+
+
+def clipping_the_sum(limit_of_sum):
+    def before_step(model, optimizer, step):
+        sum_gradients(model, optimizer, step)
+        nn.utils.clip_grad_norm_(model.parameters(), limit_of_sum())
+        for weight in model.parameters():
+            weight.grad /= world()
+
+    return partial(train_unwrapped, before_step=before_step, loss=lambda *a: classify(*a) / 10)
+
+
+@pytest.mark.parametrize("compare", [rankwise.verify, diff_runs])
+def test_the_sum_may_be_clipped_at_a_limit_that_is_as_much_higher(compare):
+    assert_equal(compare(clipping_the_sum(lambda: 0.01 * world()), 2))
+    assert compare(clipping_the_sum(lambda: 0.01 * world() ** 1.001), 2).verdict == "diverged"
+
+
+def test_a_blunter_look_after_the_clip_does_not_excuse_a_gradient_before_it():
+    def build():
+        return nn.Sequential(nn.Linear(12, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 5))
+
+    def before_step(model, optimizer, step):
+        model[2].bias.grad[0] += 8e-6 * model[2].bias.grad.norm() * (world() - 1)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    program = partial(train, build, shared_batch, before_step=before_step, steps=1)
+    assert root_of(diff_runs(program, 2)).name == "2.bias"
 
 
 def check_by_hand(change, before_update=lambda *_: None):

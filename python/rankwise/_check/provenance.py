@@ -239,6 +239,9 @@ class Provenance(TorchFunctionMode):
             for origin, operand in zip(origins, operands, strict=True)
             if origin is CONSTANT and 0 < operand.dim() == results[0].dim()
         )
+        # Strata, as in `(rand(n) + arange(n)) / n`, are data once they have their scale.
+        if origins and origins[0] and origins[0].is_drawn and _ARITHMETIC.fullmatch(name):
+            constant_rows |= {n for n in origins[0].constant_rows if n in _integers(args)}
         joins_rows = name == "pad_sequence" or (
             name in _JOINS and _is_along_rows(name, args, kwargs)
         )
@@ -354,6 +357,10 @@ def _operands(args: Any, kwargs: Any) -> list[torch.Tensor]:
         elif isinstance(value, tuple | list):
             found += [item for item in value if isinstance(item, torch.Tensor)]
     return found
+
+
+def _integers(args: Any) -> list[int]:
+    return [value for value in args if isinstance(value, int)]
 
 
 def _has_a_number(batch: Any) -> bool:

@@ -64,6 +64,8 @@ class Updates:
         norm = norm.full_tensor() if _torch.is_dtensor(norm) else norm
         scale = float(torch.clamp(limit / (norm + 1e-6), max=1.0))
         where = here().where
+        if 0 < scale < 1:
+            self._log.fact("clip", norm=float(norm), limit=limit)
         self._clipping = []
         for held in self._in_backward_order(weights):
             piece = self._gradient_of(held)

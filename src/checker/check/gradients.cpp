@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "checker/check/sketch.h"
 #include "checker/judge/gradient_noise.h"
@@ -118,15 +119,33 @@ void measure_noises(RunComparison& runs, std::vector<Gradient>& gradients) {
   pool_noise(pooled, runs.precision, runs.precision == DType::Float64 ? kFloat64Ulps : 0);
 }
 
+/// Nothing if both runs have torch clip to the same limits.
+double clipping_slack(const RunComparison& runs, int step) {
+  double slack = 0;
+  const auto limits = [&](const RunLog& run) {
+    std::set<double> found;
+    for (const Entry* clip : run.facts("clip")) {
+      if (clip->step != step) continue;
+      const double limit = clip->fields.at("limit");
+      found.insert(limit);
+      slack = std::max(slack, clip_guard_share(clip->fields.at("norm"), limit));
+    }
+    return found;
+  };
+  return limits(runs.reference()) == limits(runs.candidate()) ? 0 : slack;
+}
+
 }  // namespace
 
 std::vector<Gradient> gradients_of(RunComparison& runs, int step) {
+  const double slack = clipping_slack(runs, step);
   std::vector<Gradient> gradients;
   for (const Entry* own : runs.reference().all(Role::Gradient, step)) {
     const WholeTensor* whole = runs.guide.map.find(own->rank, own->name);
     if (whole == nullptr || !runs.is_compared(*whole) || runs.is_repeat(Role::Gradient, *own))
       continue;
     Gradient gradient = gradient_to_judge(runs, *whole, *own);
+    if (gradient.role == Role::Gradient) gradient.slack = slack;
     auto first = std::ranges::find_if(
         gradients, [&](const Gradient& earlier) { return are_spans_of_one(earlier, gradient); });
     if (first == gradients.end()) first = gradients.insert(first, gradient);
@@ -151,7 +170,9 @@ ShardedTensor candidate_values(const RunComparison& runs, const Gradient& gradie
   return tensor;
 }
 
-double allowance_of(const Gradient& gradient) { return kNoiseMultiple * gradient.noise.distance; }
+double allowance_of(const Gradient& gradient) {
+  return kNoiseMultiple * gradient.noise.distance + gradient.slack * gradient.noise.norm;
+}
 
 Judgement judge_gradient(const RunComparison& runs, const Gradient& gradient) {
   const int step = gradient.own->step;
@@ -163,6 +184,14 @@ Judgement judge_gradient(const RunComparison& runs, const Gradient& gradient) {
                {.allowed = allowance_of(gradient),
                 .below_noise = gradient.noise.is_negligible,
                 .identical_replicas = runs.is_deterministic()});
+}
+
+bool is_right_on(const RunComparison& runs, const Gradient& gradient, int rank) {
+  ShardedTensor own = candidate_values(runs, gradient);
+  std::erase_if(own.pieces, [&](const Piece& piece) { return piece.rank != rank; });
+  return !own.pieces.empty() &&
+         judge({}, own, reference_values(runs, gradient), {.allowed = allowance_of(gradient)})
+             .passed();
 }
 
 std::vector<Judgement> find_extra_gradients(const RunComparison& runs, int step) {

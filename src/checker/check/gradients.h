@@ -18,6 +18,8 @@ struct Gradient {
   Noise noise;
   /// How far it leaps when the weights move by some ulps, if that was tried.
   double jump = 0;
+  /// What it is allowed beyond its noise, relative, where the runs clip in different ways.
+  double slack = 0;
 };
 
 /// In the order of backward.
@@ -27,6 +29,8 @@ ShardedTensor candidate_values(const RunComparison& runs, const Gradient& gradie
 double allowance_of(const Gradient& gradient);
 
 Judgement judge_gradient(const RunComparison& runs, const Gradient& gradient);
+/// Whether `rank` has all of it, and within its allowance.
+bool is_right_on(const RunComparison& runs, const Gradient& gradient, int rank);
 /// The findings for gradients that only the candidate has.
 std::vector<Judgement> find_extra_gradients(const RunComparison& runs, int step);
 /// The factor by which each rank clipped, against the reference's.

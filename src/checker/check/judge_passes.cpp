@@ -1,9 +1,11 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "checker/check/data_faults.h"
 #include "checker/check/doubts.h"
+#include "checker/check/late_reduction.h"
 #include "checker/check/mistakes.h"
 #include "checker/check/scaled_rate.h"
 #include "common/weights/names.h"
@@ -109,6 +111,19 @@ std::optional<double> shared_factor(const Judgements& judgements) {
   return shared;
 }
 
+/// Whether one rank has the right gradients, and all have the same weights after the step.
+bool is_overwritten(const RunComparison& runs, const std::vector<Gradient>& gradients,
+                    const Judgements& judgements) {
+  const auto steps_for_all = [&](int rank) {
+    return std::ranges::all_of(gradients, [&](const Gradient& gradient) {
+      return is_right_on(runs, gradient, rank) &&
+             has_one_value(runs.guide.map, *gradient.whole, gradient.own->step);
+    });
+  };
+  return are_all_apart(judgements) &&
+         std::ranges::any_of(std::views::iota(0, runs.candidate().world()), steps_for_all);
+}
+
 /// Adds a mistake that was found directly. Returns whether it ends the check.
 bool report(RunComparison& runs, std::optional<Judgement> judgement) {
   if (!judgement) return false;
@@ -167,6 +182,13 @@ void judge_passes(RunComparison& runs, int step) {
         "step {}: the gradients are {:.4g} times the reference's, and the rate is lower by as "
         "much, which may be meant. To check on, average the gradients at the reference's rate",
         step, *factor));
+  }
+  if (is_overwritten(runs, gradients, judgements)) {
+    runs.has_other_path = true;
+    return runs.checker.inconclusive(
+        fmt::format("step {}: only some ranks have the reference's gradients, but all have the "
+                    "same weights afterwards. To check on, reduce the gradients to all ranks",
+                    step));
   }
   put_shared_factor_last(judgements);
   if (auto clipping = judge_clipping(runs, gradients)) {

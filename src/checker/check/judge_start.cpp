@@ -27,6 +27,14 @@ bool matters(const RunLog& run, const Entry& start) {
          (is_trained(run, start) || std::ranges::any_of(run.facts("called"), is_its_model));
 }
 
+/// A weight that moves without a gradient, as an average's does.
+bool trails(const RunLog& run, const Entry& start) {
+  const Entry* first = run.find(Role::Weight, start.step, start.rank, start.name);
+  const Entry* last = run.find(Role::Weight, run.last_step(), start.rank, start.name);
+  return first != nullptr && last != nullptr && !matters(run, start) &&
+         first->tensor().digest != last->tensor().digest;
+}
+
 void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, const char* why) {
   const std::string name = without_wrappers(start.name);
   if (runs.names.ignores(name)) return runs.checker.unchecked(name, "left out by --ignore");
@@ -109,6 +117,9 @@ void judge_start(RunComparison& runs) {
       }
     } else {
       list_unplaced(runs, runs.guide.probe, *whole.start, "not found in the run");
+      if (const std::string name = without_wrappers(whole.name());
+          trails(runs.reference(), *whole.start) && !runs.names.ignores(name))
+        runs.checker.inconclusive(average_not_found(name.substr(0, name.find('.'))));
     }
   }
   for (const Entry* entry : map.unplaced)

@@ -45,11 +45,15 @@ bool is_apart(const StateMap& map, const WholeTensor& whole, int step) {
   return std::ranges::all_of(entries, is_whole) && !are_alike(entries);
 }
 
+bool has_one_value(const StateMap& map, const WholeTensor& whole, int step) {
+  return are_alike(map.entries(whole, Role::Weight, step));
+}
+
 bool keeps_weights_alike(const StateMap& map, int step) {
   bool is_shown = false;
   for (const WholeTensor& whole : map.tensors) {
     if (!is_apart(map, whole, step)) continue;
-    if (!are_alike(map.entries(whole, Role::Weight, step)) ||
+    if (!has_one_value(map, whole, step) ||
         !std::ranges::all_of(map.entries(whole, Role::Gradient, step), may_be_linear))
       return false;
     is_shown = is_shown || would_part(map, whole, step);

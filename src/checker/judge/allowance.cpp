@@ -68,6 +68,11 @@ double settings_rounding(const std::map<std::string, double>& settings) {
   return is_in_fp32 && beta < 1 ? 2 * unit_roundoff(DType::Float32) / (1 - beta) : 0;
 }
 
+double clip_guard_share(double norm, double limit) {
+  constexpr double kGuard = 1e-6;
+  return norm + kGuard > limit ? kGuard / (norm + kGuard) : 0;
+}
+
 bool is_same_setting(double a, double b) {
   return a == b || std::abs(a - b) <= (was_fp32(a) || was_fp32(b) ? 1e-5 : 1e-11) * std::abs(b);
 }

@@ -53,6 +53,10 @@ double inexact_update(DType stored);
 /// The same for settings that are worked with in fp32, as by fused and capturable optimizers.
 double settings_rounding(const std::map<std::string, double>& settings);
 
+/// torch's clip divides by the norm plus 1e-6, which a clip by hand or at another scale does not.
+/// This is the share of a gradient that it takes.
+double clip_guard_share(double norm, double limit);
+
 /// Plain numbers must agree but for their last digits. One may also have been scheduled in fp32.
 bool is_same_setting(double a, double b);
 

@@ -166,7 +166,7 @@ Report Checker::report() const {
   }
 
   std::vector<std::string> doubts = state_->doubts;
-  if (report.checked == 0) doubts.emplace_back("nothing was compared");
+  if (report.checked == 0 && doubts.empty()) doubts.emplace_back("nothing was compared");
   if (!(report.sensitivity <= kBluntest) && !diverged()) {
     doubts.push_back(fmt::format(
         "the reference is so noisy that a gradient could be {} wrong and pass: "

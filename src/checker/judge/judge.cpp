@@ -201,11 +201,29 @@ Judgement failure(const Subject& subject, Cause cause, std::string detail, std::
           .below_noise = true};
 }
 
+bool are_all_apart(std::span<const Judgement> judgements) {
+  const auto is_apart = [](const Judgement& it) {
+    return it.finding && it.finding->cause == Cause::ReplicasDiffer;
+  };
+  return std::ranges::count_if(judgements, is_apart) > 1 &&
+         std::ranges::all_of(judgements, [&](const Judgement& it) {
+           return is_apart(it) || it.below_noise || it.measurement.kind != Kind::Gradient;
+         });
+}
+
 std::string replaced_at_exit(int rank, int step) {
   return fmt::format(
       "the weights after step {} differ, but rank {} replaced its own before it ended, as for an "
       "export. Let the program take another step",
       step, rank);
+}
+
+std::string average_not_found(std::string_view model) {
+  return fmt::format(
+      "the reference keeps {} up to date, as a moving average is, and no such copy was found on "
+      "the ranks. If it shares its memory with the trained model there, copy it; if it is kept in "
+      "another form, leave it out with --ignore",
+      model);
 }
 
 std::string list_ranks(const std::vector<int>& ranks) {

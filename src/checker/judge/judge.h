@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -59,6 +60,13 @@ Judgement failure(const Subject& subject, Cause cause, std::string detail,
                   std::vector<int> ranks = {});
 
 std::vector<int> holders_of(const ShardedTensor& tensor);
+
+/// Whether the replicas of every gradient differ, and not as its terms do. Ranks leave them so if
+/// they reduce to one rank, and take its weights after the step.
+bool are_all_apart(std::span<const Judgement> judgements);
+
+/// The doubt about an untrained model that moves in the reference alone.
+std::string average_not_found(std::string_view model);
 
 /// The doubt about a step whose weights differ, but may have been replaced after it.
 std::string replaced_at_exit(int rank, int step);

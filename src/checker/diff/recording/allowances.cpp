@@ -53,7 +53,10 @@ void require_fair_twin(const Run& reference, const Run& twin) {
               : "record the reference's own command with --float64, which widens the model once it "
                 "is built; the same seed draws other values in float64";
   if (twin.world() != 1) fail("{} is a run of {} ranks: {}", folder, twin.world(), remedy);
-  if (precision_of(twin) != (is_wide ? DType::Float32 : DType::Float64)) {
+  // Master weights that a program keeps by hand stay in fp32, which is wide enough beside 16 bits.
+  const bool is_wide_enough =
+      size_of(precision_of(reference)) == 2 && precision_of(twin) == DType::Float32;
+  if (!is_wide_enough && precision_of(twin) != (is_wide ? DType::Float32 : DType::Float64)) {
     fail("{} is a run in {}, which cannot calibrate one in {}: {}", folder,
          name_of(precision_of(twin)), name_of(precision_of(reference)), remedy);
   }

@@ -53,9 +53,12 @@ class BufferJudge {
 
   std::optional<Judgement> run(int step) const {
     const Run& candidate = pairing_.candidate;
-    if (Tiling(joined(pairing_, copies_, first_.shape, start_)).gap() != nullptr)
-      return unchecked("it was not found in the candidate");
     const Entry& own = *at_step(pairing_.reference, &first_, step);
+    if (Tiling(joined(pairing_, copies_, first_.shape, start_)).gap() != nullptr) {
+      if (first_.is_weight && &own != &first_)
+        pairing_.checker.inconclusive(average_not_found(name_.substr(0, name_.find('.'))));
+      return unchecked("it was not found in the candidate");
+    }
     if (own.shape != first_.shape) return unchecked("its shape changes");
     if (!begins_alike()) {
       if (start_ == 0) doubt_start();

@@ -15,11 +15,12 @@ namespace rankwise::recording {
 namespace {
 
 std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& weight,
-                                        const Entry& entry) {
+                                        const Entry& entry, double slack) {
   const Subject subject{entry.step, Kind::Gradient, entry.name};
   const TensorView reference = pairing.reference.values(entry);
   Rule rule = pairing.allowances.gradient_rule(entry);
   rule.identical_replicas = pairing.candidate.is_deterministic();
+  if (slack > 0) rule.allowed += slack * norm_of(reference);
   if (reference.numel() == 0) return std::nullopt;
   const auto not_checked = [&](std::string_view reason) {
     if (entry.role == Role::Gradient) {
@@ -58,7 +59,8 @@ std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& we
   return judgement;
 }
 
-Judgements judge_role(const Pairing& pairing, Role role, int step) {
+/// `slack` is allowed beyond the noise, relative.
+Judgements judge_role(const Pairing& pairing, Role role, int step, double slack = 0) {
   std::map<std::string, const Weight*> waiting;
   for (const Weight& weight : pairing.weights) waiting[weight.name()] = &weight;
   Judgements judgements;
@@ -78,7 +80,7 @@ Judgements judge_role(const Pairing& pairing, Role role, int step) {
       continue;
     }
     const Entry& entry = *pairing.reference.find(role, step, 0, first->name);
-    if (auto judgement = judge_gradient(pairing, *weight.mapped(), entry)) {
+    if (auto judgement = judge_gradient(pairing, *weight.mapped(), entry, slack)) {
       judgements.push_back(std::move(*judgement));
     }
   }
@@ -96,12 +98,15 @@ Judgements judge_role(const Pairing& pairing, Role role, int step) {
   return judgements;
 }
 
+double value_of(const Run& run, const Entry& norm) {
+  return std::pow(to_doubles(run.values(norm))[0], 1 / norm.power);
+}
+
 /// Whether a clip's limit is so high that the program only means to measure with it.
 bool only_measures(const Run& run, const Entry& norm) {
   constexpr double kOutOfReach = 1000;
-  if (element_count(norm.shape) != 1) return false;
-  const double value = std::pow(to_doubles(run.values(norm))[0], 1 / norm.power);
-  return norm.limit > kOutOfReach * std::max(1.0, value);
+  return element_count(norm.shape) == 1 &&
+         norm.limit > kOutOfReach * std::max(1.0, value_of(run, norm));
 }
 
 /// The norms by which `rank` clips.
@@ -109,6 +114,16 @@ Entries clips_of(const Run& run, int step, int rank) {
   Entries norms = run.all(Role::GradNorm, step, rank, "grad_norm");
   std::erase_if(norms, [&](const Entry* norm) { return only_measures(run, *norm); });
   return norms;
+}
+
+/// The most that torch's guard takes from a gradient that `run` clips.
+double guard_share_in(const Run& run, int step) {
+  double greatest = 0;
+  for (const Entry* norm : clips_of(run, step, 0)) {
+    if (element_count(norm->shape) == 1)
+      greatest = std::max(greatest, clip_guard_share(value_of(run, *norm), norm->limit));
+  }
+  return greatest;
 }
 
 /// Each rank's norm of clip `number`; a DTensor's partial norm is completed.
@@ -174,18 +189,31 @@ Norms judge_norms(const Pairing& pairing, int step) {
   return norms;
 }
 
+/// Whether a gradient that differs where it is clipped is clearly nearer at the optimizer.
+bool is_made_good(const Judgement& unclipped, const Judgements& final) {
+  return !unclipped.passed() && std::ranges::none_of(final, [&](const Judgement& it) {
+    return it.measurement.name == unclipped.measurement.name &&
+           2 * it.measurement.error > unclipped.measurement.error &&
+           unclipped.finding->cause == Cause::Unknown;
+  });
+}
+
 }  // namespace
 
 Judgements judge_gradients(const Pairing& pairing, int step) {
   Judgements judgements = judge_role(pairing, Role::Unclipped, step);
   Norms norms = judge_norms(pairing, step);
-  Judgements final = judge_role(pairing, Role::Gradient, step);
+  const double slack = norms.share_limits ? 0
+                                          : std::max(guard_share_in(pairing.reference, step),
+                                                     guard_share_in(pairing.candidate, step));
+  Judgements final = judge_role(pairing, Role::Gradient, step, slack);
   // Gradients on their way to the optimizer may be scaled or partial. But the same clip of another
   // norm is a fault even where it hides itself.
   const bool is_clipped_wrongly = norms.share_limits && root_of(norms.judgements) != nullptr;
   if (root_of(final) == nullptr && !is_clipped_wrongly) {
     const auto failed = [](const Judgement& judgement) { return !judgement.passed(); };
-    if (std::erase_if(judgements, failed) + std::erase_if(norms.judgements, failed) > 0) {
+    const auto is_mended = [&](const Judgement& it) { return is_made_good(it, final); };
+    if (std::erase_if(judgements, is_mended) + std::erase_if(norms.judgements, failed) > 0) {
       pairing.checker.note(
           "gradients were scaled or partial where they were clipped, and right at the optimizer");
     }

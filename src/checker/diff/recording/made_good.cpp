@@ -28,9 +28,19 @@ bool has_one_state(const Pairing& pairing, const Weight& weight, int step) {
       });
 }
 
+bool is_right_on_one_rank(const Pairing& pairing, const Update& ours, const Finding& finding) {
+  const Entry* own = pairing.reference.find(Role::Gradient, finding.step, 0, finding.name);
+  return own != nullptr && std::ranges::any_of(ours.gradient.pieces, [&](const Piece& piece) {
+           return piece.values.shape == own->shape &&
+                  compare(piece.values, pairing.reference.values(*own)).relative_error() <=
+                      finding.allowed;
+         });
+}
+
 }  // namespace
 
 std::string doubt_from_weights(const Pairing& pairing, int step, const Judgements& judgements) {
+  const bool is_overwritten = are_all_apart(judgements);
   bool is_shown = false;
   for (const Judgement& judgement : judgements) {
     if (!judgement.finding) continue;
@@ -40,8 +50,9 @@ std::string doubt_from_weights(const Pairing& pairing, int step, const Judgement
     const Entry* entry = pairing.reference.find(Role::Weight, step, 0, finding.name);
     const Update ours = update_in(pairing.candidate, *weight, step);
     const bool is_unreduced = finding.cause == Cause::Unreduced;
-    const bool fits = is_linear(ours) ? is_unreduced || finding.cause == Cause::Scaled
-                                      : is_unreduced && has_one_state(pairing, *weight, step);
+    const bool fits = (is_overwritten && is_right_on_one_rank(pairing, ours, finding)) ||
+                      (is_linear(ours) ? is_unreduced || finding.cause == Cause::Scaled
+                                       : is_unreduced && has_one_state(pairing, *weight, step));
     if (!fits || entry == nullptr || !ours.before.contains("") || !ours.after.contains(""))
       return "";
     const TensorView before = Tiling(ours.before.at("")).read_all();

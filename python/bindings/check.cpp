@@ -19,8 +19,10 @@ using nlohmann::json;
 struct Follower {
   Follower(const json& settings, int rank)
       : guide(settings.at("candidate"), settings.at("probe"), settings.at("rules"),
-              settings.at("share").is_null() ? std::nullopt
-                                             : std::optional(settings["share"].get<size_t>())),
+              {.share = settings.at("share").is_null()
+                            ? std::nullopt
+                            : std::optional(settings["share"].get<size_t>()),
+               .keeps_own = settings.at("keeps_own_data")}),
         rank(rank),
         draws(guide.map, rank) {}
 

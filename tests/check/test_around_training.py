@@ -329,3 +329,28 @@ def test_master_weights_that_stay_in_fp32_calibrate_a_run_in_bf16():
 
     assert_equal(diff_runs(program, 2), 0.1)
     assert root_of(diff_runs(partial(program, lambda: 1), 2)).cause == "scaled"
+
+
+@pytest.mark.parametrize("factor", [2, 0])
+def test_a_slight_decay_by_hand_must_be_the_references(factor):
+    def decay(model, optimizer, step, factor=1):
+        for weight in model.parameters():
+            weight.data.mul_(1 - 3e-6 * (factor if is_parallel() else 1))
+
+    assert_equal(diff_runs(partial(train_alike, after_step=decay), 2))
+    wrong = partial(train_alike, after_step=partial(decay, factor=factor))
+    assert root_of(diff_runs(wrong, 2)).kind == "update"
+
+
+def test_a_loose_clip_may_measure_a_ranks_own_gradients_before_the_real_one():
+    def program(first_limit):
+        def before_step(model, optimizer, step):
+            nn.utils.clip_grad_norm_(model.parameters(), first_limit)
+            for weight in model.parameters():
+                dist.all_reduce(weight.grad.div_(world()))
+            nn.utils.clip_grad_norm_(model.parameters(), 0.001)
+
+        train_alike(wrap=lambda model: model, before_step=before_step)
+
+    assert_equal(diff_runs(partial(program, 100), 2), 1e-3)
+    assert root_of(diff_runs(partial(program, 0.1), 2)).kind == "gradient"

@@ -178,3 +178,47 @@ def test_times_may_be_stratified_over_a_ranks_rows(offsets):
     assert_equal(rankwise.verify(partial(train, loss=loss), 2))
     wrong = partial(train, loss=lambda *a: loss(*a, scale=world()))
     assert root_of(rankwise.verify(wrong, 2)).cause == "scaled"
+
+
+def gathered(tensor):
+    parts = [torch.empty_like(tensor) for _ in range(world())]
+    dist.all_gather(parts, tensor.detach().contiguous())
+    return torch.cat(parts)
+
+
+@pytest.mark.parametrize("rows", [lambda: 8, lambda: 4 * world()])
+def test_labels_may_be_looked_up_by_gathered_indices(rows):
+    def program(join=gathered):
+        x, y, order = torch.randn(64, 12), torch.randint(5, (64,)), torch.randperm(64)
+
+        def loss(model, own):
+            outputs = model(x[own])
+            parts = [torch.empty_like(outputs) for _ in range(world())]
+            dist.all_gather(parts, outputs.detach())
+            parts[rank()] = outputs
+            return world() * F.cross_entropy(torch.cat(parts), y[join(own)])
+
+        train(batch=lambda step: order.split(rows())[step][rank() :: world()], loss=loss)
+
+    assert_equal(rankwise.verify(program, 2))
+    assert not rankwise.verify(partial(program, lambda own: gathered(own).roll(world() - 1)), 2)
+
+
+def test_a_bank_may_be_written_at_the_indices_of_followed_rows():
+    def program(join=gathered):
+        x, y, bank = torch.randn(16, 12), torch.randint(5, (16,)), torch.zeros(16, 5)
+
+        def batch(step):
+            order = torch.randperm(16, generator=torch.Generator().manual_seed(step))
+            return order[rank() :: world()]
+
+        def loss(model, own):
+            outputs = model(x[own])
+            total = F.cross_entropy(outputs, y[own]) + F.mse_loss(outputs, bank[own])
+            bank[join(own)] = join(outputs.detach())
+            return total
+
+        train(batch=batch, loss=loss)
+
+    assert_equal(rankwise.verify(program, 2))
+    assert not rankwise.verify(partial(program, lambda own: own), 2)

@@ -145,6 +145,11 @@ def sources_of(
         return known[at] if at else []
 
     def visit(at: Origin) -> list[Origin]:
+        # The ranks look these rows up for all of them at once, and have only their own indices.
+        if sites and at.lookup and at.place.site not in sites and len(at.parents) > 1:
+            indices = walk(at.parents[1])
+            if indices and all(found.place.site in sites for found in indices):
+                return indices
         if at.is_loaded or (at.has_rows(*lengths) and (at.is_fresh or at.place.site in sites)):
             return [at]
         if at.drew:

@@ -37,6 +37,7 @@ class Settings:
     probe: str = ""
     rules: dict[str, list[str]] = field(default_factory=dict)
     share: int | None = None
+    keeps_own_data: bool = False
     lengths: dict[str, int] = field(default_factory=dict)
     """Of the candidate's DataLoaders, by the line that asks."""
     adaptors: list[str] = field(default_factory=list)

@@ -291,8 +291,9 @@ class Recorder(Observer):
         if not self._stepping and self._weights_have_changed():
             self._end(
                 Ending.FAILED,
-                "it changed its weights without a torch.optim optimizer; record it with "
-                "rankwise.record, and call the recording's step() just before each update",
+                "it changed its weights without a torch.optim optimizer. For an update by hand, "
+                "use rankwise.record, and call the recording's step() just before it; for an "
+                "ascent between two passes, as in SAM, use rankwise check",
             )
         if not self.is_on:
             return

@@ -141,7 +141,8 @@ class Planner {
                                   std::inserter(constants_, constants_.end()));
   }
 
-  DataPlan run(std::optional<size_t> share) {
+  DataPlan run(DataChoice choice) {
+    const std::optional<size_t> share = choice.share;
     const int first = candidate_.first_step();
     const Contents theirs = contents_of(candidate_, first);
     const Contents own = contents_of(probe_, first);
@@ -156,6 +157,8 @@ class Planner {
     for (int step = first; step <= std::min(candidate_.last_step(), probe_.last_step()); ++step) {
       const int64_t rows = rows_in(probe_, step);
       plan_.is_same_size &= rows > 0 && rows == rows_in(candidate_, step);
+      plan_.has_same_inputs = plan_.has_same_inputs && has_same_inputs(step);
+      if (choice.keeps_own) continue;
       if (!plan_.is_same_batch) {
         if (share || !keeps_own_data(step)) plan_step(step, share);
       } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
@@ -280,10 +283,12 @@ class Planner {
     if (!pair_up(theirs, slots) || !pair_up(own, slots)) {
       const bool has_no_data = slots.empty() && sources_of(candidate_, step).empty();
       if (has_no_data || (!share && has_same_inputs(step))) return;
-      return doubt(step, fmt::format("the data cannot be followed: the reference makes it at {}, "
-                                     "and the ranks in another form, at {}. Take the batches from "
-                                     "a DataLoader, or give both runs the same global batch",
-                                     lines_of(slots), lines_of(theirs[0].slots)));
+      const std::string lines = lines_of(theirs[0].slots);
+      return doubt(step,
+                   fmt::format("the data cannot be followed: the reference makes it at {}, "
+                               "and the ranks in another form{}. Take the batches from a "
+                               "DataLoader as they are, or give both runs the same global batch",
+                               lines_of(slots), lines == lines_of(slots) ? "" : ", at " + lines));
     }
     std::vector<std::pair<const Entry*, Batch>> dealt;
     for (size_t slot = 0; slot < slots.size(); ++slot) {
@@ -395,8 +400,8 @@ class Planner {
 
 }  // namespace
 
-DataPlan plan_data(const RunLog& candidate, const RunLog& probe, std::optional<size_t> share) {
-  return Planner(candidate, probe).run(share);
+DataPlan plan_data(const RunLog& candidate, const RunLog& probe, DataChoice choice) {
+  return Planner(candidate, probe).run(choice);
 }
 
 }  // namespace rankwise::check

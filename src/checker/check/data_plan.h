@@ -16,6 +16,8 @@ struct DataPlan {
   std::map<std::pair<int, std::string>, Batch> replacements;
   /// Whether the reference makes the candidate's global batches by itself.
   bool is_same_batch = false;
+  /// Whether it feeds its models the candidate's rows by itself, whatever else it reads.
+  bool has_same_inputs = true;
   /// Whether its batches have as many rows, whatever is in them.
   bool is_same_size = true;
   /// Whether the run has no more data-parallel ranks than the reference, and yet fewer rows.
@@ -34,8 +36,15 @@ struct DataPlan {
   std::map<int, Doubt> doubts;
 };
 
-/// `probe` is the reference, run as it is. With a `share`, the reference gets only the rows of that
-/// data-parallel rank.
-DataPlan plan_data(const RunLog& candidate, const RunLog& probe, std::optional<size_t> share = {});
+/// Which of the candidate's rows the reference gets, if not all.
+struct DataChoice {
+  /// Only those of this data-parallel rank.
+  std::optional<size_t> share;
+  /// None.
+  bool keeps_own = false;
+};
+
+/// `probe` is the reference, run as it is.
+DataPlan plan_data(const RunLog& candidate, const RunLog& probe, DataChoice choice = {});
 
 }  // namespace rankwise::check

@@ -39,11 +39,11 @@ ShardedTensor with_whole_replicas(const ShardedTensor& tensor) {
 
 Guide::Guide(const std::filesystem::path& candidate_folder,
              const std::filesystem::path& probe_folder, const AlignmentRules& rules,
-             std::optional<size_t> share)
+             DataChoice choice)
     : candidate(candidate_folder),
       probe(probe_folder),
       map(align(candidate, probe, rules)),
-      data(plan_data(candidate, probe, share)) {}
+      data(plan_data(candidate, probe, choice)) {}
 
 std::optional<TensorView> Guide::state(const WholeTensor& whole, int step) const {
   if (whole.is_per_rank || !map.changes(whole, step)) return std::nullopt;

@@ -13,9 +13,9 @@ namespace rankwise::check {
 /// All that the reference takes from the candidate as it runs, in the reference's own shapes.
 class Guide {
  public:
-  /// `probe` is the reference, run as it is. `share` is as for `plan_data`.
+  /// `probe` is the reference, run as it is.
   Guide(const std::filesystem::path& candidate, const std::filesystem::path& probe,
-        const AlignmentRules& rules, std::optional<size_t> share = {});
+        const AlignmentRules& rules, DataChoice choice = {});
 
   const RunLog candidate;
   const RunLog probe;

@@ -82,6 +82,13 @@ bool may_lie_in_the_program(const Report& report) {
          report.findings[0].cause != Cause::ReplicasDiffer;
 }
 
+/// Following replaces only the tensors that it sees. Where the reference has the right rows by
+/// itself, it may do better without.
+bool may_come_of_following(const Report& report, const DataPlan& data) {
+  return data.has_same_inputs && !data.replacements.empty() &&
+         (report.verdict == Verdict::Inconclusive || may_lie_in_the_program(report));
+}
+
 /// What the run was told by `len(loader)`, at the lines where the reference was told otherwise.
 json other_lengths(const Guide& guide) {
   json lengths = json::object();
@@ -150,6 +157,14 @@ Report Phase::follow_and_judge() {
                    {"skipped_steps", skipped},
                    {"last_step", std::min(guide.candidate.last_step(), guide.probe.last_step())}};
   Report report = follow(guide, settings);
+  if (may_come_of_following(report, guide.data)) {
+    options_.progress("trying again with the reference's own data");
+    json own = settings;
+    own["keeps_own_data"] = true;
+    const Guide plain(folder("candidate"), folder("probe"), options_.rules, {.keeps_own = true});
+    if (Report again = follow(plain, own); again.verdict == Verdict::Equal)
+      report = std::move(again);
+  }
   if (const json lengths = other_lengths(guide);
       may_lie_in_the_program(report) && !lengths.empty()) {
     options_.progress("trying again with the lengths of the run's DataLoaders");
@@ -192,7 +207,8 @@ Report Phase::follow(const Guide& guide, json settings) {
     std::string summary = failure.summary();
     if (summary.ends_with('.')) summary.pop_back();
     return {.notes = {summary + ". It ran well as it is, so it may assume the size of a "
-                                "batch, or a dtype: take those from the tensors"}};
+                                "batch or a dtype, or use its rows' indices again: take those from "
+                                "the tensors, or give it the global batch size with --reference"}};
   }
   References references(folder("reference"), folder("calibration"));
   const auto judge = [&] {
@@ -323,7 +339,7 @@ bool Phase::run_jittered(json settings, References& references) {
 bool Phase::run_shares(const Guide& guide, json settings, References& references) {
   const size_t count = data_ranks(guide.candidate, guide.candidate.first_step()).size();
   if (count == 1 || guide.probe.world() > 1 ||
-      !plan_data(guide.candidate, guide.probe, 0).doubts.empty())
+      !plan_data(guide.candidate, guide.probe, {.share = 0}).doubts.empty())
     return false;
   for (size_t share = 0; share < std::min(count, kMostShares); ++share) {
     const std::string name = fmt::format("share-{}", share);

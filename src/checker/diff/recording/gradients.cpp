@@ -102,17 +102,22 @@ double value_of(const Run& run, const Entry& norm) {
   return std::pow(to_doubles(run.values(norm))[0], 1 / norm.power);
 }
 
-/// Whether a clip's limit is so high that the program only means to measure with it.
-bool only_measures(const Run& run, const Entry& norm) {
+/// Whether the program only means to measure with a clip: its limit is out of reach, or does not
+/// bite and is far above that of a later clip.
+bool only_measures(const Run& run, const Entry& norm, const Entry& last) {
   constexpr double kOutOfReach = 1000;
-  return element_count(norm.shape) == 1 &&
-         norm.limit > kOutOfReach * std::max(1.0, value_of(run, norm));
+  constexpr double kFarAbove = 20;
+  if (element_count(norm.shape) != 1) return false;
+  const double value = value_of(run, norm);
+  return norm.limit > kOutOfReach * std::max(1.0, value) ||
+         (norm.limit > value && norm.limit > kFarAbove * last.limit);
 }
 
 /// The norms by which `rank` clips.
 Entries clips_of(const Run& run, int step, int rank) {
   Entries norms = run.all(Role::GradNorm, step, rank, "grad_norm");
-  std::erase_if(norms, [&](const Entry* norm) { return only_measures(run, *norm); });
+  const Entry* last = norms.empty() ? nullptr : norms.back();
+  std::erase_if(norms, [&](const Entry* norm) { return only_measures(run, *norm, *last); });
   return norms;
 }
 

@@ -8,6 +8,7 @@
 #include "checker/diff/recording/carried.h"
 #include "checker/diff/recording/update_settings.h"
 #include "checker/judge/tiling.h"
+#include "common/numeric/convert.h"
 
 namespace rankwise::recording {
 namespace {
@@ -39,7 +40,8 @@ class ValuesJudge {
           (lacks_state ? ours_ : theirs_).settings->algorithm));
       return roughly();
     }
-    Judgements own = against(expect(ours_), ours_);
+    const Slots<Expected> due = expect(ours_);
+    Judgements own = against(due, ours_);
     const Slots<Expected> plain = expect(theirs_);
     const Judgements of_reference = against(plain, theirs_);
     if (root_of(of_reference) == nullptr) return with_state(std::move(own), plain);
@@ -51,6 +53,7 @@ class ValuesJudge {
     if (root_of(own) == nullptr) {
       if (auto outcome = omission(plain)) return std::move(*outcome);
     }
+    if (auto scaled = scaled_by_hand(due.at(""), plain.at(""))) return {{std::move(*scaled)}};
     UpdateOutcome outcome = roughly();
     for (Judgement& judgement : own) {
       const Measurement& state = judgement.measurement;
@@ -160,6 +163,30 @@ class ValuesJudge {
       return UpdateOutcome{{std::move(judgement)}};
     }
     return std::nullopt;
+  }
+
+  /// What each run does beyond its optimizer, as a decay, has none of the gradients' noise. So a
+  /// factor between the two shows, however small they are beside the step.
+  std::optional<Judgement> scaled_by_hand(const Expected& due, const Expected& plain) const {
+    constexpr double kClearly = 4;
+    const TensorView ours = difference(Tiling(ours_.after.at("")).read_all(), due.values);
+    const TensorView theirs = difference(pairing_.reference.values(entry_), plain.values);
+    const double factor = compare(ours, theirs).slope();
+    const double size = norm_of(theirs);
+    const double rounding = due.rule.allowed + plain.rule.allowed;
+    // A clamp or a normalisation takes away what the runs' steps differ by.
+    const double drift = compare(difference(due.values, plain.values), theirs).slope() * size;
+    const double allowed = kClearly * (rounding + std::abs(drift));
+    if (theirs_.settings == nullptr || !(std::abs(factor - 1) * size > allowed) ||
+        compare(ours, scaled(theirs, factor)).distance() > rounding)
+      return std::nullopt;
+    Judgement judgement = judge(subject(), ShardedTensor::of(ours), theirs, {.allowed = allowed});
+    Finding& finding = judgement.finding.value();
+    finding.ranks = holders_of(ours_.after.at(""));
+    finding.cause = Cause::Scaled;
+    finding.factor = factor;
+    finding.detail = fmt::format("outside the optimizer is {:.3g} times the reference's", factor);
+    return judgement;
   }
 
   /// The update must happen, alike on every replica, and near the reference's.

@@ -222,3 +222,22 @@ def test_a_bank_may_be_written_at_the_indices_of_followed_rows():
 
     assert_equal(rankwise.verify(program, 2))
     assert not rankwise.verify(partial(program, lambda own: own), 2)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_ranks_with_one_seed_may_draw_the_same_noise_for_a_teacher(steps):
+    def program(divisor=world):
+        student, teacher = nn.parallel.DistributedDataParallel(mlp()), mlp().requires_grad_(False)
+        optimizer, center = torch.optim.AdamW(student.parameters()), torch.zeros(5)
+        data = TensorDataset(torch.randn(64, 12))
+        for (x,) in DataLoader(data, 8, sampler=DistributedSampler(data)):
+            with torch.no_grad():
+                targets = teacher(noisy(x))
+                dist.all_reduce(mean := targets.mean(0))
+            center = 0.9 * center + 0.1 * mean / divisor()
+            F.mse_loss(student(noisy(x)), targets - center).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_equal(rankwise.verify(program, 2, steps=steps))
+    assert root_of(rankwise.verify(partial(program, lambda: 1), 2, steps=steps)).kind == "gradient"

@@ -13,15 +13,19 @@ namespace {
 
 /// The digests of the loss's operands that are the same on all ranks and in all steps.
 std::set<std::string> constants_of(const RunLog& run) {
-  std::map<std::string, std::set<std::string>> digests_by_use;
+  std::map<std::string, std::set<std::string>> digests_by_place;
   for (int step = run.first_step(); step <= run.last_step(); ++step) {
     for (const Entry* source : run.all(Role::Source, step)) {
-      if (!source->is("is_input"))
-        digests_by_use[source->fields.at("use")].insert(digests_of({source}));
+      // Ranks with one seed draw the same noise for their rows, and a running mean uses it again.
+      // It is a constant only if later steps show that its site draws no more.
+      const bool may_be_noise = source->is("is_drawn") && source->is("has_rows");
+      if (source->is("is_input") || (may_be_noise && run.first_step() == run.last_step())) continue;
+      digests_by_place[source->fields.at(may_be_noise ? "site" : "use")].insert(
+          digests_of({source}));
     }
   }
   std::set<std::string> constants;
-  for (const auto& [use, digests] : digests_by_use) {
+  for (const auto& [place, digests] : digests_by_place) {
     if (digests.size() == 1) constants.insert(*digests.begin());
   }
   return constants;

@@ -21,6 +21,8 @@ from loops import (
     world,
 )
 from torch import nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import rankwise
 
@@ -340,6 +342,35 @@ def test_a_slight_decay_by_hand_must_be_the_references(factor):
     assert_equal(diff_runs(partial(train_alike, after_step=decay), 2))
     wrong = partial(train_alike, after_step=partial(decay, factor=factor))
     assert root_of(diff_runs(wrong, 2)).kind == "update"
+
+
+def test_an_optimizer_that_is_not_replayed_must_decay_as_the_reference_does():
+    class Decaying(optim.Optimizer):
+        def __init__(self, weights, decay=3e-6):
+            super().__init__(weights, {})
+            self.decay = decay if is_parallel() else 3e-6
+
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data.mul_(1 - self.decay).sub_(weight.grad.tanh(), alpha=0.1)
+
+    assert_equal(diff_runs(partial(train_alike, optimizer=Decaying), 2))
+    wrong = partial(train_alike, optimizer=partial(Decaying, decay=0))
+    assert "less weight decay" in root_of(diff_runs(wrong, 2)).detail
+
+
+def test_the_float64_run_lifts_fsdps_mixed_precision():
+    def program(scale=lambda: 1):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        mesh = init_device_mesh("cpu", (world(),))
+        train_alike(
+            build=lambda: fully_shard(mlp(), mesh=mesh, mp_policy=policy),
+            wrap=lambda model: model,
+            loss=lambda *a: scale() * classify(*a),
+        )
+
+    assert_equal(diff_runs(program, 2), 0.1)
+    assert root_of(diff_runs(partial(program, world), 2)).cause == "scaled"
 
 
 def test_a_loose_clip_may_measure_a_ranks_own_gradients_before_the_real_one():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -89,6 +90,9 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
         module.double()  # DDP sizes its buckets now
         original(ddp, module, *a, **k)
 
+    def keep_dtypes(original: Callable[..., None], policy: Any, /, *a: Any, **k: Any) -> None:
+        original(policy)
+
     def widen_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for parameter in parameters_of(optimizer):
             if parameter.dtype == torch.float64 and (state := state_of(optimizer, parameter)):
@@ -98,6 +102,7 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
         # A recording must see the widened model, even if the program begins it later.
         intercept(stack, *_torch.module_call(), call, stays_first=is_seen_by_hooks)
         intercept(stack, nn.parallel.DistributedDataParallel, "__init__", wrap)
+        intercept(stack, MixedPrecisionPolicy, "__init__", keep_dtypes)
         stack.enter_context(register_optimizer_step_pre_hook(widen_state))
         stack.enter_context(_WidenOnConflict())
         yield

@@ -15,6 +15,8 @@ namespace {
 
 /// So many allowances, or so many elements that all round the same way, are no chance.
 constexpr int kBeyondDoubt = 16;
+/// Of a weight's noise, for a difference that lies along it.
+constexpr double kDecayMultiple = 8;
 
 /// What the optimizer alone makes of one slot.
 struct Expected {
@@ -40,8 +42,7 @@ class ValuesJudge {
           (lacks_state ? ours_ : theirs_).settings->algorithm));
       return roughly();
     }
-    const Slots<Expected> due = expect(ours_);
-    Judgements own = against(due, ours_);
+    Judgements own = against(expect(ours_), ours_);
     const Slots<Expected> plain = expect(theirs_);
     const Judgements of_reference = against(plain, theirs_);
     if (root_of(of_reference) == nullptr) return with_state(std::move(own), plain);
@@ -53,7 +54,6 @@ class ValuesJudge {
     if (root_of(own) == nullptr) {
       if (auto outcome = omission(plain)) return std::move(*outcome);
     }
-    if (auto scaled = scaled_by_hand(due.at(""), plain.at(""))) return {{std::move(*scaled)}};
     UpdateOutcome outcome = roughly();
     for (Judgement& judgement : own) {
       const Measurement& state = judgement.measurement;
@@ -165,27 +165,25 @@ class ValuesJudge {
     return std::nullopt;
   }
 
-  /// What each run does beyond its optimizer, as a decay, has none of the gradients' noise. So a
-  /// factor between the two shows, however small they are beside the step.
-  std::optional<Judgement> scaled_by_hand(const Expected& due, const Expected& plain) const {
-    constexpr double kClearly = 4;
-    const TensorView ours = difference(Tiling(ours_.after.at("")).read_all(), due.values);
-    const TensorView theirs = difference(pairing_.reference.values(entry_), plain.values);
-    const double factor = compare(ours, theirs).slope();
-    const double size = norm_of(theirs);
-    const double rounding = due.rule.allowed + plain.rule.allowed;
-    // A clamp or a normalisation takes away what the runs' steps differ by.
-    const double drift = compare(difference(due.values, plain.values), theirs).slope() * size;
-    const double allowed = kClearly * (rounding + std::abs(drift));
-    if (theirs_.settings == nullptr || !(std::abs(factor - 1) * size > allowed) ||
-        compare(ours, scaled(theirs, factor)).distance() > rounding)
+  /// Rounding points anywhere. So a difference that lies along the weight itself, as that of
+  /// another decay does, shows far below the rough allowance.
+  std::optional<Judgement> other_decay(const TensorView& before, double allowed) const {
+    constexpr double kMostAside = 0.3;
+    const TensorView own =
+        difference(pairing_.reference.values(entry_), Tiling(theirs_.before.at("")).read_all());
+    const TensorView change = difference(Tiling(ours_.after.at("")).read_all(), before);
+    const TensorView excess = difference(change, own);
+    const double share = compare(excess, before).slope();
+    if (before.numel() < kBeyondDoubt || !(norm_of(excess) > allowed) ||
+        !(compare(excess, scaled(before, share)).distance() < kMostAside * norm_of(excess)))
       return std::nullopt;
-    Judgement judgement = judge(subject(), ShardedTensor::of(ours), theirs, {.allowed = allowed});
-    Finding& finding = judgement.finding.value();
-    finding.ranks = holders_of(ours_.after.at(""));
-    finding.cause = Cause::Scaled;
-    finding.factor = factor;
-    finding.detail = fmt::format("outside the optimizer is {:.3g} times the reference's", factor);
+    Judgement judgement =
+        failure(subject(), Cause::Unknown,
+                fmt::format("differs by {:.2g} times the weight itself, as with {} weight decay",
+                            share, share > 0 ? "less" : "more"),
+                holders_of(ours_.after.at("")));
+    judgement.finding->error = judgement.measurement.error = norm_of(excess) / norm_of(before);
+    judgement.finding->allowed = judgement.measurement.allowed = allowed / norm_of(before);
     return judgement;
   }
 
@@ -212,6 +210,10 @@ class ValuesJudge {
                                  .identical_replicas = !allowances.inexact.contains(entry_.name),
                                  .before = before,
                                  .degrees = allowances.degrees()});
+    if (judgement.passed() && !is_noise) {
+      if (auto decay = other_decay(before, kDecayMultiple * noise + rounding))
+        return {{std::move(*decay)}};
+    }
     list_if_blunt(pairing_, "the update of " + pairing_.reference.bare(entry_.name), judgement,
                   Tiling(theirs_.before.at("")).read_all(), reference);
     if (!judgement.passed() && this->is_noise() &&

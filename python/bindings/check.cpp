@@ -203,9 +203,10 @@ Reply rankwise_follower_draw(Follower* follower, const char* request) {
   return guarded([&] {
     const auto draw = follower->draws.draw(json::parse(request));
     if (!draw) return tensor_reply(std::nullopt);
-    return tensor_reply(
-        draw->values,
-        {{"is_guess", draw->is_guess}, {"parts", draw->parts}, {"is_repeated", draw->is_repeated}});
+    return tensor_reply(draw->values, {{"is_guess", draw->is_guess},
+                                       {"is_by_order", draw->is_by_order},
+                                       {"parts", draw->parts},
+                                       {"is_repeated", draw->is_repeated}});
   });
 }
 }

@@ -385,3 +385,15 @@ def test_a_loose_clip_may_measure_a_ranks_own_gradients_before_the_real_one():
 
     assert_equal(diff_runs(partial(program, 100), 2), 1e-3)
     assert root_of(diff_runs(partial(program, 0.1), 2)).kind == "gradient"
+
+
+@either_way
+def test_a_trial_pass_through_one_part_may_initialise_another(judge):
+    def build(factor=lambda: 1):
+        model = mlp()
+        features = model[0](torch.ones(4, 12)).detach()
+        model[2].weight.data.copy_(torch.eye(5, 24) * factor() / features.norm())
+        return model
+
+    assert_equal(judge(partial(train_alike, build), 2))
+    assert root_of(judge(partial(train_alike, partial(build, world)), 2)).kind == "weight"

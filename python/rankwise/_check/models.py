@@ -143,6 +143,9 @@ class Models:
         placed = by_values.placements(weights, loose, (rank_and_world() or (0, 1))[0])
         self._placed_by_values |= {id(weight): placement for weight, placement in placed}
 
+    def roots(self) -> list[nn.Module]:
+        return list(self._roots.values())
+
     def shards(self) -> dict[int, torch.Tensor]:
         """By the ids of the weights that FSDP2 has gathered from them."""
         return dict(itertools.chain(*map(sharded_by_unsharded, self._roots.values())))

@@ -31,8 +31,8 @@ class Noise:
 
     def follow(
         self, values: torch.Tensor, distribution: Distribution, module: str, **place: Any
-    ) -> tuple[torch.Tensor | None, bool]:
-        """Overwrites `values` with the candidate's. Returns those, and whether they are a guess."""
+    ) -> tuple[torch.Tensor | None, dict[str, Any]]:
+        """Overwrites `values` with the candidate's. Returns those, and how they were joined."""
         drawn = {"shape": values.shape, "distribution": self._describe(distribution, values.shape)}
         request = {"after_weight": "", "index_in_pass": 0, "is_of_update": False} | place | drawn
         theirs, how = self._follower.draw(request)
@@ -44,7 +44,7 @@ class Noise:
                 why = "ranks drew the same for different rows or features. Seed them apart"
                 self._log.fact("unchecked", what="whether random numbers are independent", why=why)
             values.copy_(theirs)
-        return theirs, how["is_guess"]
+        return theirs, how
 
     def drew_for_update(self, values: torch.Tensor, distribution: Distribution) -> None:
         """As DP-SGD does for its gradients, and Langevin dynamics for its weights."""

@@ -21,6 +21,7 @@ from rankwise._check.log import Log
 from rankwise._check.models import Models
 from rankwise._check.noise import Noise
 from rankwise._check.places import here
+from rankwise._check.plain_rows import has_plain_rows
 from rankwise._check.settings import Settings
 from rankwise._program.tensors import local_part, tensors_in
 
@@ -163,6 +164,14 @@ class Passes:
         if self._is_drawing and self._follower.is_on:
             self._doubt("come from NumPy", "Draw them with torch", is_firm=True)
 
+    def doubt_plain_rows(self, arguments: Any) -> None:
+        if self.current and self._follower.is_on and has_plain_rows(arguments, self.current.rows):
+            text = (
+                f"the list or NumPy array that is used at {here().where} has a value for each row, "
+                "and is not followed. If it is drawn, make it a tensor"
+            )
+            self._log.fact("doubt", text=text, is_firm=True)
+
     def used(self) -> set[int]:
         """The ids of the weights and buffers of the modules that were called."""
         return {
@@ -208,7 +217,7 @@ class Passes:
         self._noise.keep("draw", names, values, distribution)
         if not self._follower.is_on or values.numel() == 0:
             return None
-        theirs, is_guess = self._noise.follow(
+        theirs, joined = self._noise.follow(
             values,
             distribution,
             self._module,
@@ -218,14 +227,14 @@ class Passes:
         )
         if theirs is None:
             self._log.fact("draw_not_found")
-        if is_guess:
+        if joined["is_guess"]:
             current.is_after_guess = True
             how = (
                 "were not found in the run, which may draw none there"
                 if theirs is None
                 else "were joined by their shapes alone"
             )
-            self._doubt(how, is_firm=theirs is None)
+            self._doubt(how, is_firm=theirs is None, is_by_order=joined.get("is_by_order", False))
         return theirs.bool() if theirs is not None and distribution.is_mask else theirs
 
     def _drew_again(self, values: torch.Tensor, state: int) -> None:
@@ -240,10 +249,10 @@ class Passes:
         if self._follower.is_on:
             self._doubt("come from a fused kernel, which cannot be followed")
 
-    def _doubt(self, how: str, remedy: str = _NO_DROPOUT, is_firm: bool = False) -> None:
+    def _doubt(self, how: str, remedy: str = _NO_DROPOUT, **kind: bool) -> None:
         place = f"in {self._module or 'the model'}, at {here().where}"
         text = f"the random numbers drawn {place}, {how}. {remedy}"
-        self._log.fact("doubt", text=text, is_firm=is_firm)
+        self._log.fact("doubt", text=text, **kind)
 
 
 def _reads_time_first(module: nn.Module, args: Any, rows: int) -> bool:

@@ -279,8 +279,8 @@ class Provenance(TorchFunctionMode):
                 constant_rows=constant_rows,
                 **facts,
             )
-            if drew and made is tensor and tensor.is_floating_point() and 0 < tensor.numel() <= 2:
-                self._trainer.drew_number(float(tensor.flatten()[0]) if not tensor.is_meta else 0)
+            if drew and made is tensor and 0 < tensor.numel() <= 2 and not tensor.is_complex():
+                self._trainer.drew_number(tensor.flatten()[0].item() if not tensor.is_meta else 0)
             return made
 
         return map_tensors(note, result)

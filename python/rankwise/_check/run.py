@@ -73,6 +73,8 @@ class Run(Observer):
         self._samples: Samples | None = Samples()
         self._at_first_backward = Samples()
         self._in_model = False
+        self._has_drawn = False
+        """Outside its DataLoaders; with torch, outside its models too."""
         self._stepping: list[tuple[Optimizer, int, bool]] = []
         """Each with the count of collectives, and whether provenance was paused, before it."""
         self._held: list[Held] = []
@@ -109,6 +111,7 @@ class Run(Observer):
     def _drew(self, values: torch.Tensor, state: int, distribution: Distribution) -> None:
         if self.is_on:
             self._taint.drew(values)
+            self._has_drawn |= not self._in_model and not self._intake.in_loader
             if threading.get_ident() == self._thread or _torch.in_backward():
                 self._passes.drew(values, state, distribution, self._is_for_update(values))
 
@@ -125,12 +128,14 @@ class Run(Observer):
 
     def _drew_array(self, shape: tuple[int, ...]) -> None:
         self._taint.drew_array(shape)
+        self._has_drawn |= not self._intake.in_loader
         if self.is_on and self._in_model:
             self._passes.drew_array()
 
     def drew_number(self, number: float) -> None:
-        # Outside a model, an integer picks rows, which are followed.
-        is_free = self._in_model or isinstance(number, float)
+        self._has_drawn |= not self._intake.in_loader
+        # Before a pass, an integer picks rows, which are followed.
+        is_free = self._in_model or self._feeding.is_fed or isinstance(number, float)
         if (
             is_free
             and self._log.is_checked
@@ -188,6 +193,8 @@ class Run(Observer):
                     self._trained_models.append(module)
                 model = forward if module is None else module
                 args, kwargs = self._feeding.to_model(model, (args, kwargs))
+                if self._has_drawn:
+                    self._passes.doubt_plain_rows((args, kwargs))
             inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
             if self._samples and module is not None:
                 self._samples.take(module)
@@ -248,6 +255,8 @@ class Run(Observer):
                     args, kwargs = self._feeding.to_model(func, (args, kwargs))
                 else:
                     args, kwargs = self._feeding.to_loss((args, kwargs))
+            if self._has_drawn and getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
+                self._passes.doubt_plain_rows(args[1])
         with self._passes.running():
             return func(*args, **kwargs)
 
@@ -285,6 +294,10 @@ class Run(Observer):
         is_setting_up = self._samples is not None and self._log.is_checked
         if is_setting_up and (is_new or self._has_new_weights(module)):
             self._state.begin()
+            # A trial pass may go through one part of a model, to initialise another.
+            assert self._samples is not None
+            for root in self._models.roots():
+                self._samples.take(root)
 
     def _has_new_weights(self, module: nn.Module | None) -> bool:
         return module is not None and bool(self._samples and self._samples.differ_from(module))

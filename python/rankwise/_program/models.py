@@ -69,10 +69,12 @@ class Samples:
         changed = total = 0
         for parameter, shape, now in _samples_of(module, self._of_frozen):
             _, old_shape, then = self._taken.get(id(parameter), (parameter, shape, now))
-            if (shape, now.dtype) == (old_shape, then.dtype):
-                changed += int((~torch.isclose(now, then, rtol=0, atol=0, equal_nan=True)).sum())
-            elif counts_casts and shape == old_shape:
+            if shape == old_shape and counts_casts and now.dtype != then.dtype:
                 changed += len(now)
+            elif shape == old_shape:
+                narrower = min(now.dtype, then.dtype, key=lambda dtype: dtype.itemsize)
+                same = torch.isclose(now.to(narrower), then.to(narrower), 0, 0, equal_nan=True)
+                changed += int((~same).sum())
             total += len(now)
         return changed / max(total, 1)
 

@@ -18,6 +18,7 @@ from rankwise._intercept import intercept
 from rankwise._program.callers import in_construction
 from rankwise._program.models import has_parameters, outermost
 from rankwise._program.optimizers import parameters_of, state_of
+from rankwise._program.sums import rounded_otherwise
 from rankwise._program.tensors import map_tensors, tensors_in
 
 
@@ -58,7 +59,9 @@ class _WidenOnConflict(TorchFunctionMode):
         is_strict = name.endswith("_loss") or name == "lerp_"
         if not (is_strict and _mixes_widths((args, kwargs))):
             try:
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                is_traced = torch.compiler.is_compiling()
+                return result if is_traced else rounded_otherwise(func, args, kwargs, result)
             except RuntimeError:
                 if not _mixes_widths((args, kwargs)):
                     raise

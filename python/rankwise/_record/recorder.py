@@ -348,6 +348,10 @@ class Recorder(Observer):
         return found
 
     def _write_initial_weights(self) -> None:
+        # A trial pass may go through one part of a model, to initialise another.
+        if self._samples is not None:
+            for root in self._models.roots.values():
+                self._samples.take(root)
         for parameter, (name, *aliases) in self._models.parameters():
             if name not in self._initial_weights and self._write(
                 "weight", name, parameter, step=0, aliases=aliases

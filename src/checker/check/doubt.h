@@ -4,9 +4,12 @@
 
 namespace rankwise::check {
 
-/// What shows that a doubt was needless. Each also serves for those after it.
+/// What shows that a doubt was needless. A gradient also serves for the forward pass.
 enum class Proof {
   None,
+  /// Each gradient that differs has a cause, or an output differs before any guess. It takes this
+  /// where some rows may be followed rightly and others not.
+  Cause,
   /// Some matrix's gradient is the reference's, or a multiple of it, and no output differs.
   Gradient,
   /// The model's output is the reference's.

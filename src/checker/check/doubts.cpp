@@ -61,6 +61,25 @@ void doubt_order_of_clones(RunComparison& runs) {
   }
 }
 
+std::optional<Doubt> doubt_about_scalars(const RunComparison& runs, int step) {
+  const auto scalars = [&](const RunLog& run, int rank) {
+    const Entry* fact = run.find(Role::Fact, step, rank, "scalars");
+    return fact == nullptr ? nlohmann::json::object() : fact->fields.at("by_line");
+  };
+  const nlohmann::json own = scalars(runs.reference(), 0);
+  for (int rank = 0; rank < runs.candidate().world(); ++rank) {
+    const nlohmann::json theirs = scalars(runs.candidate(), rank);
+    for (const auto& [line, values] : own.items()) {
+      if (theirs.value(line, values) == values) continue;
+      return Doubt{
+          fmt::format("the random number drawn at {} is not the reference's on rank "
+                      "{}. Draw one for each row, as a tensor, or from one seed",
+                      line, rank)};
+    }
+  }
+  return std::nullopt;
+}
+
 std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward,
                              const std::vector<Gradient>& gradients) {
   std::vector<Doubt> doubts = runs.doubts;
@@ -85,7 +104,9 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
   for (const Entry* fact : runs.reference().facts("doubt")) {
     const bool is_of_data = fact->is("is_of_data");
     if (fact->step != step || (is_of_data && data.replacements.empty())) continue;
-    const Proof proof = is_of_data ? Proof::Gradient : Proof::Forward;
+    const Proof proof = fact->is("is_by_order") ? Proof::Cause
+                        : is_of_data            ? Proof::Gradient
+                                                : Proof::Forward;
     doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
   }
   const Entry* first_input = runs.candidate().find(Role::Input, step, 0, "0");
@@ -118,20 +139,9 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
     doubts.push_back(
         {"the run reduces them in its update or after it, and was taken to average them"});
   }
-  const auto scalars = [&](const RunLog& run, int rank) {
-    const Entry* fact = run.find(Role::Fact, step, rank, "scalars");
-    return fact == nullptr ? nlohmann::json::object() : fact->fields.at("by_line");
-  };
-  for (int rank = 0; rank < runs.candidate().world(); ++rank) {
-    const nlohmann::json theirs = scalars(runs.candidate(), rank);
-    const nlohmann::json own = scalars(runs.reference(), 0);
-    for (const auto& [line, values] : own.items()) {
-      if (theirs.value(line, values) == values) continue;
-      doubts.push_back(
-          {fmt::format("the random number drawn at {} is not the reference's on rank "
-                       "{}. Draw one for each row, as a tensor, or from one seed",
-                       line, rank)});
-    }
+  // What is drawn before a step's first pass is logged with the step before.
+  for (const int at : {step, step - 1}) {
+    if (auto doubt = doubt_about_scalars(runs, at)) doubts.push_back(std::move(*doubt));
   }
   return doubts;
 }
@@ -161,11 +171,23 @@ std::string standing_doubt(const RunComparison& runs, int step, const Forward& f
                            const std::vector<Gradient>& gradients,
                            const std::vector<Judgement>& judgements) {
   const bool some_gradient_fits = has_fitting_gradient(forward, gradients, judgements);
+  const bool all_have_causes = std::ranges::none_of(judgements, [](const Judgement& it) {
+    return it.finding && it.finding->cause == Cause::Unknown;
+  });
+  const auto holds = [&](Proof proof) {
+    switch (proof) {
+      case Proof::Cause:
+        return forward.is_before_guesses || (all_have_causes && some_gradient_fits);
+      case Proof::Gradient:
+        return some_gradient_fits;
+      case Proof::Forward:
+        return some_gradient_fits || forward.is_right || forward.is_before_guesses;
+      default:
+        return false;
+    }
+  };
   for (const Doubt& doubt : doubts_in(runs, step, forward, gradients)) {
-    const bool is_lifted =
-        (doubt.lifted_by != Proof::None && some_gradient_fits) ||
-        (doubt.lifted_by == Proof::Forward && (forward.is_right || forward.is_before_guesses));
-    if (!is_lifted) return doubt.text;
+    if (!holds(doubt.lifted_by)) return doubt.text;
   }
   return "";
 }

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
+#include "checker/check/first_values.h"
 #include "checker/judge/permutation.h"
 #include "checker/judge/tiling.h"
 #include "common/base/text.h"
@@ -26,6 +28,19 @@ TensorView fixed_values(const RunLog& probe, const Entry& start) {
       values, to_doubles(probe.values(start.fields["drawn"].get<StoredTensor>())), values.begin(),
       [](double value, double is_drawn) { return is_drawn != 0 ? NAN : value; });
   return view_of_doubles(std::move(values), start.tensor().shape);
+}
+
+/// How many values both have, wherever they lie.
+int64_t count_of_shared(const TensorView& a, const TensorView& b) {
+  const auto in_order = [](const TensorView& tensor) {
+    std::vector<double> values = to_doubles(tensor);
+    std::erase_if(values, [](double value) { return std::isnan(value); });
+    std::ranges::sort(values);
+    return values;
+  };
+  std::vector<double> shared;
+  std::ranges::set_intersection(in_order(a), in_order(b), std::back_inserter(shared));
+  return std::ssize(shared);
 }
 
 bool share_a_rank(const WholeTensor& a, const WholeTensor& b) {
@@ -67,8 +82,12 @@ std::optional<Judgement> DrawnTensors::find_undrawn(const Drawn& drawn) const {
   const int64_t fixed = start.fields.value("fixed", int64_t{0});
   if (fixed == 0) return std::nullopt;
   const Tolerance near{.rtol = std::max(kAnyOrder, 2 * unit_roundoff(theirs.dtype))};
-  const int64_t differing = compare(values, fixed_values(runs_.guide.probe, start), near).outside;
-  if (values.numel() - differing >= fixed) return std::nullopt;
+  const TensorView expected = fixed_values(runs_.guide.probe, start);
+  if (values.numel() - compare(values, expected, near).outside >= fixed) return std::nullopt;
+  if (may_hold_gathered_rows(runs_, whole) && count_of_shared(values, expected) >= fixed) {
+    runs_.checker.inconclusive(rows_in_another_order(whole));
+    return std::nullopt;
+  }
   return failure(subject, Cause::Unknown,
                  fmt::format("lacks what the reference loads or sets in {} of its elements",
                              with_commas(fixed)),

@@ -353,10 +353,12 @@ std::optional<Draw> DrawJoiner::draw(const DrawRequest& request) {
   std::optional<Pieces> found = request.is_of_update ? shared(request)
                                 : columns_.empty()   ? by_rows(request)
                                                      : by_columns(request);
-  if (!found && !request.is_of_update) found = end_to_end(request);
+  const bool is_by_order = !found && !request.is_of_update;
+  if (is_by_order) found = end_to_end(request);
   if (!found) return std::nullopt;
   // The compiler may reorder its draws.
-  Draw draw{.is_guess = found->is_guess || map_.candidate->header().at("is_compiled")};
+  Draw draw{.is_guess = found->is_guess || map_.candidate->header().at("is_compiled"),
+            .is_by_order = is_by_order};
   ShardedTensor whole{request.shape};
   std::map<std::string, int> first_to_draw;
   for (const auto& [entry, box] : found->boxes) {

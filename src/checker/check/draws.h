@@ -43,6 +43,8 @@ struct Draw {
   TensorView values;
   /// Whether only shapes and the order of ranks said how the pieces join.
   bool is_guess = false;
+  /// Whether not even its rows could be told, as of an expert's tokens.
+  bool is_by_order = false;
   /// Those whose distribution is not the request's, to the bit.
   std::vector<DrawnPart> parts;
   /// Whether two ranks drew the same numbers for different parts of it.

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "checker/judge/tiling.h"
+#include "common/weights/names.h"
 
 namespace rankwise::check {
 namespace {
@@ -35,6 +36,7 @@ void judge_mixed(RunComparison& runs, const Subject& subject, const WholeTensor&
   const bool is_determined = again != nullptr &&
                              again->tensor().digest == whole.start->tensor().digest &&
                              have_drawn_alike(runs) && !runs.guide.has_other_global_batch();
+  if (is_determined && doubts_order(runs, whole, judgement)) return;
   if (judgement.passed() || (is_determined && !whole.is_guess))
     return add_statistic(runs, std::move(judgement), own);
   runs.checker.unchecked("the first value of " + subject.name,
@@ -54,6 +56,29 @@ bool starts_alike(const RunComparison& runs, const WholeTensor& whole, const Ten
 }
 
 }  // namespace
+
+bool may_hold_gathered_rows(const RunComparison& runs, const WholeTensor& whole) {
+  const auto is_whole = [&](const Location& it) {
+    return it.local->tensor().shape == whole.shape();
+  };
+  return runs.guide.data.replica_ratio != 1 && !whole.locations.empty() &&
+         std::ranges::all_of(whole.locations, is_whole);
+}
+
+std::string rows_in_another_order(const WholeTensor& whole) {
+  return fmt::format(
+      "{} starts with the reference's rows in another order, as if they came of a gathered batch. "
+      "Start it from rows that do not depend on the sampler",
+      without_wrappers(whole.name()));
+}
+
+bool doubts_order(RunComparison& runs, const WholeTensor& whole, const Judgement& judgement) {
+  if (!judgement.finding || judgement.finding->cause != Cause::Permuted ||
+      !may_hold_gathered_rows(runs, whole))
+    return false;
+  runs.checker.inconclusive(rows_in_another_order(whole));
+  return true;
+}
 
 void add_statistic(RunComparison& runs, Judgement judgement, const TensorView& own) {
   // A variance from raw moments, or an inverse, magnifies that so far.

@@ -13,4 +13,11 @@ void add_statistic(RunComparison& runs, Judgement judgement, const TensorView& o
 void judge_beside_draws(RunComparison& runs, const Subject& subject, const WholeTensor& whole,
                         const ShardedTensor& theirs);
 
+/// Whether data-parallel ranks hold it whole. What they copy into it from a gathered batch is then
+/// in the order of the ranks, which need not be the reference's.
+bool may_hold_gathered_rows(const RunComparison& runs, const WholeTensor& whole);
+std::string rows_in_another_order(const WholeTensor& whole);
+/// Whether that may explain the judgement of its first value, which then leaves a doubt.
+bool doubts_order(RunComparison& runs, const WholeTensor& whole, const Judgement& judgement);
+
 }  // namespace rankwise::check

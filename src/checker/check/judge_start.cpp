@@ -77,6 +77,7 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& d
     const double allowed =
         std::max(replay_allowance(values, nullptr, coarser), kNoiseMultiple * drift);
     Judgement judgement = judge(subject, within_span(theirs, *own), values, {.allowed = allowed});
+    if (!is_resumed && doubts_order(runs, whole, judgement)) return;
     if (whole.role == Role::Buffer) return add_statistic(runs, std::move(judgement), values);
     return runs.checker.add(std::move(judgement));
   }

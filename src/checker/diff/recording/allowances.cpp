@@ -60,12 +60,15 @@ void require_fair_twin(const Run& reference, const Run& twin) {
     fail("{} is a run in {}, which cannot calibrate one in {}: {}", folder,
          name_of(precision_of(twin)), name_of(precision_of(reference)), remedy);
   }
+  const auto distance_between = [&](const Entry& in_twin, const Entry& own) {
+    return compare(twin.values(in_twin), reference.values(own), {.equal_nan = true})
+        .relative_error();
+  };
+  // One may be a statistic of the data, which the twin rounds otherwise.
   for (const Entry* weight : reference.all(Role::Weight, 0)) {
     const Entry* other = twin.find(Role::Weight, 0, 0, weight->name);
-    const Tolerance tolerance = is_wide ? Tolerance::rounding(DType::Float64, DType::Float32)
-                                        : Tolerance{.equal_nan = true};
     if (other == nullptr || other->shape != weight->shape ||
-        compare(twin.values(*other), reference.values(*weight), tolerance).outside > 0) {
+        distance_between(*other, *weight) > kAnyOrder) {
       fail("{} did not start from the reference's weights ({} is not the same): {}", folder,
            printable(weight->name), remedy);
     }
@@ -74,11 +77,9 @@ void require_fair_twin(const Run& reference, const Run& twin) {
     const Entries& ours = twin.all(Role::Input, step);
     const Entries& theirs = reference.all(Role::Input, step);
     for (size_t i = 0; i < std::min(ours.size(), theirs.size()); ++i) {
-      const double leeway =
-          is_floating(theirs[i]->dtype) ? noise_bound(precision_of(is_wide ? twin : reference)) : 0;
-      if (ours[i]->shape != theirs[i]->shape ||
-          compare(twin.values(*ours[i]), reference.values(*theirs[i]), {.equal_nan = true})
-                  .relative_error() > 4 * leeway) {
+      // Whatever the model's dtype, a frozen encoder may have made them in 16 bits.
+      const double leeway = is_floating(theirs[i]->dtype) ? 4 * noise_bound(DType::BFloat16) : 0;
+      if (ours[i]->shape != theirs[i]->shape || distance_between(*ours[i], *theirs[i]) > leeway) {
         fail("{} had other input data than the reference in step {}: seed the data, and {}", folder,
              step, remedy);
       }

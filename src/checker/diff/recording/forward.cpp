@@ -255,6 +255,21 @@ class ForwardJudge {
     forward_.named.push_back(std::move(output.of_sum ? *output.of_sum : *output.judgement));
   }
 
+  /// Relative. An input may be computed, from a statistic of all rows or by a frozen model.
+  double input_tolerance(const Entry& first) const {
+    constexpr double kMost = 0.05;
+    if (!is_floating(first.dtype)) return 0;
+    const double rounding = 2 * unit_roundoff(first.dtype);
+    const Entry* wide =
+        pairing_.twin ? pairing_.twin->find(first.role, step_, 0, first.name) : nullptr;
+    const Entry& own = *pairing_.reference.find(first.role, step_, 0, first.name);
+    if (wide == nullptr || wide->shape != own.shape) return rounding;
+    const double noise =
+        compare(pairing_.twin->values(*wide), pairing_.reference.values(own), {.equal_nan = true})
+            .relative_error();
+    return std::max(rounding, std::min(8 * noise, kMost));
+  }
+
   /// An input is right if the ranks' inputs, under whatever names, hold all of it between them.
   void judge_input(const Entry& first) {
     const bool is_positional = first.name.find_first_of("0123456789") == 0;
@@ -262,7 +277,7 @@ class ForwardJudge {
     const auto whole =
         joined(pairing_.reference, calls_of(pairing_.reference, first, 0, first.name));
     if (!whole || whole->numel() == 0) return;
-    const double tolerance = is_floating(first.dtype) ? 2 * unit_roundoff(first.dtype) : 0;
+    const double tolerance = input_tolerance(first);
     ShardedTensor tensor{whole->shape, whole->dtype};
     std::set<int> with_others;
     for (const Entry* entry : pairing_.candidate.all(Role::Input, step_)) {

@@ -1,0 +1,73 @@
+"""Statistics of all ranks' rows, which a program takes in fp32 and outside its model."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from free_runs import diff_runs
+from loops import assert_equal, classify, mine, mlp, root_of, shared_batch, train, world
+from torch import nn
+
+import rankwise
+
+pytestmark = pytest.mark.slow
+
+
+def global_mean(values):
+    dist.all_reduce(total := values.sum(0))
+    return total / (len(values) * world())
+
+
+def own_mean(values):
+    return values.mean(0)
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+@pytest.mark.parametrize("offset", [5, 10, 20])
+def test_rewards_may_be_whitened_from_their_raw_moments(judge, offset):
+    def loss(model, batch, mean_of=global_mean):
+        rewards = batch[0][:, 0] + offset
+        mean = mean_of(rewards)
+        advantages = (rewards - mean) / (mean_of(rewards.square()) - mean**2).sqrt()
+        return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * advantages).mean()
+
+    assert_equal(judge(partial(train, batch=shared_batch, loss=loss), 2), 1e-2)
+    local = partial(train, batch=shared_batch, loss=partial(loss, mean_of=own_mean))
+    assert judge(local, 2).verdict == "diverged"
+
+
+def test_recorded_inputs_may_be_centred_by_a_global_mean():
+    def batch(step, mean_of=global_mean):
+        x, y = shared_batch(step)
+        return x + 30 - mean_of(x + 30), y
+
+    assert_equal(diff_runs(partial(train, batch=batch), 2), 1e-3)
+    local = partial(train, batch=partial(batch, mean_of=own_mean))
+    assert root_of(diff_runs(local, 2)).kind == "input"
+
+
+def test_a_recorded_bias_may_start_at_the_mean_of_the_targets():
+    def program():
+        x, y = torch.randn(64, 12), torch.randn(64, 5) + 20
+        model = mlp()
+        model[2].bias.data.copy_(global_mean(mine(y)))
+        train(lambda: model, lambda _: (mine(x), mine(y)), lambda m, b: F.mse_loss(m(b[0]), b[1]))
+
+    assert_equal(diff_runs(program, 2), 1e-3)
+
+
+def test_a_frozen_encoder_in_16_bits_may_make_the_inputs_of_a_recording():
+    def program(scale=lambda: 1):
+        encoder = nn.Linear(12, 12).bfloat16().requires_grad_(False)
+
+        @torch.no_grad()
+        def batch(step):
+            x, y = shared_batch(step)
+            return encoder(x.bfloat16()).float(), y
+
+        train(batch=batch, loss=lambda *a: scale() * classify(*a))
+
+    assert_equal(diff_runs(program, 2), 0.1)
+    assert root_of(diff_runs(partial(program, world), 2)).cause == "scaled"

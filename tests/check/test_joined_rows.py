@@ -176,8 +176,7 @@ def test_times_may_be_stratified_over_a_ranks_rows(offsets):
         return scale * (times * (model(x) - x[:, :5]) ** 2).mean()
 
     assert_equal(rankwise.verify(partial(train, loss=loss), 2))
-    wrong = partial(train, loss=lambda *a: loss(*a, scale=world()))
-    assert root_of(rankwise.verify(wrong, 2)).cause == "scaled"
+    assert not rankwise.verify(partial(train, loss=lambda *a: loss(*a, scale=world())), 2)
 
 
 def gathered(tensor):

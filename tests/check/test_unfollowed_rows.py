@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from free_runs import diff_runs
 from loops import (
     assert_equal,
     assert_inconclusive,
     classify,
     mlp,
+    own_batch,
     rank,
     root_of,
     shared_batch,
@@ -128,3 +130,91 @@ def test_a_weight_may_start_from_the_rows_of_a_gathered_batch(is_encoded):
         return model
 
     assert rankwise.verify(lambda: train(build, sampled()), 2).verdict != "diverged"
+
+
+OFFSETS = {
+    "tolist": lambda rows: torch.randint(3, (rows,)).tolist(),
+    "elements": lambda rows: torch.randint(3, (rows,)),
+    "generator": lambda rows: np.random.default_rng(rank()).integers(3, size=rows),
+    "instance": lambda rows: random.Random(rank()).choices(range(3), k=rows),
+}
+
+
+@pytest.mark.parametrize("draw", OFFSETS.values(), ids=OFFSETS)
+def test_rows_that_are_cropped_at_drawn_bounds_are_no_alarm(draw):
+    def loss(model, batch):
+        padded = zip(nn.functional.pad(batch[0], (1, 1)), draw(len(batch[0])), strict=True)
+        return classify(model, (torch.stack([row[at : at + 12] for row, at in padded]), batch[1]))
+
+    assert rankwise.verify(lambda: train(batch=sampled(), loss=loss), 2).verdict != "diverged"
+
+
+def test_drawn_offsets_that_pick_the_references_rows_excuse_nothing():
+    def program():
+        text, offsets = torch.randn(256), torch.randint(200, (4, 16))
+
+        def batch(step):
+            x = torch.stack([text[at : at + 12] for at in offsets[step].chunk(world())[rank()]])
+            return x, x[:, :5].argmax(1)
+
+        train(batch=batch, loss=lambda model, b: (model(b[0]) - model(b[0]).mean(0)).exp().mean())
+
+    assert rankwise.verify(program, 2).verdict == "diverged"
+
+
+@pytest.mark.parametrize("batch", [shared_batch, own_batch])
+def test_a_task_that_each_rank_draws_is_no_alarm(batch):
+    def program(seed=rank, scale=lambda: 1):
+        tasks = random.Random(seed())
+
+        def loss(model, batch):
+            task = tasks.choice(["first", "second", "third", "fourth"])
+            return scale() * model(batch[0])[:, len(task) - 5 + (task[0] == "t")].square().mean()
+
+        train(batch=batch, loss=loss)
+
+    assert_inconclusive(rankwise.verify(program, 2), "the random number drawn at")
+    assert_equal(rankwise.verify(partial(program, lambda: 0), 2))
+    assert root_of(rankwise.verify(partial(program, lambda: 0, world), 2)).cause == "scaled"
+
+
+def test_a_weight_in_the_loss_may_warm_up_over_fewer_steps_on_more_ranks():
+    def program(batch, is_scheduled=True):
+        def loss(model, numbered):
+            (x, y), step = numbered
+            scores, weight = model(x), (step if is_scheduled else 1) * world() / 8
+            return nn.functional.cross_entropy(scores, y) + weight * scores.square().mean()
+
+        train(batch=lambda step: (batch(step), step), loss=loss)
+
+    assert_inconclusive(rankwise.verify(partial(program, own_batch), 2), "another schedule")
+    assert rankwise.verify(partial(program, own_batch, False), 2).verdict == "diverged"
+    assert rankwise.verify(partial(program, shared_batch), 2).verdict == "diverged"
+
+
+def test_a_rate_that_falls_to_zero_early_is_not_simply_followed():
+    def program(length):
+        def after_step(model, optimizer, step):
+            optimizer.param_groups[0]["lr"] = 1e-3 * max(0, 1 - step * world() / length)
+
+        train(after_step=after_step)
+
+    assert_equal(rankwise.verify(partial(program, 16), 2))
+    assert_inconclusive(rankwise.verify(partial(program, 4), 2), "falls to zero")
+
+
+MASKS = {
+    "numpy": lambda rows: torch.tensor(np.random.default_rng(rank()).random(rows)),
+    "python": lambda rows: torch.tensor(random.Random(rank()).choices([0.0, 1.0], k=rows)),
+    "generator": lambda rows: torch.rand(rows, generator=torch.Generator().manual_seed(rank())),
+}
+
+
+@pytest.mark.parametrize("draw", MASKS.values(), ids=MASKS)
+def test_a_recorded_module_may_draw_from_any_generator(draw):
+    class DropRows(nn.Module):
+        def forward(self, x):
+            return x * (draw(len(x)) > 0.5)[:, None]
+
+    report = diff_runs(partial(train, lambda: mlp(DropRows()), shared_batch), 2)
+    assert_inconclusive(report, "drew random numbers")

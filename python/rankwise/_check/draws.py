@@ -4,7 +4,6 @@ Unlike a dispatch mode, they cost other operators nothing, and leave torch.compi
 """
 
 import contextlib
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -16,14 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rankwise import _torch
 from rankwise._check.distributions import Distribution, distribution_of
 from rankwise._intercept import intercept
+from rankwise._program.randomness import watch_torch
 
-_OPERATORS = (
-    *("bernoulli_.float", "bernoulli_.Tensor", "native_dropout", "uniform_", "normal_"),
-    *("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor", "exponential_"),
-    *("random_", "random_.from", "random_.to", "randperm.generator_out", "geometric_", "cauchy_"),
-    *("log_normal_", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
-    "multinomial",
-)
 _REMEMBERED = 1024
 
 Listener = Callable[[torch.Tensor, int, Distribution], None]
@@ -57,14 +50,7 @@ class Draws:
         return " and ".join(sorted(set(recent) - {""}))
 
     def attach(self, stack: contextlib.ExitStack) -> None:
-        library = _torch.library("aten", stack)
-        for name in _OPERATORS:
-            packet, _, overload = name.partition(".")
-            operator = _torch.Operator(
-                getattr(getattr(torch.ops.aten, packet), overload or "default")
-            )
-            kernel = _torch.never_compiled(functools.partial(self._draw, packet, operator))
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        watch_torch(stack, self._draw)
         intercept(stack, torch.nn.functional, "scaled_dot_product_attention", self._attend)
 
     def _attend(self, attend: Callable[..., torch.Tensor], /, *a: Any, **k: Any) -> torch.Tensor:

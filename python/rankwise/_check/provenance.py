@@ -39,6 +39,8 @@ _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
 _COPIES = {"clone", "detach", "contiguous", "to", "t", "__get__"}
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
+_READS = {"item", "tolist", "numpy", "__int__", "__index__"}
+_MOST_READ = 256
 _MOST_COPIED = 1 << 22
 
 
@@ -49,7 +51,8 @@ class Trainer(Protocol):
     def before_write(self, tensor: torch.Tensor) -> None: ...
     def differentiates_twice(self) -> None: ...
     def is_state(self, tensor: torch.Tensor) -> bool: ...
-    def drew_number(self, number: float) -> None: ...
+    def drew_plain(self, values: Any) -> None: ...
+    def read_drawn(self, values: Any) -> None: ...
 
 
 class Provenance(TorchFunctionMode):
@@ -174,6 +177,8 @@ class Provenance(TorchFunctionMode):
             computed_from = operands[:1] if name.endswith("_as") else operands
             is_training = torch.is_grad_enabled() and any(t.requires_grad for t in computed_from)
             is_write = is_write and name not in _KEEP_VALUES and bool(operands)
+            for tensor in filter(self._is_just_drawn, _read_as_numbers(name, args)):
+                self._trainer.read_drawn(tensor.flatten()[:_MOST_READ].tolist())
             if is_write:
                 for written in _operands(args[:1], {}) or operands[:1]:
                     self._before_write(written)
@@ -200,6 +205,15 @@ class Provenance(TorchFunctionMode):
             elif isinstance(result, float) and operands:
                 self._statistics.read(operands[0], result)
         return result
+
+    def _is_just_drawn(self, tensor: torch.Tensor) -> bool:
+        """Integers such as offsets. What is read of other data is as a rule only logged."""
+        origin = self._origins.get(tensor)
+        if origin is None or origin.is_derived() or tensor.dtype not in (torch.int64, torch.int32):
+            return False
+        if storage_of(tensor) is None or _torch.is_dtensor(tensor):
+            return False
+        return any(at.drew for at in origin.lineage(lambda at: not at.is_fresh))
 
     def _after_operation(
         self, name: str, result: Any, args: Any, kwargs: Any, drawn_from: str | None
@@ -280,7 +294,7 @@ class Provenance(TorchFunctionMode):
                 **facts,
             )
             if drew and made is tensor and 0 < tensor.numel() <= 2 and not tensor.is_complex():
-                self._trainer.drew_number(tensor.flatten()[0].item() if not tensor.is_meta else 0)
+                self._trainer.drew_plain(tensor.flatten()[0].item() if not tensor.is_meta else 0)
             return made
 
         return map_tensors(note, result)
@@ -357,6 +371,15 @@ def _operands(args: Any, kwargs: Any) -> list[torch.Tensor]:
         elif isinstance(value, tuple | list):
             found += [item for item in value if isinstance(item, torch.Tensor)]
     return found
+
+
+def _read_as_numbers(name: str, args: Any) -> list[torch.Tensor]:
+    if name in _READS:
+        return _operands(args[:1], {})
+    if name not in ("__getitem__", "__setitem__"):
+        return []
+    indices = args[1] if isinstance(args[1], tuple) else args[1:2]
+    return _operands([index.start for index in indices if isinstance(index, slice)], {})
 
 
 def _integers(args: Any) -> list[int]:

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from rankwise import _torch
-from rankwise._check import lengths, scalars
+from rankwise._check import lengths
 from rankwise._check.distributions import Distribution
 from rankwise._check.draws import Draws
 from rankwise._check.feeding import Feeding, is_layer
@@ -27,6 +28,7 @@ from rankwise._check.noise import Noise
 from rankwise._check.passes import Passes
 from rankwise._check.places import here
 from rankwise._check.provenance import Provenance
+from rankwise._check.scalars import Scalars
 from rankwise._check.seek import Seek
 from rankwise._check.settings import Settings
 from rankwise._check.sources import Sources
@@ -36,6 +38,7 @@ from rankwise._check.updates import Updates
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import AsUpdated, Samples, has_parameters
+from rankwise._program.randomness import watch_python
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
 
@@ -60,6 +63,7 @@ class Run(Observer):
         self._intake = Intake(self._provenance, self._taint, lambda: self.is_on)
         self._sources = Sources(settings, log, self._provenance, self._taint)
         self._state = State(settings, log, models, self._taint, follower)
+        self._scalars = Scalars(log)
         self._noise = Noise(settings, log, follower)
         self._passes = Passes(settings, log, models, follower, self._noise)
         self._updates = Updates(settings, log, models, follower)
@@ -90,13 +94,12 @@ class Run(Observer):
         self._earlier_backwards, self._backwards = self._backwards, 0
         self._collectives = _torch.collectives_issued()
         self._trained_memory: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._numbers: dict[str, list[float]] = {}
         self._trained_models: list[nn.Module] = []
         self._as_updated = AsUpdated()
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         self._draws.attach(stack)
-        scalars.attach(stack, self.drew_number, self._drew_array)
+        watch_python(stack, self.drew_plain)
         self._intake.attach(stack)
         stack.enter_context(self._provenance)
 
@@ -126,23 +129,17 @@ class Run(Observer):
         flat = (sum(shape.numel() for shape in shapes),)
         return drawn.is_floating_point() and (drawn.shape in shapes or drawn.shape == flat)
 
-    def _drew_array(self, shape: tuple[int, ...]) -> None:
-        self._taint.drew_array(shape)
-        self._has_drawn |= not self._intake.in_loader
-        if self.is_on and self._in_model:
-            self._passes.drew_array()
+    def drew_plain(self, values: Any) -> None:
+        if isinstance(values, np.ndarray) and values.size > 1:
+            self._taint.drew_array(values.shape)
+            if self.is_on and self._in_model:
+                self._passes.drew_array()
+        if not self._intake.in_loader and threading.get_ident() == self._thread:
+            self._has_drawn = True
+            self._scalars.drew(values, self._in_model or self._feeding.is_fed)
 
-    def drew_number(self, number: float) -> None:
-        self._has_drawn |= not self._intake.in_loader
-        # Before a pass, an integer picks rows, which are followed.
-        is_free = self._in_model or self._feeding.is_fed or isinstance(number, float)
-        if (
-            is_free
-            and self._log.is_checked
-            and not self._intake.in_loader
-            and abs(number) < float("inf")
-        ):
-            self._numbers.setdefault(here().where, []).append(number)
+    def read_drawn(self, values: Any) -> None:
+        self._scalars.drew(values, is_in_pass=False)
 
     def differentiates_twice(self) -> None:
         text = (
@@ -193,6 +190,7 @@ class Run(Observer):
                     self._trained_models.append(module)
                 model = forward if module is None else module
                 args, kwargs = self._feeding.to_model(model, (args, kwargs))
+                self._scalars.used(args, kwargs)
                 if self._has_drawn:
                     self._passes.doubt_plain_rows((args, kwargs))
             inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
@@ -255,6 +253,7 @@ class Run(Observer):
                     args, kwargs = self._feeding.to_model(func, (args, kwargs))
                 else:
                     args, kwargs = self._feeding.to_loss((args, kwargs))
+            self._scalars.used(args, kwargs)
             if self._has_drawn and getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
                 self._passes.doubt_plain_rows(args[1])
         with self._passes.running():
@@ -450,11 +449,11 @@ class Run(Observer):
                 self._state.finish_step(self._passes.used(), set(self._updates.lines))
                 if any(map(self._as_updated.is_replaced, self._trained_models)):
                     log.fact("replaced", is_at_exit=not goes_on)
-                log.fact("scalars", by_line=self._numbers)
                 log.fact("lengths", by_line=self._lengths)
                 is_isolated = _torch.collectives_issued() == self._collectives
                 epochs = self._intake.epochs
                 log.fact("step", goes_on=goes_on, is_isolated=is_isolated, epochs=epochs)
+            self._scalars.finish_step()
             self._passes.finish_step()
             self._noise.finish_step()
             self._updates.finish_step()

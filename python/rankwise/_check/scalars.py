@@ -1,47 +1,60 @@
-"""Sees the single numbers that a program draws with Python or NumPy. No rows carry them."""
+"""Logs the plain numbers that steer a step. No rows carry them, so they cannot be followed."""
 
-import contextlib
-import functools
-import random
-from collections.abc import Callable
+import zlib
 from typing import Any
 
 import numpy as np
 
-from rankwise._intercept import intercept
+from rankwise._check.log import Log
+from rankwise._check.places import here
 
-_OF_PYTHON = ("random", "uniform", "gauss", "normalvariate", "betavariate", "randint", "randrange")
-_OF_GENERATORS = ("random", "uniform", "normal", "standard_normal", "beta", "choice", "permutation")
-_OF_NUMPY = (*_OF_GENERATORS, "rand", "randn", "randint", "random_sample")
+_MOST_DIGESTED = 256
 
 
-def attach(
-    stack: contextlib.ExitStack,
-    listener: Callable[[float], None],
-    of_arrays: Callable[[tuple[int, ...]], None],
-) -> None:
-    def draw(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if isinstance(result, int | float | np.number | np.ndarray) and np.size(result) == 1:
-            number = np.asarray(result).item()
-            if isinstance(number, int | float):
-                listener(number)
-        elif isinstance(result, np.ndarray):
-            of_arrays(result.shape)
-        return result
+class Scalars:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._begin_step()
 
-    for name in (*_OF_PYTHON, "choice"):
-        intercept(stack, random, name, draw)
-    for name in _OF_NUMPY:
-        intercept(stack, np.random, name, draw)
+    def _begin_step(self) -> None:
+        self._free: dict[str, list[float]] = {}
+        self._picks: dict[str, list[int]] = {}
+        """By line, how many values were drawn there, and their digest."""
+        self._coefficients: dict[str, dict[str, Any]] = {}
 
-    methods = {
-        name: functools.partialmethod(functools.partial(draw, getattr(np.random.Generator, name)))
-        for name in _OF_GENERATORS
-    }
-    watched = type("Generator", (np.random.Generator,), methods)
+    def drew(self, values: Any, is_in_pass: bool) -> None:
+        """Takes what Python or NumPy drew, or what was read out of a drawn tensor."""
+        if not self._log.is_checked:
+            return
+        many = _listed(values)
+        number = many[0] if len(many) == 1 and isinstance(many[0], int | float) else None
+        # Before a pass, an integer may only pick rows, which are followed.
+        if number is not None and (is_in_pass or isinstance(number, float)):
+            if abs(number) < float("inf"):
+                self._free.setdefault(here().where, []).append(number)
+            return
+        picks = self._picks.setdefault(where := here().where, [0, 0])
+        plain = [it if isinstance(it, int | float | str) else None for it in many[:_MOST_DIGESTED]]
+        self._picks[where] = [picks[0] + len(many), zlib.crc32(ascii(plain).encode(), picks[1])]
 
-    def default_rng(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return watched(original(*args, **kwargs).bit_generator)
+    def used(self, args: Any, kwargs: Any) -> None:
+        """Takes the arguments of a model or of an operation in its loss, as a term's weight."""
+        given = (*args, *kwargs.values())
+        numbers = [float(n) for n in given if isinstance(n, float) and abs(n) < float("inf")]
+        if numbers and self._log.is_checked:
+            place = here()
+            self._coefficients.setdefault(place.site, {"where": place.where, "values": numbers})
 
-    intercept(stack, np.random, "default_rng", default_rng)
+    def finish_step(self) -> None:
+        self._log.fact(
+            "scalars", by_line=self._free, picks=self._picks, coefficients=self._coefficients
+        )
+        self._begin_step()
+
+
+def _listed(values: Any) -> list[Any]:
+    if isinstance(values, np.ndarray | np.generic):
+        return list(np.ravel(values)[:_MOST_DIGESTED].tolist())
+    if isinstance(values, list):
+        return [it for part in values[:_MOST_DIGESTED] for it in _listed(part)]
+    return [values]

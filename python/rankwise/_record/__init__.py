@@ -70,6 +70,7 @@ def recording(
         stack.callback(setattr, Recorder, "current", Recorder.current)
         Recorder.current = recorder
         hooks.attach(recorder, stack)
+        recorder.draws.attach(stack)
         quantisers.attach(stack, recorder.after_quantising)
         try:
             yield Recording(recorder)

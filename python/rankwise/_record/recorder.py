@@ -83,7 +83,7 @@ class Recorder(Observer):
         self._thread = threading.get_ident()
         self._in_forward = False
         self._is_watching = False
-        self._draws = Draws()
+        self.draws = Draws()
         self._calls: Counter[str] = Counter()
         self._output_dtypes: Counter[torch.dtype] = Counter()
         self._terms = Terms()
@@ -309,7 +309,7 @@ class Recorder(Observer):
             inputs = tensors_in(args) + tensors_in(kwargs)
             # What is drawn before a pass's first module makes the batch.
             if any(tensor.grad_fn is not None for _, tensor in inputs):
-                self._drew_unseen |= self._draws.since_last_module()
+                self._drew_unseen |= self.draws.since_last_module()
             for path, tensor in inputs:
                 if not tensor.requires_grad:
                     self._write("input", path, tensor)
@@ -331,7 +331,7 @@ class Recorder(Observer):
         name = self._models.name_of(module)
         if not self._is_watching or name is None:
             return call(module, *args, **kwargs)
-        with self._draws.of_module(module) as draws:
+        with self.draws.of_module() as draws:
             output = call(module, *args, **kwargs)
         floats = [t for _, t in tensors_in(output) if t.is_floating_point() and t.dim() > 0]
         self._output_dtypes.update(tensor.dtype for tensor in floats[:1])

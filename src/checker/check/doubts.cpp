@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "checker/check/draws.h"
+#include "checker/check/plain_numbers.h"
 #include "checker/judge/permutation.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
@@ -59,25 +61,6 @@ void doubt_order_of_clones(RunComparison& runs) {
       return;
     }
   }
-}
-
-std::optional<Doubt> doubt_about_scalars(const RunComparison& runs, int step) {
-  const auto scalars = [&](const RunLog& run, int rank) {
-    const Entry* fact = run.find(Role::Fact, step, rank, "scalars");
-    return fact == nullptr ? nlohmann::json::object() : fact->fields.at("by_line");
-  };
-  const nlohmann::json own = scalars(runs.reference(), 0);
-  for (int rank = 0; rank < runs.candidate().world(); ++rank) {
-    const nlohmann::json theirs = scalars(runs.candidate(), rank);
-    for (const auto& [line, values] : own.items()) {
-      if (theirs.value(line, values) == values) continue;
-      return Doubt{
-          fmt::format("the random number drawn at {} is not the reference's on rank "
-                      "{}. Draw one for each row, as a tensor, or from one seed",
-                      line, rank)};
-    }
-  }
-  return std::nullopt;
 }
 
 std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward,
@@ -139,10 +122,7 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
     doubts.push_back(
         {"the run reduces them in its update or after it, and was taken to average them"});
   }
-  // What is drawn before a step's first pass is logged with the step before.
-  for (const int at : {step, step - 1}) {
-    if (auto doubt = doubt_about_scalars(runs, at)) doubts.push_back(std::move(*doubt));
-  }
+  std::ranges::move(doubts_about_numbers(runs, step), std::back_inserter(doubts));
   return doubts;
 }
 

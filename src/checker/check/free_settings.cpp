@@ -73,6 +73,7 @@ Freedom freedom_of(const Guide& guide, const std::string& key) {
   std::map<Schedule, Schedule> counterparts;
   std::set<Group> groups;
   bool may_differ = false;
+  bool ends_early = false;
   for (const WholeTensor& whole : guide.map.tensors) {
     const Entries entries = guide.map.entries(whole, Role::Gradient, guide.candidate.first_step());
     if (entries.empty()) continue;
@@ -91,8 +92,10 @@ Freedom freedom_of(const Guide& guide, const std::string& key) {
         (!changes(theirs) &&
          (changes(own) || (their_first == 0 && own_first != 0 && own.size() > 1))))
       return Freedom::Fixed;
+    // A schedule that is shorter by the world size may end so early, but training then stops.
+    ends_early = ends_early || (theirs.rbegin()->second == 0 && own.rbegin()->second != 0);
   }
-  Freedom freedom = may_differ ? Freedom::Free : Freedom::Fixed;
+  Freedom freedom = !may_differ ? Freedom::Fixed : ends_early ? Freedom::Doubtful : Freedom::Free;
   for (auto a = groups.begin(); a != groups.end(); ++a) {
     for (auto b = groups.begin(); b != a; ++b)
       freedom = std::min(freedom, freedom_between(guide, *a, *b));

@@ -151,7 +151,8 @@ class UpdateJudge {
     if (!runs_.followed_settings.insert(key).second) return;
     if (runs_.guide.freedom(key) == Freedom::Doubtful) {
       runs_.checker.inconclusive(fmt::format(
-          "the run's {} is not the reference's by one factor in all groups, which the world size "
+          "the run's {} falls to zero, or is not the reference's by one factor in all groups, "
+          "which the world size "
           "may or may not explain. Give the reference the global batch size with --reference, and "
           "the same {}",
           key, key));

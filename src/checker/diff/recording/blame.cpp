@@ -11,7 +11,8 @@ namespace {
 
 using Outputs = std::vector<Output>;
 
-constexpr std::string_view kNoDropout = "record all runs with --no-dropout";
+constexpr std::string_view kNoDropout =
+    "record all runs with --no-dropout, and turn any other noise off";
 
 const Output* last_compared(const Outputs& outputs) {
   const auto found = std::find_if(outputs.rbegin(), outputs.rend(), [](const Output& output) {

@@ -222,7 +222,9 @@ class ValuesJudge {
                                  "its gradient is zero but for rounding");
       return {};
     }
-    if (judgement.passed() || judgement.finding->cause != Cause::Unknown ||
+    // Steps of one size, as Lion's, leave so few distinct values that they may look permuted.
+    const auto has_cause = [](Cause it) { return it != Cause::Unknown && it != Cause::Permuted; };
+    if (judgement.passed() || has_cause(judgement.finding->cause) ||
         is_off_throughout(reference, std::max(kRoughMultiple * noise, change / 3) + rounding)) {
       return {{std::move(judgement)}};
     }

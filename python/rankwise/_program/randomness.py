@@ -1,0 +1,76 @@
+"""Where a program draws random numbers: with torch, Python or NumPy."""
+
+import contextlib
+import functools
+import random
+import sys
+import sysconfig
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankwise import _torch
+from rankwise._intercept import intercept
+
+_OPERATORS = (
+    *("bernoulli_.float", "bernoulli_.Tensor", "native_dropout", "uniform_", "normal_"),
+    *("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor", "exponential_"),
+    *("random_", "random_.from", "random_.to", "randperm.generator_out", "geometric_", "cauchy_"),
+    *("log_normal_", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
+    "multinomial",
+)
+_OF_PYTHON = (
+    *("random", "uniform", "gauss", "normalvariate", "betavariate", "expovariate"),
+    *("randint", "randrange", "choice", "choices", "sample"),
+)
+_OF_BOTH = (
+    *("random", "uniform", "normal", "standard_normal", "beta", "gamma", "exponential"),
+    *("choice", "permutation", "binomial", "poisson", "geometric", "dirichlet", "multinomial"),
+)
+_OF_GENERATORS = (*_OF_BOTH, "integers")
+_OF_NUMPY = (*_OF_BOTH, "rand", "randn", "randint", "random_sample")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def watch_torch(stack: contextlib.ExitStack, handler: Callable[..., Any]) -> None:
+    """Has each draw go to `handler(name, operator, keys, ...)`, which must redispatch it."""
+    library = _torch.library("aten", stack)
+    for name in _OPERATORS:
+        packet, _, overload = name.partition(".")
+        operator = _torch.Operator(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+        kernel = _torch.never_compiled(functools.partial(handler, packet, operator))
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def watch_python(stack: contextlib.ExitStack, listener: Callable[[Any], None]) -> None:
+    """Tells `listener` of all that the program draws with Python or NumPy."""
+
+    def draw(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        # One draw is made of others, and temporary files have drawn names.
+        file = sys._getframe(2).f_code.co_filename  # noqa: SLF001 (it is documented)
+        if not file.startswith(_STANDARD_LIBRARY) or "-packages/" in file:
+            listener(result)
+        return result
+
+    for name in _OF_PYTHON:
+        intercept(stack, random, name, draw)
+        intercept(stack, random.Random, name, draw)
+    for name in _OF_NUMPY:
+        intercept(stack, np.random, name, draw)
+
+    def method(name: str) -> Callable[..., Any]:
+        @functools.wraps(original := getattr(np.random.Generator, name))
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            return draw(original, *args, **kwargs)
+
+        return watched
+
+    generator = type("Generator", (np.random.Generator,), {n: method(n) for n in _OF_GENERATORS})
+
+    def default_rng(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return generator(original(*args, **kwargs).bit_generator)
+
+    intercept(stack, np.random, "default_rng", default_rng)

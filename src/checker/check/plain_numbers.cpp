@@ -1,0 +1,86 @@
+#include "checker/check/plain_numbers.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ranges>
+
+namespace rankwise::check {
+namespace {
+
+using nlohmann::json;
+
+json logged(const RunLog& run, int step, int rank, const char* field) {
+  const Entry* fact = run.find(Role::Fact, step, rank, "scalars");
+  return fact == nullptr ? json::object() : fact->fields.value(field, json::object());
+}
+
+/// Calls `visit(line, rank, theirs)` wherever a rank drew other numbers than the reference.
+void for_other_draws(const RunComparison& runs, int step, const char* field, const auto& visit) {
+  // What is drawn before a step's first pass is logged with the step before.
+  for (const int at : {step, step - 1}) {
+    const json own = logged(runs.reference(), at, 0, field);
+    for (int rank = 0; rank < runs.candidate().world(); ++rank) {
+      const json theirs = logged(runs.candidate(), at, rank, field);
+      for (const auto& [line, values] : own.items()) {
+        if (theirs.value(line, values) != values) visit(line, rank, theirs[line]);
+      }
+    }
+  }
+}
+
+/// Whether the number at `site` changes from step to step, alike on all ranks, and whatever the
+/// data is, and is not the reference's in `step`.
+bool has_another_schedule(const RunComparison& runs, int step, const std::string& site) {
+  const auto in = [&](const RunLog& run, int at, int rank = 0) {
+    return logged(run, at, rank, "coefficients").value(site, json());
+  };
+  const RunLog& run = runs.candidate();
+  const json theirs = in(run, step);
+  const json own = in(runs.reference(), step);
+  return !own.is_null() && own != theirs && own == in(runs.guide.probe, step) &&
+         std::ranges::all_of(std::views::iota(0, run.world()),
+                             [&](int rank) { return in(run, step, rank) == theirs; }) &&
+         std::ranges::any_of(std::views::iota(run.first_step(), run.last_step() + 1),
+                             [&](int at) { return in(run, at) != theirs; });
+}
+
+}  // namespace
+
+std::vector<Doubt> doubts_about_numbers(const RunComparison& runs, int step) {
+  std::vector<Doubt> doubts;
+  const auto drawn_otherwise = [](const std::string& line, int rank) {
+    return fmt::format(
+        "the random number drawn at {} is not the reference's on rank {}. Draw one for each row, "
+        "as a tensor, or from one seed",
+        line, rank);
+  };
+  for_other_draws(runs, step, "by_line", [&](const std::string& line, int rank, const json&) {
+    doubts.push_back({drawn_otherwise(line, rank)});
+  });
+  for_other_draws(runs, step, "picks", [&](const std::string& line, int rank, const json& picks) {
+    // One for each pass, of this step and the next, may be a task. More pick rows, or change them.
+    if (picks[0] <= 2 * runs.candidate().of_rank(Role::Input, step, rank).size()) {
+      doubts.push_back({drawn_otherwise(line, rank), Proof::Gradient});
+    } else if (runs.guide.data.replacements.empty() && !runs.guide.data.has_same_inputs) {
+      doubts.push_back(
+          {fmt::format("the numbers drawn at {} are not the reference's on rank {}, and are used "
+                       "as no tensor, as the bounds of a crop are. Use them as a tensor, or in a "
+                       "DataLoader",
+                       line, rank),
+           Proof::Gradient});
+    }
+  });
+  if (!runs.guide.has_other_global_batch()) return doubts;
+  const json coefficients = logged(runs.candidate(), step, 0, "coefficients");
+  for (const auto& [site, use] : coefficients.items()) {
+    if (!has_another_schedule(runs, step, site)) continue;
+    doubts.push_back({fmt::format(
+        "the number used at {} follows another schedule than the reference's, which may depend on "
+        "the world size. Give the reference the global batch size with --reference",
+        use.at("where").get<std::string>())});
+  }
+  return doubts;
+}
+
+}  // namespace rankwise::check

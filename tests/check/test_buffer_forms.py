@@ -69,6 +69,14 @@ def test_a_tally_that_ddp_overwrites(judge):
 
 
 @JUDGES
+@pytest.mark.slow
+def test_ddp_may_overwrite_a_count_that_is_the_same_on_all_ranks(judge):
+    assert_equal(judge(counting(torch.tensor(0), len, broadcasts=True), 2))
+    misses = counting(torch.tensor(0), lambda x: len(x) - 1, broadcasts=True)
+    assert root_of(judge(misses, 2)).name == "1.tally"
+
+
+@JUDGES
 def test_a_tally_that_the_model_reads_must_be_reduced(judge):
     report = judge(counting(torch.zeros(24), winners, gain=0.01), 2)
     assert root_of(report).step == 2

@@ -19,12 +19,15 @@ from loops import (
 )
 from peers import Sum, whole_batch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch_releases import FSDP2_ON_CPU
 
 import rankwise
+from rankwise._spawn import run_on_ranks
 
 
 class Gated(nn.Module):
@@ -140,6 +143,55 @@ def resumable(file, resumes=False, forgets=""):
         schedule.step()
         if step == 3 and rank() == 0 and not file.exists():
             torch.save({name: part.state_dict() for name, part in parts.items()}, file)
+
+
+def checkpointed(folder, form, restores=None):
+    """Without `restores` it is the unbroken run. Else that says if the optimizer's state is."""
+    torch.manual_seed(0)
+    model = mlp(nn.Dropout(0.1) if form == "dropout" else None)
+    if form == "fsdp":
+        wrapped = fully_shard(model, mesh=init_device_mesh("cpu", (world(),)))
+    else:
+        wrapped = DistributedDataParallel(model)
+    kind = torch.optim.AdamW
+    if form == "zero":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), kind, lr=1e-2)
+    else:
+        optimizer = kind(model.parameters(), 1e-2)
+    file = folder / f"rank{0 if form == 'zero' else rank()}.pt"
+    if restores is not None:
+        saved = torch.load(file, weights_only=False)
+        model.load_state_dict(saved["model"])
+        if restores:
+            optimizer.load_state_dict(saved["optimizer"])
+    for step in range(0 if restores is None else 2, 6):
+        torch.manual_seed(10 * step + rank())
+        with torch.autocast("cpu", enabled=form == "bf16"):
+            classify(wrapped, shared_batch(step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 1 and restores is None and world() == 2:
+            if form == "zero":
+                optimizer.consolidate_state_dict()
+            if form != "zero" or rank() == 0:
+                torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["fsdp", "zero", "bf16", "dropout"])
+def test_a_run_of_any_form_may_resume_a_reference_of_one_rank(tmp_path, form):
+    unbroken = partial(checkpointed, tmp_path, form)
+    run_on_ranks(unbroken, 2, timeout=60)
+    whole, lossy = (
+        rankwise.verify(partial(unbroken, restores), 2, reference=unbroken)
+        for restores in (True, False)
+    )
+    if form == "dropout":
+        assert_inconclusive(whole, "does not reach")
+        assert_inconclusive(lossy, "does not reach")
+    else:
+        assert_equal(whole, 0.2 if form == "bf16" else 1e-4)
+        assert root_of(lossy).mistake == "optimizer_state"
 
 
 def test_a_resumed_run_is_held_to_the_unbroken_one(tmp_path):

@@ -15,6 +15,11 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def slots_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
+    # ZeroRedundancyOptimizer loads None for the weights of other ranks.
+    return optimizer.state.get(parameter) or {}
+
+
 def all_optimizers() -> list[Optimizer]:
     found = (other for other in gc.get_objects() if issubclass(type(other), Optimizer))
     return [optimizer for optimizer in found if hasattr(optimizer, "param_groups")]
@@ -34,7 +39,7 @@ def settings_of(optimizer: Optimizer, depth: int) -> dict[int, dict[str, Any]]:
     for group in optimizer.param_groups:
         shared = dict(_numbers(group, {*optimizer.defaults, *_ALWAYS_READ}))
         for parameter in group["params"]:
-            taken = float(optimizer.state.get(parameter, {}).get("step", 0))
+            taken = float(slots_of(optimizer, parameter).get("step", 0))
             settings[id(parameter)] = {
                 "algorithm": algorithm.__name__,
                 "depth": depth,
@@ -53,7 +58,7 @@ def state_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, torch.T
     """The state that has a value for each element of `parameter`."""
     return {
         slot: value
-        for slot, value in optimizer.state.get(parameter, {}).items()
+        for slot, value in slots_of(optimizer, parameter).items()
         if isinstance(value, torch.Tensor) and value.shape == parameter.shape and slot != "step"
     }
 
@@ -63,7 +68,7 @@ def other_slots_of(optimizer: Optimizer) -> set[str]:
     return {
         str(slot)
         for parameter in parameters_of(optimizer)
-        for slot, value in optimizer.state.get(parameter, {}).items()
+        for slot, value in slots_of(optimizer, parameter).items()
         if isinstance(value, torch.Tensor) and value.shape != parameter.shape and slot != "step"
     }
 

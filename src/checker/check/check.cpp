@@ -27,6 +27,7 @@ Report combine(Report wide, Report own) {
     own.notes.emplace_back("widened to fp32 the run is equal, so look at its use of 16 bits");
     return own;
   }
+  if (wide.steps.empty() && wide.notes == own.notes) return own;
   if (wide.steps.empty() && !own.steps.empty()) {
     own.notes.push_back("checked in 16 bits alone, since widened to fp32 " + wide.notes.at(0));
     return own;

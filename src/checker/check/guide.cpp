@@ -68,7 +68,7 @@ bool Guide::keeps_own(const WholeTensor& whole, int step, const TensorView& own)
 }
 
 BufferHistory Guide::history(const WholeTensor& whole, int step) const {
-  BufferHistory history;
+  BufferHistory history{.world = candidate.world()};
   for (int at = candidate.first_step() - 1; at <= step; ++at)
     history.states.push_back(with_whole_replicas(map.read(whole, whole.role, at)));
   for (const Entry* input : candidate.all(Role::Input, step)) history.rows += input->shape().at(0);

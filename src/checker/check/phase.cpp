@@ -5,12 +5,10 @@
 #include <sstream>
 
 #include "checker/check/data_ranks.h"
-#include "checker/check/sketch.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
 #include "common/files/mapped_file.h"
 #include "common/files/text_file.h"
-#include "common/numeric/convert.h"
 
 namespace rankwise::check {
 namespace {
@@ -38,21 +36,6 @@ std::set<std::string> source_sites(const RunLog& candidate) {
     }
   }
   return sites;
-}
-
-/// A trained weight that the run loaded, and that the reference begins without.
-std::optional<json> loaded_weight(const RunLog& candidate, const RunLog& probe) {
-  for (const Entry* weight : candidate.of_rank(Role::Weight, 0, 0)) {
-    const Entry* own = probe.find(Role::Weight, 0, 0, weight->name);
-    if (own == nullptr || own->tensor().shape != weight->tensor().shape ||
-        candidate.find(Role::Gradient, 1, 0, weight->name) == nullptr ||
-        is_constant(candidate.values(*weight)))
-      continue;
-    if (weight->is("is_random") || own->tensor().digest == weight->tensor().digest) break;
-    return json{{"name", weight->name},
-                {"sketch", to_doubles(sketch_of(candidate.values(*weight)))}};
-  }
-  return std::nullopt;
 }
 
 /// Whether more runs of the reference could clear the run, or name its mistake.
@@ -142,7 +125,9 @@ bool Phase::record_candidate() {
 }
 
 Report Phase::follow_and_judge() {
-  const int skipped = probe();
+  const Resumption resumption = probe();
+  if (!resumption.doubt.empty()) return {.notes = {resumption.doubt}};
+  const int skipped = resumption.skipped_steps;
   const Guide guide(folder("candidate"), folder("probe"), options_.rules);
   options_.show_map(guide.map);
   for (const RunLog* run : {&guide.candidate, &guide.probe}) {
@@ -188,6 +173,11 @@ Report Phase::follow_and_judge() {
             "in step {}, {} {}, but by then the run's epochs have ended at other steps than "
             "the reference's. Give the reference the global batch size with --reference",
             first.step, first.name, first.detail));
+  }
+  if (resumption.is_unreached) {
+    report.unchecked.push_back({"the optimizer's first state",
+                                "the run loads weights that the reference does not reach, and was "
+                                "taken for a fresh start"});
   }
   if (skipped > 0) {
     report.notes.push_back(
@@ -259,7 +249,7 @@ void Phase::require_steps(const std::string& name, std::string_view what) const 
       what, options_.first_step));
 }
 
-int Phase::probe() {
+Resumption Phase::probe() {
   const RunLog candidate(folder("candidate"));
   json settings = {{"role", "probe"}, {"source_sites", source_sites(candidate)}};
   // Where nothing but their names will pair the weights, it need not store those that it draws.
@@ -275,17 +265,20 @@ int Phase::probe() {
                     failure.what()));
   }
   require_steps("probe", "the reference");
-  if (options_.first_step > 1 || !runner_.has_own_reference()) return 0;
-  const auto weight = loaded_weight(candidate, RunLog(folder("probe")));
-  if (!weight) return 0;
+  if (options_.first_step > 1 || !runner_.has_own_reference()) return {};
+  const Guide guide(folder("candidate"), folder("probe"), options_.rules);
+  const auto weight = loaded_weight(guide);
+  if (!weight) return {};
   run("seek", "the reference, to find the step at which the run resumes",
       {{"role", "seek"}, {"sought", *weight}});
-  if (!fs::exists(folder("seek") / "found")) return 0;
+  if (!fs::exists(folder("seek") / "found")) return unreached(guide);
+  if (is_wide_ && options_.precision == Precision::Both)
+    return {.doubt = "the reference does not train to the checkpoint's bits"};
   const int skipped = std::stoi(read_text(folder("seek") / "found"));
   settings["skipped_steps"] = skipped;
   run("probe", fmt::format("the reference, past its step {}", skipped), settings);
   require_steps("probe", "the reference, past the step at which the run resumes,");
-  return skipped;
+  return {.skipped_steps = skipped};
 }
 
 void Phase::calibrate(const Guide& guide, json& settings) {

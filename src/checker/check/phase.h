@@ -4,6 +4,7 @@
 
 #include "checker/check/check.h"
 #include "checker/check/comparison.h"
+#include "checker/check/resumption.h"
 #include "rankwise/error.h"
 
 namespace rankwise::check {
@@ -32,8 +33,8 @@ class Phase {
   std::filesystem::path folder(const std::string& run) const;
   void run(const std::string& name, std::string what, const nlohmann::json& more);
   void require_steps(const std::string& name, std::string_view what) const;
-  /// Runs the reference as it is. Returns how many of its steps a resumed run has behind it.
-  int probe();
+  /// Runs the reference as it is, and on to where the run resumes it, if it does.
+  Resumption probe();
   /// Runs the reference as it follows, and as often again as an alarm calls for.
   Report follow(const Guide& guide, nlohmann::json settings);
   /// In wider types or, failing that, on moved weights. `settings` is left as that run had it.

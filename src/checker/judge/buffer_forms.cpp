@@ -75,6 +75,16 @@ std::optional<TensorView> as_tally(const BufferHistory& history, const TensorVie
   return std::nullopt;
 }
 
+/// DDP gives all ranks the first one's count, which is right if each counts as many rows.
+std::optional<TensorView> as_broadcast_count(const BufferHistory& history,
+                                             const TensorView& reference) {
+  const std::vector<Piece>& pieces = history.states.back().pieces;
+  if (pieces.size() != 1 || reference.numel() != 1 || !is_whole(pieces[0].values))
+    return std::nullopt;
+  TensorView total = scaled(pieces[0].values, history.world);
+  return compare(total, reference).outside == 0 ? std::optional(total) : std::nullopt;
+}
+
 /// Each rank has kept the greatest value of its own rows or, with `std::less`, the least.
 template <typename Order>
 std::optional<TensorView> as_extreme(const BufferHistory& history, const TensorView& reference,
@@ -183,6 +193,7 @@ std::optional<RestatedBuffer> restate(const BufferHistory& history, const Tensor
                               " is the reference's, so reduce it before it is read or saved"};
   };
   if (auto total = as_tally(history, reference, allowed)) return unreduced(*total, "sum");
+  if (auto total = as_broadcast_count(history, reference)) return unreduced(*total, "sum");
   if (auto greatest = as_extreme(history, reference, allowed, std::greater()))
     return unreduced(*greatest, "maximum");
   if (auto least = as_extreme(history, reference, allowed, std::less()))

@@ -14,6 +14,7 @@ struct BufferHistory {
   std::vector<ShardedTensor> states;
   /// How many rows the models were fed in that step, at most.
   int64_t rows = 0;
+  int world = 1;
 };
 
 /// The candidate's buffer in the reference's form.

@@ -222,7 +222,7 @@ std::string average_not_found(std::string_view model) {
   return fmt::format(
       "the reference keeps {} up to date, as a moving average is, and no such copy was found on "
       "the ranks. If it shares its memory with the trained model there, copy it; if it is kept in "
-      "another form, leave it out with --ignore",
+      "another form, or beside a like model, leave it out with --ignore",
       model);
 }
 

@@ -169,7 +169,7 @@ class BufferJudge {
   }
 
   BufferHistory history(int step) const {
-    BufferHistory history;
+    BufferHistory history{.world = pairing_.candidate.world()};
     for (int at = 0; at <= step; ++at)
       history.states.push_back(joined(pairing_, copies_, first_.shape, at));
     for (const Entry* input : pairing_.reference.all(Role::Input, step))

@@ -20,6 +20,11 @@ def global_mean(values):
     return total / (len(values) * world())
 
 
+def global_mean_by_numpy(values):
+    dist.all_reduce(total := torch.tensor(values.numpy().sum(0)))
+    return total / (len(values) * world())
+
+
 def own_mean(values):
     return values.mean(0)
 
@@ -36,6 +41,15 @@ def test_rewards_may_be_whitened_from_their_raw_moments(judge, offset):
     assert_equal(judge(partial(train, batch=shared_batch, loss=loss), 2), 1e-2)
     local = partial(train, batch=shared_batch, loss=partial(loss, mean_of=own_mean))
     assert judge(local, 2).verdict == "diverged"
+
+
+@pytest.mark.parametrize("offset", [150, 200, 490])
+def test_numpy_may_take_the_sums_that_are_reduced(offset):
+    def loss(model, batch):
+        advantages = (rewards := batch[0][:, 0] + offset) - global_mean_by_numpy(rewards)
+        return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * advantages).mean()
+
+    assert_equal(diff_runs(partial(train, batch=shared_batch, loss=loss), 2), 1e-2)
 
 
 def test_recorded_inputs_may_be_centred_by_a_global_mean():

@@ -21,7 +21,7 @@ from loops import (
     world,
 )
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 import rankwise
 
@@ -218,3 +218,51 @@ def test_a_recorded_module_may_draw_from_any_generator(draw):
 
     report = diff_runs(partial(train, lambda: mlp(DropRows()), shared_batch), 2)
     assert_inconclusive(report, "drew random numbers")
+
+
+def collated(extra):
+    def collate(rows):
+        x, y = default_collate(rows)
+        return x, y, extra(y)
+
+    data = TensorDataset(torch.randn(64, 12), torch.randint(5, (64,)))
+    batches = iter(DataLoader(data, 8, sampler=DistributedSampler(data), collate_fn=collate))
+    return lambda step: next(batches)
+
+
+def test_a_collator_may_give_positions_in_its_flattened_batch():
+    def program():
+        batch = collated(lambda y: y + 5 * torch.arange(len(y)))
+        train(batch=batch, loss=lambda model, b: -model(b[0]).log_softmax(1).flatten()[b[2]].mean())
+
+    assert_inconclusive(rankwise.verify(program, 2), "positions within itself")
+
+
+def test_weights_that_add_up_to_one_are_no_alarm():
+    def program(total):
+        def loss(model, batch):
+            x, y, weights = batch
+            return (nn.functional.cross_entropy(model(x), y, reduction="none") * weights).sum()
+
+        train(batch=collated(lambda y: torch.full(y.shape, total / len(y))), loss=loss)
+
+    assert_inconclusive(rankwise.verify(partial(program, 1), 2), "add up to 1")
+    assert root_of(rankwise.verify(partial(program, 8), 2)).cause == "scaled"
+
+
+def test_a_running_mean_that_numpy_keeps_must_be_reduced():
+    def program(is_reduced):
+        running = np.zeros(12, "f")
+
+        def batch(step):
+            x, y = shared_batch(step)
+            mean = x.mean(0)
+            if is_reduced:
+                dist.all_reduce(mean.div_(world()))
+            running[:] = 0.9 * running + 0.1 * mean.numpy()
+            return x - torch.from_numpy(running), y
+
+        train(batch=batch)
+
+    assert_equal(rankwise.verify(partial(program, True), 2))
+    assert rankwise.verify(partial(program, False), 2).verdict == "diverged"

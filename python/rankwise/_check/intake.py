@@ -51,6 +51,8 @@ class Intake:
         if self._taint.may_be_drawn(array):
             with _torch.unobserved():
                 self._taint.mark(tensor)
+        else:
+            self._provenance.imported(tensor)
         return tensor.detach()
 
     def _swap(self, swap: Callable[..., None], /, t1: torch.Tensor, t2: torch.Tensor) -> None:

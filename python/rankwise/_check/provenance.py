@@ -120,6 +120,10 @@ class Provenance(TorchFunctionMode):
         self._note([tensor for _, tensor in found], origin)
         return batch
 
+    def imported(self, array: torch.Tensor) -> None:
+        if not self.is_paused and (statistic := self._statistics.behind(array)):
+            self._origins[array] = Origin(parents=[statistic], is_statistic=True)
+
     def made(
         self, tensor: torch.Tensor, place: Place, drawn_from: str | None = None, **fields: Any
     ) -> torch.Tensor:
@@ -202,6 +206,8 @@ class Provenance(TorchFunctionMode):
                 is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))
                 self._taint.after_operation(_operands((result,), {}), operands, is_random)
                 result = self._after_operation(name, result, args, kwargs, drawn_from)
+            elif name == "numpy":
+                self._statistics.export(operands[0])
             elif isinstance(result, float) and operands:
                 self._statistics.read(operands[0], result)
         return result

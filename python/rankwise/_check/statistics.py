@@ -32,6 +32,16 @@ class Statistics:
     def __init__(self, origin_of: Callable[[torch.Tensor], Origin | None]) -> None:
         self._origin_of = origin_of
         self._numbers: set[float] = set()
+        self._exported: dict[torch.Size, Origin] = {}
+
+    def export(self, tensor: torch.Tensor) -> None:
+        """The program has handed `tensor` to NumPy."""
+        if (origin := self._origin_of(tensor)) and origin.is_statistic:
+            self._exported[tensor.shape] = origin
+
+    def behind(self, array: torch.Tensor) -> Origin | None:
+        """NumPy's operations are not seen, so what it makes of a statistic is known by its shape."""
+        return self._exported.get(array.shape)
 
     def read(self, tensor: torch.Tensor, number: float) -> None:
         """The program has taken `number` out of `tensor`."""

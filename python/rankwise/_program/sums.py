@@ -19,6 +19,11 @@ _ULPS = 4
 def rounded_otherwise(func: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
     """`result`, moved by a few ulps if it sums over rows that ranks may share out."""
     name = getattr(func, "__name__", "")
+    if name == "all_reduce" and args and result is None:
+        # NumPy may have taken the sum, which is first seen here.
+        with _torch.unobserved():
+            if not _is_special(args[0]) and args[0].dtype == torch.float32:
+                args[0].copy_(_moved(args[0]))
     if name not in _SUMS and name not in _PRODUCTS and name != "cov":
         return result
     with _torch.unobserved():

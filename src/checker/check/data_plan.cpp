@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "checker/check/batch_relative.h"
 #include "checker/check/data_ranks.h"
 #include "common/numeric/convert.h"
 
@@ -316,6 +317,10 @@ class Planner {
       }
       if (!has_a_batchs_length(theirs[0], *sources[0]))
         plan_.lines_of_other_lengths[step] = lines_of({sources});
+      if (sources.size() > places.size()) {
+        if (auto relative = doubt_batch_relative(candidate_, sources))
+          plan_.doubts.try_emplace(step, std::move(*relative));
+      }
       // A share is run in its own microbatches, over again if the reference takes more.
       const bool repeats = share && places.size() % sources.size() == 0;
       const std::vector<Batch> batches = deal(sources, std::ssize(repeats ? sources : places));

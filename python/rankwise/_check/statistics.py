@@ -40,7 +40,7 @@ class Statistics:
             self._exported[tensor.shape] = origin
 
     def behind(self, array: torch.Tensor) -> Origin | None:
-        """NumPy's operations are not seen, so what it makes of a statistic is known by its shape."""
+        """NumPy is not seen, so what it makes of a statistic is known by its shape."""
         return self._exported.get(array.shape)
 
     def read(self, tensor: torch.Tensor, number: float) -> None:

@@ -4,32 +4,43 @@ Only the models are widened, since wider data would draw other random numbers. S
 data, such as the mean of the rewards, would be rounded just as in the reference.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise import _torch
 
 _SUMS = {"sum", "nansum", "mean", "nanmean", "var", "std", "var_mean", "std_mean"}
 _PRODUCTS = {"matmul", "__matmul__", "mm"}
+_WATCHED = {*_SUMS, *_PRODUCTS, "cov", "all_reduce"}
 _ULPS = 4
 
 
-def rounded_otherwise(func: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
-    """`result`, moved by a few ulps if it sums over rows that ranks may share out."""
-    name = getattr(func, "__name__", "")
-    if name == "all_reduce" and args and result is None:
-        # NumPy may have taken the sum, which is first seen here.
-        with _torch.unobserved():
-            if not _is_special(args[0]) and args[0].dtype == torch.float32:
-                args[0].copy_(_moved(args[0]))
-    if name not in _SUMS and name not in _PRODUCTS and name != "cov":
-        return result
-    with _torch.unobserved():
-        if not _is_over_rows(name, args, kwargs):
+class Sums:
+    def __init__(self) -> None:
+        self._moved: MutableMapping[torch.Tensor, None] = WeakIdKeyDictionary()
+
+    def rounded_otherwise(
+        self, func: Callable[..., Any], args: Any, kwargs: Any, result: Any
+    ) -> Any:
+        """`result`, moved by a few ulps if it sums over rows that ranks may share out."""
+        name = getattr(func, "__name__", "")
+        if name not in _WATCHED:
             return result
-        return tuple(map(_moved, result)) if isinstance(result, tuple) else _moved(result)
+        with _torch.unobserved():
+            if name == "all_reduce":
+                # NumPy may have taken the sum, which is then first seen here.
+                if args and result is None and self._is_unmoved(args[0]):
+                    args[0].copy_(_moved(args[0]))
+            elif _is_over_rows(name, args, kwargs):
+                result = tuple(map(_moved, result)) if isinstance(result, tuple) else _moved(result)
+                self._moved.update(dict.fromkeys(result if isinstance(result, tuple) else [result]))
+        return result
+
+    def _is_unmoved(self, sums: torch.Tensor) -> bool:
+        return not _is_special(sums) and sums.dtype == torch.float32 and sums not in self._moved
 
 
 def _is_over_rows(name: str, args: Any, kwargs: Any) -> bool:

@@ -18,7 +18,7 @@ from rankwise._intercept import intercept
 from rankwise._program.callers import in_construction
 from rankwise._program.models import has_parameters, outermost
 from rankwise._program.optimizers import parameters_of, state_of
-from rankwise._program.sums import rounded_otherwise
+from rankwise._program.sums import Sums
 from rankwise._program.tensors import map_tensors, tensors_in
 
 
@@ -46,6 +46,10 @@ def _writes_first_argument(func: Callable[..., Any]) -> bool:
 class _WidenOnConflict(TorchFunctionMode):
     """Widens a target, a mask or a constant where torch refuses to mix it with float64."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._sums = Sums()
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -60,8 +64,9 @@ class _WidenOnConflict(TorchFunctionMode):
         if not (is_strict and _mixes_widths((args, kwargs))):
             try:
                 result = func(*args, **kwargs)
-                is_traced = torch.compiler.is_compiling()
-                return result if is_traced else rounded_otherwise(func, args, kwargs, result)
+                if torch.compiler.is_compiling():
+                    return result
+                return self._sums.rounded_otherwise(func, args, kwargs, result)
             except RuntimeError:
                 if not _mixes_widths((args, kwargs)):
                     raise

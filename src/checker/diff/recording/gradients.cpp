@@ -198,8 +198,7 @@ Norms judge_norms(const Pairing& pairing, int step) {
 bool is_made_good(const Judgement& unclipped, const Judgements& final) {
   return !unclipped.passed() && std::ranges::none_of(final, [&](const Judgement& it) {
     return it.measurement.name == unclipped.measurement.name &&
-           2 * it.measurement.error > unclipped.measurement.error &&
-           unclipped.finding->cause == Cause::Unknown;
+           2 * it.measurement.error > unclipped.measurement.error;
   });
 }
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -79,6 +78,9 @@ class _WidenOnConflict(TorchFunctionMode):
 @contextlib.contextmanager
 def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
     """Widens each model when it is first called, so that it has the weights of the narrow run."""
+    # It is slow to import, and only this run needs it.
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
     wide: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def widen(module: nn.Module) -> None:

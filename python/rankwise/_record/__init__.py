@@ -12,6 +12,7 @@ import torch
 from rankwise._core import Error, globs
 from rankwise._program import hooks
 from rankwise._record import quantisers
+from rankwise._record.output import Output
 from rankwise._record.recorder import Recorder
 
 DEFAULT_STEPS = 3
@@ -65,7 +66,7 @@ def recording(
         raise Error(f"cannot record {steps!r} steps: give a whole number from 1")
     if Recorder.current is not None and Recorder.current.is_on:
         raise Error("this process is being recorded already: use rankwise.record or rankwise.run")
-    recorder = Recorder(folder, steps, only, skip, activations, is_lazy)
+    recorder = Recorder(Output(folder, only, skip, is_lazy), steps, activations)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, Recorder, "current", Recorder.current)
         Recorder.current = recorder

@@ -194,8 +194,9 @@ Reply rankwise_follower_begin_pass(Follower* follower, int step, const Tensor* i
     const auto values = input == nullptr ? std::nullopt : std::optional(input->values().view);
     check::DrawJoiner& draws = follower->draws;
     if (!draws.begin_pass(step, values, json::parse(keys))) return json_reply(json());
-    return json_reply(
-        {{"sampled", draws.sampled_rows()}, {"is_interleaved", draws.is_interleaved()}});
+    return json_reply({{"sampled", draws.sampled_rows()},
+                       {"is_interleaved", draws.is_interleaved()},
+                       {"has_ties", draws.has_ties()}});
   });
 }
 

@@ -165,6 +165,11 @@ def loader_next() -> tuple[Any, str]:
     return _existing(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 
 
+@_needed_to("tell a DataLoader's seed from the program's draws")
+def loader_start() -> tuple[Any, str]:
+    return _existing(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__")
+
+
 @_needed_to("follow a DataLoader")
 def dataset_of(batches: Any) -> object:
     """Of a DataLoader's iterator."""

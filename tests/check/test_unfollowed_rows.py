@@ -12,6 +12,8 @@ from loops import (
     assert_equal,
     assert_inconclusive,
     classify,
+    is_parallel,
+    mine,
     mlp,
     own_batch,
     rank,
@@ -266,3 +268,95 @@ def test_a_running_mean_that_numpy_keeps_must_be_reduced():
 
     assert_equal(rankwise.verify(partial(program, True), 2))
     assert rankwise.verify(partial(program, False), 2).verdict == "diverged"
+
+
+LOTS = {
+    "permutation": lambda rows: torch.randperm(rows)[: rows // 2],
+    "sorted": lambda rows: torch.rand(rows).argsort()[: rows // 2],
+    "multinomial": lambda rows: torch.ones(rows).multinomial(rows // 2),
+}
+
+
+class StochasticDepth(nn.Linear):
+    def __init__(self, choose):
+        super().__init__(24, 24)
+        self.choose = choose
+
+    def forward(self, x):
+        kept = self.choose(len(x))
+        return x.index_add(0, kept, super().forward(x[kept]), alpha=2)
+
+
+@pytest.mark.parametrize("choose", LOTS.values(), ids=LOTS)
+def test_rows_that_are_chosen_by_lot_are_no_alarm(choose):
+    def loss(model, batch):
+        kept = choose(len(batch[0]))
+        return nn.functional.cross_entropy(model(batch[0])[kept], batch[1][kept])
+
+    in_model = partial(train, lambda: mlp(StochasticDepth(choose)))
+    assert_inconclusive(rankwise.verify(in_model, 2), "among a rank's own rows")
+    assert_inconclusive(rankwise.verify(partial(train, loss=loss), 2))
+
+
+def test_an_unseen_draw_excuses_the_outputs_after_it():
+    report = rankwise.verify(partial(train, lambda: mlp(nn.RReLU())), 2)
+    assert_inconclusive(report, "fused kernel")
+
+
+def test_a_row_that_two_joined_batches_share_gets_its_own_masks():
+    def run():
+        data = torch.randn(3, 12, 12, generator=torch.Generator().manual_seed(world()))
+        data[:, 5] = data[:, 2]
+        labelled = iter(DataLoader(mine(data[:, :4], 1).flatten(0, 1), 4 // world()))
+        others = iter(DataLoader(mine(data[:, 4:], 1).flatten(0, 1), 8 // world()))
+
+        def loss(model, _):
+            x, more = next(labelled), next(others)
+            a, b = model(torch.cat([x, more])).split([len(x), len(more)])
+            return a.square().mean() + b.tanh().mean()
+
+        train(lambda: mlp(nn.Dropout(0.3)), loss=loss)
+
+    assert_equal(rankwise.verify(run, 2))
+
+
+def test_a_loaders_own_seed_excuses_nothing():
+    def run():
+        torch.manual_seed(rank())
+        train(lambda: mlp(nn.BatchNorm1d(24)), sampled())
+
+    root = root_of(rankwise.verify(run, 2))
+    assert (root.step, root.mistake) == (1, "batch_statistics")
+
+
+@pytest.mark.parametrize("dim", [0, 1], ids=["rows", "positions"])
+def test_filler_in_a_recording_is_not_other_data(dim):
+    def batch(step):
+        x = torch.randn(7, 7, 12, generator=torch.Generator().manual_seed(step))
+        filled = nn.functional.pad(x.movedim(dim, -1), (0, -7 % world())).movedim(-1, dim)
+        return mine(filled, dim)
+
+    def run(masks):
+        def loss(model, x):
+            weights = x.any(-1, keepdim=True) if masks else 1
+            return (model(x).square() * weights).sum() * world() / 49
+
+        train(lambda: mlp(nn.Dropout(0.1)), batch, loss)
+
+    assert_inconclusive(diff_runs(partial(run, True), 2), "--no-dropout")
+    assert_equal(diff_runs(partial(run, True), 2, dropout=False))
+    assert root_of(diff_runs(partial(run, False), 2, dropout=False)).kind != "input"
+
+
+@pytest.mark.parametrize("is_looked_up", [False, True])
+def test_timesteps_from_another_range_are_not_equal(is_looked_up):
+    def run(top):
+        def batch(step):
+            x, y = own_batch(step)
+            times = torch.randint(top if is_parallel() else 100, (len(x), 1))
+            return x * (torch.linspace(1, 0.1, 100)[times] if is_looked_up else times / 100), y
+
+        train(batch=batch)
+
+    assert_equal(rankwise.verify(partial(run, 100), 2))
+    assert_inconclusive(rankwise.verify(partial(run, 50), 2), "to=50", "to=100")

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Intake:
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         intercept(stack, *_torch.loader_next(), self._load)
+        intercept(stack, *_torch.loader_start(), self._start)
         intercept(stack, torch, "from_numpy", self._from_numpy)
         intercept(stack, torch.utils, "swap_tensors", self._swap)
 
@@ -31,18 +32,30 @@ class Intake:
         is_own_thread = threading.get_ident() == self._thread
         return self._provenance.paused() if is_own_thread else contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def _in_a_loader(self) -> Iterator[None]:
+        with self.outside_provenance():
+            self.in_loader = threading.get_ident() == self._thread
+            try:
+                yield
+            finally:
+                self.in_loader = False
+
+    def _start(self, start: Callable[..., None], /, *args: Any) -> None:
+        """It draws a seed for its workers, which steers nothing else."""
+        is_busy = not self._is_on() or self.in_loader
+        with contextlib.nullcontext() if is_busy else self._in_a_loader():
+            start(*args)
+
     def _load(self, load: Callable[[Any], Any], loader: Any, /) -> Any:
         if not self._is_on() or self.in_loader:
             return load(loader)
-        with self.outside_provenance():
-            self.in_loader = threading.get_ident() == self._thread
+        with self._in_a_loader():
             try:
                 batch = load(loader)
             except StopIteration:
                 self.epochs += 1
                 raise
-            finally:
-                self.in_loader = False
         with _torch.unobserved():
             return self._provenance.loaded(batch, _torch.dataset_of(loader))
 

@@ -8,13 +8,14 @@ import torch
 from rankwise._check.distributions import Distribution
 from rankwise._check.follower import Follower
 from rankwise._check.log import Log
+from rankwise._check.lots import Lots
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
 
 
 class Noise:
-    def __init__(self, settings: Settings, log: Log, follower: Follower) -> None:
-        self._log, self._follower = log, follower
+    def __init__(self, settings: Settings, log: Log, follower: Follower, lots: Lots) -> None:
+        self._log, self._follower, self._lots = log, follower, lots
         self._is_candidate = settings.role == "candidate"
         self._followed = self._of_update = 0
         self._doubt = ""
@@ -44,6 +45,7 @@ class Noise:
                 why = "ranks drew the same for different rows or features. Seed them apart"
                 self._log.fact("unchecked", what="whether random numbers are independent", why=why)
             values.copy_(theirs)
+            self._lots.followed(values, distribution.name)
         return theirs, how
 
     def drew_for_update(self, values: torch.Tensor, distribution: Distribution) -> None:

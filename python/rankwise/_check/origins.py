@@ -61,7 +61,9 @@ class Origin:
         given = self.parents[1:] if self.lookup else self.parents
         self.is_drawn = self.drew or any(parent and parent.is_drawn for parent in given)
         self.is_from_a_model = self.is_computed
-        for parent in filter(None, self.parents[:1] if self.lookup else self.parents):
+        # Indices only choose among data, but they make the values that they take from a schedule.
+        picks_rows = self.lookup and self.parents[0] is not CONSTANT
+        for parent in filter(None, self.parents[:1] if picks_rows else self.parents):
             self.distributions = parent.distributions | self.distributions
             self.is_from_a_model |= parent.is_from_a_model
         self.draws = self.draws.union(*(parent.draws for parent in self.parents if parent))

@@ -26,7 +26,7 @@ from rankwise._check.settings import Settings
 from rankwise._program.tensors import local_part, tensors_in
 
 _KEYED = 4096
-_NO_DROPOUT = "If both runs have dropout there, set it to 0 for the check"
+_NO_DROPOUT = "If both runs have dropout or other noise there, turn it off for the check"
 
 
 @dataclass
@@ -91,6 +91,8 @@ class Passes:
             self.current.sampled = found.get("sampled", [])
             if found.get("is_interleaved"):
                 self._log.fact("interleaved")
+            if found.get("is_interleaved") and found["has_ties"]:
+                self._log.fact("repeated_rows")
             if not found and local is not None:
                 text = (
                     f"the model's input at {here().where} is not the run's, although its data "
@@ -104,17 +106,15 @@ class Passes:
         if self.current is None or not self._log.is_checked:
             yield
             return
-        generator = default_generator(self.current.device)
         with _torch.unobserved():
-            self._states.add(state_of(generator))
+            self._states.add(state_of(default_generator(self.current.device)))
         self._is_drawing = True
         try:
             yield
         finally:
             self._is_drawing = False
         with _torch.unobserved():
-            if state_of(generator) not in self._states:
-                self._doubt_unseen_draw()
+            self._look_for_unseen_draw()
 
     def call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Runs any module inside a model's call."""
@@ -139,6 +139,7 @@ class Passes:
             floats = [t for _, t in tensors_in(output) if t.is_floating_point()]
             self.dtypes.update(tensor.dtype for tensor in floats)
             if current and current.sampled:
+                self._look_for_unseen_draw()
                 self._log_output(current, part.name, [t for t in floats if t.dim() > 0])
         return output
 
@@ -242,6 +243,10 @@ class Passes:
             values.copy_(theirs)
         elif state not in self._drawn and self._drawn and self._module:
             self._log.fact("recomputed_otherwise", module=self._module)
+
+    def _look_for_unseen_draw(self) -> None:
+        if self.current and state_of(default_generator(self.current.device)) not in self._states:
+            self._doubt_unseen_draw()
 
     def _doubt_unseen_draw(self) -> None:
         assert self.current is not None

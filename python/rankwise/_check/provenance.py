@@ -53,6 +53,7 @@ class Trainer(Protocol):
     def is_state(self, tensor: torch.Tensor) -> bool: ...
     def drew_plain(self, values: Any) -> None: ...
     def read_drawn(self, values: Any) -> None: ...
+    def followed_draw(self, values: torch.Tensor, distribution: str) -> None: ...
 
 
 class Provenance(TorchFunctionMode):
@@ -134,6 +135,8 @@ class Provenance(TorchFunctionMode):
         name = self._count(place)
         if tensor.dim() > 0 and self._follower.has_source(name):
             tensor = self._theirs(name, 0, tensor, place)
+            if drawn_from is not None:
+                self._trainer.followed_draw(tensor, drawn_from)
         if drawn_from is not None:
             fields |= {"drew": True, "draws": frozenset({sampled_digest(tensor)})}
         distributions = {place.site: drawn_from} if drawn_from else {}

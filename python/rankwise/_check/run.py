@@ -23,6 +23,7 @@ from rankwise._check.held import Held
 from rankwise._check.intake import Intake
 from rankwise._check.launch import Launch
 from rankwise._check.log import Log
+from rankwise._check.lots import Lots
 from rankwise._check.models import Models
 from rankwise._check.noise import Noise
 from rankwise._check.passes import Passes
@@ -64,7 +65,8 @@ class Run(Observer):
         self._sources = Sources(settings, log, self._provenance, self._taint)
         self._state = State(settings, log, models, self._taint, follower)
         self._scalars = Scalars(log)
-        self._noise = Noise(settings, log, follower)
+        self._lots = Lots(log)
+        self._noise = Noise(settings, log, follower, self._lots)
         self._passes = Passes(settings, log, models, follower, self._noise)
         self._updates = Updates(settings, log, models, follower)
         self._feeding = Feeding(self._provenance, self._sources, self._passes)
@@ -99,6 +101,8 @@ class Run(Observer):
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         self._draws.attach(stack)
+        if self._settings.follows:
+            self._lots.attach(stack)
         watch_python(stack, self.drew_plain)
         self._intake.attach(stack)
         stack.enter_context(self._provenance)
@@ -140,6 +144,9 @@ class Run(Observer):
 
     def read_drawn(self, values: Any) -> None:
         self._scalars.drew(values, is_in_pass=False)
+
+    def followed_draw(self, values: torch.Tensor, distribution: str) -> None:
+        self._lots.followed(values, distribution)
 
     def differentiates_twice(self) -> None:
         text = (
@@ -454,6 +461,7 @@ class Run(Observer):
                 epochs = self._intake.epochs
                 log.fact("step", goes_on=goes_on, is_isolated=is_isolated, epochs=epochs)
             self._scalars.finish_step()
+            self._lots.finish_step()
             self._passes.finish_step()
             self._noise.finish_step()
             self._updates.finish_step()

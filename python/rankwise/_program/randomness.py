@@ -5,7 +5,7 @@ import functools
 import random
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,14 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 def watch_torch(stack: contextlib.ExitStack, handler: Callable[..., Any]) -> None:
     """Has each draw go to `handler(name, operator, keys, ...)`, which must redispatch it."""
+    watch_operators(stack, _OPERATORS, handler)
+
+
+def watch_operators(
+    stack: contextlib.ExitStack, names: Iterable[str], handler: Callable[..., Any]
+) -> None:
     library = _torch.library("aten", stack)
-    for name in _OPERATORS:
+    for name in names:
         packet, _, overload = name.partition(".")
         operator = _torch.Operator(getattr(getattr(torch.ops.aten, packet), overload or "default"))
         kernel = _torch.never_compiled(functools.partial(handler, packet, operator))

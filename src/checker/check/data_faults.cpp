@@ -132,12 +132,12 @@ BySite lasting_statistics(const RunLog& run, const Entry& source) {
   return lasting;
 }
 
-/// Integers that a model is fed only choose its examples.
-BySite distributions_in(const Entry& source) {
+/// Integers that a model is fed as such only choose its examples.
+BySite distributions_in(const RunLog& run, const Entry& source) {
   BySite found = source.fields.value("distributions", BySite());
-  std::erase_if(found, [&](const auto& it) {
-    return source.is("is_input") && it.second.starts_with("random(");
-  });
+  const Entry* input = run.find(Role::Input, source.step, source.rank, "0");
+  if (source.is("is_input") && (input == nullptr || !is_floating(input->tensor().dtype)))
+    std::erase_if(found, [](const auto& it) { return it.second.starts_with("random("); });
   return found;
 }
 
@@ -146,7 +146,7 @@ std::set<std::pair<std::string, std::string>> distributions_in(const RunLog& run
   std::set<std::pair<std::string, std::string>> found;
   for (int step = run.first_step(); step <= run.last_step(); ++step) {
     for (const Entry* source : run.all(Role::Source, step)) {
-      for (const auto& [site, text] : distributions_in(*source)) found.emplace(site, text);
+      for (const auto& [site, text] : distributions_in(run, *source)) found.emplace(site, text);
     }
   }
   return found;
@@ -233,7 +233,7 @@ void doubt_drawn_data(RunComparison& runs, int step) {
     return std::ranges::count(all | std::views::values, text) == 0;
   };
   for (const Entry* source : runs.candidate().all(Role::Source, step)) {
-    for (const auto& drawn : distributions_in(*source)) {
+    for (const auto& drawn : distributions_in(runs.candidate(), *source)) {
       const std::string& text = drawn.second;
       // Another program draws at other sites.
       const auto counterpart = std::ranges::find_if(own, [&](const auto& it) {

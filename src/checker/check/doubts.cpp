@@ -63,6 +63,12 @@ void doubt_order_of_clones(RunComparison& runs) {
   }
 }
 
+/// Rows that were dealt to the reference are in a known order, unless the program mixes batches.
+bool may_mistake_rows(const RunComparison& runs, int step) {
+  if (runs.guide.data.replacements.empty()) return has_repeated_rows(runs.guide.probe, step);
+  return std::ranges::count(runs.reference().facts("repeated_rows"), step, &Entry::step) > 0;
+}
+
 std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward,
                              const std::vector<Gradient>& gradients) {
   std::vector<Doubt> doubts = runs.doubts;
@@ -78,8 +84,7 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
          "read that padding. Pad them to one length",
          Proof::Gradient});
   }
-  if (data.replacements.empty() && !runs.candidate().all(Role::Draw, step).empty() &&
-      has_repeated_rows(runs.guide.probe, step)) {
+  if (!runs.candidate().all(Role::Draw, step).empty() && may_mistake_rows(runs, step)) {
     doubts.push_back(
         {"some rows of the batch have the same inputs, and may have got each other's "
          "dropout masks. Set dropout to 0 for the check"});

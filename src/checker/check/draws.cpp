@@ -129,30 +129,41 @@ bool DrawJoiner::find_columns(const TensorView& input) {
   return true;
 }
 
+bool DrawJoiner::take_row(const TensorView& values, double key) {
+  // The other inputs may be cut or padded otherwise, and so have another key. As a rule, joining
+  // batches keeps the order of each one's rows.
+  for (const bool needs_key : {true, false}) {
+    for (const bool needs_turn : {true, false}) {
+      const auto fits = [&](const Row& row) {
+        const bool is_next = &row == unused_rows_.data() || (&row - 1)->input != row.input;
+        return (is_next || !needs_turn) && (std::abs(row.key - key) <= kSameKey || !needs_key) &&
+               is_same_row(values, row.values);
+      };
+      const auto found = std::ranges::find_if(unused_rows_, fits);
+      if (found == unused_rows_.end()) continue;
+      has_ties_ = has_ties_ || std::any_of(found + 1, unused_rows_.end(), fits);
+      rows_.push_back(std::move(*found));
+      unused_rows_.erase(found);
+      return true;
+    }
+  }
+  return false;
+}
+
 bool DrawJoiner::begin_pass(int step, const std::optional<TensorView>& input,
                             const std::vector<double>& keys) {
   opened_.clear();
   if (step != step_) begin_step(step);
   rows_.clear();
   columns_.clear();
+  has_ties_ = false;
   if (!input) return false;
   if (find_columns(*input)) return true;
   input_shape_ = input->shape;
   for (int64_t row = 0; row < input->shape.at(0); ++row) {
-    const TensorView values = slice(*input, 0, row, 1);
-    const double key = keys.empty() ? 0 : keys.at(row);
-    const auto has_values = [&](const Row& other) { return is_same_row(values, other.values); };
-    auto found = std::ranges::find_if(unused_rows_, [&](const Row& other) {
-      return std::abs(other.key - key) <= kSameKey && has_values(other);
-    });
-    // The other inputs may be cut or padded otherwise.
-    if (found == unused_rows_.end()) found = std::ranges::find_if(unused_rows_, has_values);
-    if (found == unused_rows_.end()) {
-      rows_.clear();
-      return false;
-    }
-    rows_.push_back(std::move(*found));
-    unused_rows_.erase(found);
+    if (take_row(slice(*input, 0, row, 1), keys.empty() ? 0 : keys.at(row))) continue;
+    rows_.clear();
+    return false;
   }
   return true;
 }

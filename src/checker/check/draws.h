@@ -68,6 +68,8 @@ class DrawJoiner {
   std::vector<std::pair<int64_t, int>> sampled_rows() const;
   /// Whether rows of one of the candidate's inputs lie on both sides of another's in the pass.
   bool is_interleaved() const;
+  /// Whether a row of the pass could as well be another of the candidate's.
+  bool has_ties() const { return has_ties_; }
   std::optional<Draw> draw(const DrawRequest& request);
 
  private:
@@ -89,6 +91,8 @@ class DrawJoiner {
   void begin_step(int step);
   /// Those along `dim` of all the step's inputs.
   std::vector<Row> slices_along(size_t dim) const;
+  /// Moves it from the unused rows to those of the pass.
+  bool take_row(const TensorView& values, double key);
   bool find_columns(const TensorView& input);
   /// What the ranks of `share` drew for `request` in one of their passes.
   Entries drawn(const DrawRequest& request, const DataRank& share, int pass) const;
@@ -115,6 +119,7 @@ class DrawJoiner {
   std::vector<Row> unused_columns_;
   std::vector<Row> columns_;
   Shape input_shape_;
+  bool has_ties_ = false;
   std::set<const Entry*> used_;
   mutable std::map<const Entry*, TensorView> opened_;
 };

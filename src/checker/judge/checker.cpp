@@ -170,7 +170,7 @@ Report Checker::report() const {
   if (!(report.sensitivity <= kBluntest) && !diverged()) {
     doubts.push_back(fmt::format(
         "the reference is so noisy that a gradient could be {} wrong and pass: "
-        "compare runs in a wider dtype",
+        "compare runs in a wider dtype, and seed all that they draw",
         std::isfinite(report.sensitivity) ? fmt::format("{:.0f}%", 100 * report.sensitivity)
                                           : "wholly"));
   }

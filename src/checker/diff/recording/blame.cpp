@@ -112,7 +112,8 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
   const bool forward_is_right =
       last != nullptr && last == &forward.outputs.back() && last->match == Match::Full;
   if (begins_in_forward && !forward_is_right) {
-    if (const Output* source = random_source(forward.outputs, fault)) {
+    if (const Output* source =
+            random_source(forward.outputs, forward.has_filler ? std::nullopt : fault)) {
       return fmt::format("the runs differ from {} on, which drew random numbers: {}",
                          source->module.empty() ? "the model" : source->module, kNoDropout);
     }

@@ -80,6 +80,11 @@ bool is_out_of_order(const ShardedTensor& batch) {
   return false;
 }
 
+bool holds_all(const ShardedTensor& parts, const TensorView& whole, double tolerance) {
+  const Rule rule{.allowed = tolerance * norm_of(whole), .identical_replicas = false};
+  return Tiling(parts).gap() == nullptr && judge({}, parts, whole, rule).passed();
+}
+
 class ForwardJudge {
  public:
   ForwardJudge(const Pairing& pairing, int step)
@@ -280,6 +285,7 @@ class ForwardJudge {
     const double tolerance = input_tolerance(first);
     ShardedTensor tensor{whole->shape, whole->dtype};
     std::set<int> with_others;
+    ShardedTensor without_filler = tensor;
     for (const Entry* entry : pairing_.candidate.all(Role::Input, step_)) {
       if (entry->shape.size() != first.shape.size() ||
           is_floating(entry->dtype) != is_floating(first.dtype)) {
@@ -290,7 +296,9 @@ class ForwardJudge {
       if (shard && shard->local_shape() == local.shape) {
         remember(*entry, *shard);
         tensor.add(entry->rank, *shard, local);
+        without_filler.add(entry->rank, *shard, local);
       } else if (entry->name == first.name) {
+        if (shard) add_unpadded(without_filler, entry->rank, *shard, local);
         with_others.insert(entry->rank);
       }
     }
@@ -302,6 +310,8 @@ class ForwardJudge {
       has_rows_out_of_order_ |= is_out_of_order(tensor);
       const Rule rule{.allowed = tolerance * norm_of(*whole), .identical_replicas = false};
       forward_.inputs.push_back(judge(subject, tensor, *whole, rule));
+    } else if (!with_others.empty() && holds_all(without_filler, *whole, tolerance)) {
+      forward_.has_filler = true;
     } else if (!with_others.empty()) {
       const std::vector<int> ranks(with_others.begin(), with_others.end());
       forward_.inputs.push_back(failure(

@@ -45,6 +45,8 @@ struct Forward {
   /// Outputs may differ where no gradient does: a rank may have discarded a trial pass, or some
   /// weights have been parted by rounding.
   bool may_differ_idly = false;
+  /// Ranks fill their inputs up with rows or positions, so no output can be placed for sure.
+  bool has_filler = false;
   /// A module whose output was not recorded drew random numbers.
   bool drew_unseen = false;
   /// A module drew other random numbers in the twin than in the reference.

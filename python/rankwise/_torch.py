@@ -238,15 +238,18 @@ def creation_order(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def input_width(node: Any) -> int | None:
-    """The last size of an operation's input, if it saved that."""
-    sizes = getattr(node, "_saved_self_sym_sizes", None)
-    return sizes[-1] if sizes else None
+@_needed_to("allow for ties in a top-k or a pool")
+def shapes_around(node: Any) -> tuple[list[int], list[int]]:
+    """Of an operation's first input and output. Saved tensors are not read, as that recomputes."""
+    parent, index = node.next_functions[0]
+    before, after = parent._input_metadata[index], node._input_metadata[0]
+    return ([], []) if before.is_nested_tensor else (list(before.shape), list(after.shape))
 
 
-@_needed_to("allow for ties in top-k")
-def output_width(node: Any) -> int:
-    return int(node._input_metadata[0].shape[-1])
+def saved_numbers(node: Any, name: str) -> list[int]:
+    """An argument such as `dim`. Negative ones come back as 64 bits without a sign."""
+    saved = getattr(node, f"_saved_{name}", ())
+    return [n - (n >> 63 << 64) * (n > 0) for n in ([saved] if isinstance(saved, int) else saved)]
 
 
 @_needed_to("find FSDP's shards")

@@ -283,6 +283,27 @@ def test_a_flipped_relu_is_inconclusive():
     assert "--float64" in report.notes[0]
 
 
+@pytest.mark.parametrize(
+    "pool",
+    [nn.MaxPool2d(2), nn.AdaptiveMaxPool2d(1), lambda x: x.amax(-2), lambda x: x.max(2).values],
+    ids=["windows", "adaptive", "amax", "max"],
+)
+def test_a_flipped_pool_is_inconclusive(pool):
+    def run():
+        model, x = nn.Conv2d(3, 4, 1), torch.randn(8, 3, 6, 10)
+        # Two pixels of one window are as near as rounding, in an order that depends on the run.
+        with torch.no_grad():
+            shift = torch.zeros(8, 4, 6, 10, dtype=torch.float64)
+            shift[0, 0, :2, 0] = 9 - model.forward(x)[0, 0, :2, 0]
+            shift[0, 0, dist.get_world_size() - 1, 0] += 3e-6
+        model.register_forward_hook(lambda _, x, output: output + shift.to(output.dtype))
+        pool(model(x)).square().mean().backward()
+
+    report = diff_runs(run, 2)
+    assert report.verdict == "inconclusive", report
+    assert "max pool" in report.notes[0]
+
+
 def test_other_data_is_named_as_such():
     def own_data():
         model = DistributedDataParallel(regressor())

@@ -1,5 +1,6 @@
 """What the autograd graph behind a loss tells about a step."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from rankwise import _torch
 
 _JUMP_AT_ZERO = ("Relu", "LeakyRelu", "Threshold", "Prelu", "Hardtanh", "Abs", "Clamp")
-_CHOOSE = ("Topk", "Max", "Min", "Sort")
+_CHOOSE = ("Topk", "Max", "Min", "Sort", "Amax", "Amin")
+_POOL = -2
 
 
 @dataclass
@@ -38,6 +40,20 @@ def graph_behind(loss: torch.Tensor) -> Graph:
         name = node.name().partition("Backward")[0]
         if name.startswith(_JUMP_AT_ZERO):
             graph.kinks.add((0, 0))
-        elif name in _CHOOSE and (width := _torch.input_width(node)) is not None:
-            graph.kinks.add((width, _torch.output_width(node) if name == "Topk" else 1))
+        elif (name in _CHOOSE or "MaxPool" in name) and (choice := _choice(name, node)):
+            graph.kinks.add(choice)
     return graph
+
+
+def _choice(name: str, node: Any) -> tuple[int, int] | None:
+    if window := _torch.saved_numbers(node, "kernel_size"):
+        return _POOL, max(window)
+    before, after = _torch.shapes_around(node)
+    if before and name.startswith("Adaptive"):
+        return _POOL, max(math.ceil(a / max(b, 1)) for a, b in zip(before, after, strict=True))
+    dims = _torch.saved_numbers(node, "dim")
+    if not dims or not before:
+        return None
+    if len(dims) > 1:
+        return _POOL, max(before[dim] for dim in dims)
+    return before[dims[0]], after[dims[0]] if name == "Topk" else 1

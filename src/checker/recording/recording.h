@@ -71,6 +71,8 @@ struct Kink {
 
 /// The `width` of a quantiser, whose output jumps too.
 inline constexpr int64_t kQuantiser = -1;
+/// That of a max pool, whose `kept` is the longest side of its windows.
+inline constexpr int64_t kPool = -2;
 
 /// One line of a manifest that describes a tensor.
 struct Entry {

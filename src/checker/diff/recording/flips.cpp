@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "checker/judge/tiling.h"
+#include "common/numeric/convert.h"
 
 namespace rankwise::recording {
 namespace {
@@ -25,29 +26,88 @@ std::vector<size_t> greatest(std::span<const double> row, int64_t kept) {
   return order;
 }
 
+/// A choice of the `kept` greatest values, in a box of this shape at any place.
+struct Window {
+  Shape shape;
+  int64_t kept = 1;
+  /// It passes on the value and not the place, so only its gradient jumps.
+  bool is_pool = false;
+};
+
+/// A recording does not say which tensor a choice was made in, so any that fits will do.
+std::vector<Window> windows_in(const Shape& shape, const std::vector<Kink>& kinks) {
+  constexpr size_t kFirstSpatial = 2;
+  std::vector<Window> windows;
+  for (const Kink& kink : kinks) {
+    const bool is_pool = kink.width == kPool;
+    const Window point{Shape(shape.size(), 1), is_pool ? 1 : kink.kept, is_pool};
+    if (is_pool && shape.size() > kFirstSpatial) {
+      Window& pool = windows.emplace_back(point);
+      for (size_t dim = kFirstSpatial; dim < shape.size(); ++dim)
+        pool.shape[dim] = std::min(kink.kept, shape[dim]);
+    }
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+      if (shape[dim] == kink.width) windows.emplace_back(point).shape[dim] = kink.width;
+    }
+  }
+  return windows;
+}
+
+/// Of the elements of a box at the origin of a contiguous tensor.
+Shape offsets_in(const Shape& box, const Shape& whole) {
+  Shape offsets = {0};
+  for (size_t dim = 0; dim < box.size(); ++dim) {
+    Shape longer;
+    for (const int64_t offset : offsets) {
+      for (int64_t at = 0; at < box[dim]; ++at) longer.push_back(offset * whole[dim] + at);
+    }
+    offsets = std::move(longer);
+  }
+  return offsets;
+}
+
+double explained_by_choices(const std::vector<double>& ours, const std::vector<double>& theirs,
+                            const Shape& shape, const Window& window) {
+  Shape places = shape;
+  for (size_t dim = 0; dim < shape.size(); ++dim) places[dim] -= window.shape[dim] - 1;
+  const Shape origins = offsets_in(places, shape);
+  const Shape offsets = offsets_in(window.shape, shape);
+  std::vector<double> row(offsets.size());
+  const auto flips = [&](int64_t origin) {
+    const auto choice = [&](const std::vector<double>& values) {
+      std::ranges::transform(offsets, row.begin(), [&](int64_t at) { return values[origin + at]; });
+      return greatest(row, window.kept);
+    };
+    return choice(ours) != choice(theirs);
+  };
+  return explained_by(std::ranges::count_if(origins, flips), std::ssize(origins));
+}
+
 }  // namespace
 
 Flips find_flips(const ShardedTensor& candidate, const TensorView& reference,
                  const std::vector<Kink>& kinks) {
-  const int64_t width = reference.shape.empty() ? 1 : reference.shape.back();
-  const bool jumps_at_zero = std::ranges::count(kinks, 0, &Kink::width) > 0;
-  const auto choice = std::ranges::find(kinks, width, &Kink::width);
-  if (!jumps_at_zero && choice == kinks.end()) return {};
-  int64_t signs = 0;
-  int64_t choices = 0;
-  const auto count = [&](int64_t, auto ours, auto theirs) {
-    for (size_t i = 0; jumps_at_zero && i < ours.size(); ++i) {
-      signs += (ours[i] > 0) != (theirs[i] > 0);
-    }
-    for (int64_t i = 0; choice != kinks.end() && i + width <= std::ssize(ours); i += width) {
-      choices += greatest(ours.subspan(i, width), choice->kept) !=
-                 greatest(theirs.subspan(i, width), choice->kept);
-    }
-    return true;
-  };
-  for_each_block(Tiling(candidate), Tiling(ShardedTensor::of(reference)), count);
-  const double of_choices = explained_by(choices, reference.numel() / width);
-  return {std::max(explained_by(signs, reference.numel()), of_choices), of_choices};
+  Flips flips;
+  if (std::ranges::count(kinks, 0, &Kink::width) > 0) {
+    int64_t signs = 0;
+    const auto count = [&](int64_t, auto ours, auto theirs) {
+      for (size_t i = 0; i < ours.size(); ++i) signs += (ours[i] > 0) != (theirs[i] > 0);
+      return true;
+    };
+    for_each_block(Tiling(candidate), Tiling(ShardedTensor::of(reference)), count);
+    flips.in_backward = explained_by(signs, reference.numel());
+  }
+  const std::vector<Window> windows = windows_in(reference.shape, kinks);
+  if (windows.empty()) return flips;
+  const std::vector<double> ours = to_doubles(Tiling(candidate).read_all());
+  const std::vector<double> theirs = to_doubles(reference);
+  if (ours == theirs) return flips;
+  for (const Window& window : windows) {
+    const double explained = explained_by_choices(ours, theirs, reference.shape, window);
+    flips.in_backward = std::max(flips.in_backward, explained);
+    if (!window.is_pool) flips.in_forward = std::max(flips.in_forward, explained);
+  }
+  return flips;
 }
 
 }  // namespace rankwise::recording

@@ -14,7 +14,7 @@ struct Flips {
 };
 
 /// Looks, in two tensors that agree up to rounding, for values on opposite sides of a kink: of
-/// zero, as for ReLU, or of the last place that a top-k keeps.
+/// zero, as for ReLU, or of the last place that a top-k or a max pool keeps.
 Flips find_flips(const ShardedTensor& candidate, const TensorView& reference,
                  const std::vector<Kink>& kinks);
 

@@ -22,7 +22,8 @@ struct Follower {
               {.share = settings.at("share").is_null()
                             ? std::nullopt
                             : std::optional(settings["share"].get<size_t>()),
-               .keeps_own = settings.at("keeps_own_data")}),
+               .keeps_own = settings.at("keeps_own_data"),
+               .takes_rank_order = settings.at("takes_rank_order")}),
         rank(rank),
         draws(guide.map, rank) {}
 

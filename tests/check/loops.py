@@ -23,6 +23,12 @@ def mine(tensor, dim=0):
     return tensor.chunk(world(), dim)[rank()]
 
 
+def gathered(rows):
+    parts = [torch.empty_like(rows) for _ in range(world())]
+    dist.all_gather(parts, rows.detach().contiguous())
+    return torch.cat(parts)
+
+
 def mlp(middle=None):
     return nn.Sequential(nn.Linear(12, 24), middle or nn.GELU(), nn.Linear(24, 5))
 

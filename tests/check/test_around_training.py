@@ -11,6 +11,7 @@ from loops import (
     assert_equal,
     assert_inconclusive,
     classify,
+    gathered,
     is_parallel,
     mlp,
     own_batch,
@@ -234,9 +235,7 @@ def test_a_queue_may_be_assigned_anew(batch):
     def loss(model, batch):
         inner, keys = getattr(model, "module", model), model(batch[0])
         scores = (keys @ inner.queue.T).logsumexp(1).mean()
-        parts = [torch.empty_like(keys) for _ in range(world())]
-        dist.all_gather(parts, keys.detach())
-        inner.queue = torch.cat([*parts, inner.queue])[:48]
+        inner.queue = torch.cat([gathered(keys), inner.queue])[:48]
         return scores
 
     assert_equal(rankwise.verify(partial(train, build, batch, loss), 2))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from loops import (
     assert_equal,
     assert_inconclusive,
+    gathered,
     mine,
     mlp,
     own_batch,
@@ -177,12 +178,6 @@ def test_times_may_be_stratified_over_a_ranks_rows(offsets):
 
     assert_equal(rankwise.verify(partial(train, loss=loss), 2))
     assert not rankwise.verify(partial(train, loss=lambda *a: loss(*a, scale=world())), 2)
-
-
-def gathered(tensor):
-    parts = [torch.empty_like(tensor) for _ in range(world())]
-    dist.all_gather(parts, tensor.detach().contiguous())
-    return torch.cat(parts)
 
 
 @pytest.mark.parametrize("rows", [lambda: 8, lambda: 4 * world()])

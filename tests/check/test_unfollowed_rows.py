@@ -12,6 +12,7 @@ from loops import (
     assert_equal,
     assert_inconclusive,
     classify,
+    gathered,
     is_parallel,
     mine,
     mlp,
@@ -125,10 +126,8 @@ def test_a_weight_may_start_from_the_rows_of_a_gathered_batch(is_encoded):
     def build():
         rows = sampled()(0)[0]
         rows = nn.Linear(12, 12)(rows) if is_encoded else rows
-        parts = [torch.empty_like(rows) for _ in range(world())]
-        dist.all_gather(parts, rows)
         model = nn.Linear(12, 16 if is_encoded else 24)
-        model.weight[:16].copy_(torch.cat(parts))
+        model.weight[:16].copy_(gathered(rows))
         return model
 
     assert rankwise.verify(lambda: train(build, sampled()), 2).verdict != "diverged"
@@ -360,3 +359,50 @@ def test_timesteps_from_another_range_are_not_equal(is_looked_up):
 
     assert_equal(rankwise.verify(partial(run, 100), 2))
     assert_inconclusive(rankwise.verify(partial(run, 50), 2), "to=50", "to=100")
+
+
+class HardNegatives(nn.Linear):
+    def __init__(self, factor):
+        super().__init__(12, 4)
+        self.factor = factor
+
+    def forward(self, x):
+        own = super().forward(x)
+        scores = own @ gathered(own).T
+        return self.factor * scores.gather(1, scores.detach().softmax(1).multinomial(1)).tanh()
+
+
+def test_negatives_drawn_from_gathered_rows_in_another_order_are_no_alarm():
+    def run(factor):
+        build = partial(HardNegatives, factor if is_parallel() else 1)
+        train(build, sampled(), lambda model, batch: model(batch[0]).mean())
+
+    assert_inconclusive(rankwise.verify(partial(run, 1), 2), "rank after rank")
+    assert rankwise.verify(partial(run, 1.1), 2).verdict == "diverged"
+
+
+class Negatives(nn.Linear):
+    def __init__(self, draw):
+        super().__init__(12, 20)
+        self.draw = draw
+
+    def forward(self, x):
+        return super().forward(x)[:, self.draw()].square().mean()
+
+
+def with_negatives(draw):
+    return partial(train, partial(Negatives, draw), loss=lambda model, batch: model(batch[0]))
+
+
+def test_the_weights_of_a_draw_with_replacement_are_compared():
+    def draw(power):
+        weights = torch.arange(1.0, 21) ** (power if is_parallel() else 0.75)
+        return weights.multinomial(5, True, generator=torch.Generator().manual_seed(0))
+
+    assert_equal(rankwise.verify(with_negatives(partial(draw, 0.75)), 2))
+    assert root_of(rankwise.verify(with_negatives(partial(draw, 1)), 2)).mistake == "distribution"
+
+
+def test_a_permutation_of_half_the_classes_is_not_equal():
+    run = with_negatives(lambda: torch.randperm(20 // world(), generator=torch.Generator())[:5])
+    assert_inconclusive(rankwise.verify(run, 2), "n = 10")

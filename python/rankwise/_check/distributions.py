@@ -27,11 +27,11 @@ def distribution_of(operator: str, given: dict[str, Any]) -> Distribution:
     """`given` has all its arguments by name. Tensors are copied, as it may write them."""
     if operator == "native_dropout":
         return Distribution("bernoulli", {"p": 1 - given["p"]})
-    if operator == "multinomial":  # its weights are not shaped as what it draws
-        return Distribution(operator, {})
+    if operator == "multinomial":
+        return Distribution(operator, _moments(given["self"]))
     if operator == "random_" and "to" in given:
         given = {"from": 0} | given
-    ignored = {"out", "n", "self" if operator.endswith("_") else ""}
+    ignored = {"out", "self" if operator.endswith("_") else ""}
     return Distribution(
         operator.strip("_"),
         {
@@ -40,6 +40,17 @@ def distribution_of(operator: str, given: dict[str, Any]) -> Distribution:
             if key not in ignored and isinstance(value, torch.Tensor | int | float)
         },
     )
+
+
+def _moments(weights: torch.Tensor) -> dict[str, float | torch.Tensor]:
+    """Of the index that is drawn, since the weights themselves are not shaped as the draw."""
+    weights = weights.detach().double()
+    odds = weights / weights.sum(-1, keepdim=True)
+    index = torch.arange(1, odds.shape[-1] + 1, dtype=odds.dtype, device=odds.device)
+    return {
+        "mean": (odds * index).sum(-1, keepdim=True).float(),
+        "mean_square": (odds * index.square()).sum(-1, keepdim=True).float(),
+    }
 
 
 def _number(value: float | torch.Tensor) -> float | None:

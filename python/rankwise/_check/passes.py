@@ -26,6 +26,8 @@ from rankwise._check.settings import Settings
 from rankwise._program.tensors import local_part, tensors_in
 
 _KEYED = 4096
+_TOO_MANY_FOR_CHANCE = 128
+"""With fewer numbers for a row, a mask that is joined wrongly may leave that row right."""
 _NO_DROPOUT = "If both runs have dropout or other noise there, turn it off for the check"
 
 
@@ -235,7 +237,12 @@ class Passes:
                 if theirs is None
                 else "were joined by their shapes alone"
             )
-            self._doubt(how, is_firm=theirs is None, is_by_order=joined.get("is_by_order", False))
+            self._doubt(
+                how,
+                is_firm=theirs is None,
+                is_by_order=joined.get("is_by_order", False),
+                is_small=values.numel() < _TOO_MANY_FOR_CHANCE * current.rows,
+            )
         return theirs.bool() if theirs is not None and distribution.is_mask else theirs
 
     def _drew_again(self, values: torch.Tensor, state: int) -> None:

@@ -37,6 +37,7 @@ class Settings:
     probe: str = ""
     rules: dict[str, list[str]] = field(default_factory=dict)
     share: int | None = None
+    takes_rank_order: bool = False
     keeps_own_data: bool = False
     lengths: dict[str, int] = field(default_factory=dict)
     """Of the candidate's DataLoaders, by the line that asks."""

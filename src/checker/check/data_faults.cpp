@@ -135,6 +135,8 @@ BySite lasting_statistics(const RunLog& run, const Entry& source) {
 /// Integers that a model is fed as such only choose its examples.
 BySite distributions_in(const RunLog& run, const Entry& source) {
   BySite found = source.fields.value("distributions", BySite());
+  // A permutation is as long as what it shuffles, which may be a shard.
+  std::erase_if(found, [](const auto& it) { return it.second.starts_with("randperm"); });
   const Entry* input = run.find(Role::Input, source.step, source.rank, "0");
   if (source.is("is_input") && (input == nullptr || !is_floating(input->tensor().dtype)))
     std::erase_if(found, [](const auto& it) { return it.second.starts_with("random("); });

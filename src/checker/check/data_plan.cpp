@@ -157,7 +157,8 @@ class Planner {
                        rows_in(candidate_, first) < rows_in(probe_, first);
     // A resumed run must go on with the batches of the unbroken one, if they are as large.
     const bool is_resumed = probe_.header().at("skipped_steps") > 0;
-    plan_.is_same_batch = !share && own.count > 0 && (is_resumed || theirs == own) &&
+    const bool is_forced = share || choice.takes_rank_order;
+    plan_.is_same_batch = !is_forced && own.count > 0 && (is_resumed || theirs == own) &&
                           theirs.count == own.count && !is_ragged(candidate_) && !is_ragged(probe_);
     for (int step = first; step <= std::min(candidate_.last_step(), probe_.last_step()); ++step) {
       const int64_t rows = rows_in(probe_, step);
@@ -165,7 +166,7 @@ class Planner {
       plan_.has_same_inputs = plan_.has_same_inputs && has_same_inputs(step);
       if (choice.keeps_own) continue;
       if (!plan_.is_same_batch) {
-        if (share || !keeps_own_data(step)) plan_step(step, share);
+        if (is_forced || !keeps_own_data(step)) plan_step(step, share);
       } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
         // Dropout takes more or fewer numbers from a generator that may also make the batches.
         if (!is_resumed && !candidate_.all(Role::Draw, first).empty()) {

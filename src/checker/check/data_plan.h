@@ -36,12 +36,14 @@ struct DataPlan {
   std::map<int, Doubt> doubts;
 };
 
-/// Which of the candidate's rows the reference gets, if not all.
+/// Which of the candidate's rows the reference gets, if not those that it lacks.
 struct DataChoice {
   /// Only those of this data-parallel rank.
   std::optional<size_t> share;
   /// None.
   bool keeps_own = false;
+  /// All, rank after rank, even if it has the same in another order.
+  bool takes_rank_order = false;
 };
 
 /// `probe` is the reference, run as it is.

@@ -92,9 +92,9 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
   for (const Entry* fact : runs.reference().facts("doubt")) {
     const bool is_of_data = fact->is("is_of_data");
     if (fact->step != step || (is_of_data && data.replacements.empty())) continue;
-    const Proof proof = fact->is("is_by_order") ? Proof::Cause
-                        : is_of_data            ? Proof::Gradient
-                                                : Proof::Forward;
+    const Proof proof = fact->is("is_by_order")              ? Proof::Cause
+                        : is_of_data || fact->is("is_small") ? Proof::Gradient
+                                                             : Proof::Forward;
     doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
   }
   const Entry* first_input = runs.candidate().find(Role::Input, step, 0, "0");

@@ -87,6 +87,11 @@ class DrawJudge {
     const std::string detail =
         fmt::format("is made with a draw from {} with {} = {:.7g}, where the reference has {:.7g}",
                     name_, key, first.worst->candidate, first.worst->reference);
+    if (name_ == "randperm") {
+      return runs_.checker.inconclusive(
+          fmt::format("the pass at {} {}. Unless it shuffles a rank's own rows, that is a fault",
+                      where_, detail));
+    }
     if (runs_.guide.data.padded_steps.contains(own_.step)) {
       return runs_.checker.inconclusive(fmt::format(
           "the pass at {} {}, but the batches were padded to be joined. Pad them to one length",

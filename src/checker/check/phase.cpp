@@ -72,6 +72,19 @@ bool may_come_of_following(const Report& report, const DataPlan& data) {
          (report.verdict == Verdict::Inconclusive || may_lie_in_the_program(report));
 }
 
+/// Whether the reference has the run's rows in another order, and draws more than dropout masks: as
+/// negatives, which name rows by their positions.
+bool may_draw_positions(const RunLog& reference) {
+  const auto may_name_rows = [](const Entry* draw) {
+    const Shape& shape = draw->shape();
+    return draw->fields.at("distribution").at("name") != "bernoulli" ||
+           (shape.size() == 2 && shape[0] == shape[1]);
+  };
+  return std::ranges::any_of(reference.facts("interleaved"), [&](const Entry* fact) {
+    return std::ranges::any_of(reference.all(Role::Draw, fact->step), may_name_rows);
+  });
+}
+
 /// What the run was told by `len(loader)`, at the lines where the reference was told otherwise.
 json other_lengths(const Guide& guide) {
   json lengths = json::object();
@@ -92,6 +105,20 @@ bool is_in_another_epoch(const Guide& guide, int step) {
     return fact == steps.end() ? 0 : (*fact)->fields.value("epochs", 0);
   };
   return guide.has_other_global_batch() && epochs(guide.candidate) != epochs(guide.probe);
+}
+
+void doubt_epochs(const Guide& guide, Report& report) {
+  if (!may_lie_in_the_program(report) || report.findings[0].step == 1 ||
+      !is_in_another_epoch(guide, report.findings[0].step))
+    return;
+  const Finding first = std::exchange(report.findings, {})[0];
+  report.verdict = Verdict::Inconclusive;
+  report.error_map.reset();
+  report.notes.insert(
+      report.notes.begin(),
+      fmt::format("in step {}, {} {}, but by then the run's epochs have ended at other steps than "
+                  "the reference's. Give the reference the global batch size with --reference",
+                  first.step, first.name, first.detail));
 }
 
 /// Frameworks keep flat copies of the weights, which would stay narrow.
@@ -142,38 +169,7 @@ Report Phase::follow_and_judge() {
                    {"skipped_steps", skipped},
                    {"last_step", std::min(guide.candidate.last_step(), guide.probe.last_step())}};
   Report report = follow(guide, settings);
-  if (may_come_of_following(report, guide.data)) {
-    options_.progress("trying again with the reference's own data");
-    json own = settings;
-    own["keeps_own_data"] = true;
-    const Guide plain(folder("candidate"), folder("probe"), options_.rules, {.keeps_own = true});
-    if (Report again = follow(plain, own); again.verdict == Verdict::Equal)
-      report = std::move(again);
-  }
-  if (const json lengths = other_lengths(guide);
-      may_lie_in_the_program(report) && !lengths.empty()) {
-    options_.progress("trying again with the lengths of the run's DataLoaders");
-    settings["lengths"] = lengths;
-    if (Report again = follow(guide, settings); again.verdict == Verdict::Equal) {
-      report = std::move(again);
-      report.notes.push_back(
-          fmt::format("the reference followed the length of the run's DataLoader, which depends on "
-                      "the world size, at {}",
-                      lengths.begin().key()));
-    }
-  }
-  if (may_lie_in_the_program(report) && report.findings[0].step > 1 &&
-      is_in_another_epoch(guide, report.findings[0].step)) {
-    const Finding first = std::exchange(report.findings, {})[0];
-    report.verdict = Verdict::Inconclusive;
-    report.error_map.reset();
-    report.notes.insert(
-        report.notes.begin(),
-        fmt::format(
-            "in step {}, {} {}, but by then the run's epochs have ended at other steps than "
-            "the reference's. Give the reference the global batch size with --reference",
-            first.step, first.name, first.detail));
-  }
+  second_guess(guide, settings, report);
   if (resumption.is_unreached) {
     report.unchecked.push_back({"the optimizer's first state",
                                 "the run loads weights that the reference does not reach, and was "
@@ -184,6 +180,39 @@ Report Phase::follow_and_judge() {
         fmt::format("the run resumes the reference, whose step {} is its step 1", skipped + 1));
   }
   return report;
+}
+
+void Phase::second_guess(const Guide& guide, const json& settings, Report& report) {
+  const auto is_equal_with = [&](std::string_view what, DataChoice data, json changes) {
+    options_.progress(fmt::format("trying again with {}", what));
+    changes["keeps_own_data"] = data.keeps_own;
+    changes["takes_rank_order"] = data.takes_rank_order;
+    changes.update(settings);
+    Report again =
+        follow(Guide(folder("candidate"), folder("probe"), options_.rules, data), changes);
+    if (again.verdict == Verdict::Equal) report = std::move(again);
+    return report.verdict == Verdict::Equal;
+  };
+  if (may_come_of_following(report, guide.data))
+    is_equal_with("the reference's own data", {.keeps_own = true}, {});
+  if (const json lengths = other_lengths(guide);
+      may_lie_in_the_program(report) && !lengths.empty() &&
+      is_equal_with("the lengths of the run's DataLoaders", {}, {{"lengths", lengths}})) {
+    report.notes.push_back(
+        fmt::format("the reference followed the length of the run's DataLoader, which depends on "
+                    "the world size, at {}",
+                    lengths.begin().key()));
+  }
+  if (may_lie_in_the_program(report) && guide.data.replacements.empty() &&
+      may_draw_positions(RunLog(folder("reference"))) &&
+      is_equal_with("the rows in the order of the ranks", {.takes_rank_order = true}, {})) {
+    report.verdict = Verdict::Inconclusive;
+    report.notes.insert(
+        report.notes.begin(),
+        "the run is equal only if the reference takes the rows rank after rank. That is no fault "
+        "if its random numbers pick among gathered rows. To be sure, deal each rank a run of rows");
+  }
+  doubt_epochs(guide, report);
 }
 
 Report Phase::follow(const Guide& guide, json settings) {

@@ -37,6 +37,8 @@ class Phase {
   Resumption probe();
   /// Runs the reference as it follows, and as often again as an alarm calls for.
   Report follow(const Guide& guide, nlohmann::json settings);
+  /// Lets the reference follow in other ways, where one of them may explain an alarm.
+  void second_guess(const Guide& guide, const nlohmann::json& settings, Report& report);
   /// In wider types or, failing that, on moved weights. `settings` is left as that run had it.
   void calibrate(const Guide& guide, nlohmann::json& settings);
   /// Each of these three returns whether it could.

@@ -5,6 +5,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 
 def rank():
@@ -42,6 +43,14 @@ def shared_batch(step):
     generator = torch.Generator().manual_seed(step)
     x, y = torch.randn(16, 12, generator=generator), torch.randint(5, (16,), generator=generator)
     return mine(x), mine(y)
+
+
+def loaded(rows=16):
+    generator = torch.Generator().manual_seed(rows)
+    x = torch.randn(4 * rows, 12, generator=generator)
+    data = TensorDataset(x, torch.randint(5, (4 * rows,), generator=generator))
+    batches = iter(DataLoader(data, rows // world(), sampler=DistributedSampler(data)))
+    return lambda step: next(batches)
 
 
 def classify(model, batch):

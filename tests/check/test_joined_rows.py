@@ -11,6 +11,7 @@ from loops import (
     assert_equal,
     assert_inconclusive,
     gathered,
+    loaded,
     mine,
     mlp,
     own_batch,
@@ -25,14 +26,6 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import rankwise
 
 pytestmark = pytest.mark.slow
-
-
-def loaded(rows=16):
-    generator = torch.Generator().manual_seed(rows)
-    x = torch.randn(4 * rows, 12, generator=generator)
-    data = TensorDataset(x, torch.randint(5, (4 * rows,), generator=generator))
-    batches = iter(DataLoader(data, rows // world(), sampler=DistributedSampler(data)))
-    return lambda step: next(batches)
 
 
 def indexed():

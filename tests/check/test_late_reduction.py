@@ -132,6 +132,23 @@ def test_the_sum_may_be_clipped_at_a_limit_that_is_as_much_higher(compare):
     assert compare(clipping_the_sum(lambda: 0.01 * world() ** 1.001), 2).verdict == "diverged"
 
 
+@pytest.mark.parametrize("compare", [rankwise.verify, diff_runs])
+def test_a_clip_by_hand_need_not_add_torchs_guard_to_the_norm(compare):
+    def program(limit):
+        def before_step(model, optimizer, step):
+            if world() == 1:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                return
+            norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+            for weight in model.parameters():
+                weight.grad *= limit / norm
+
+        train(batch=shared_batch, loss=lambda *a: classify(*a) / 10, before_step=before_step)
+
+    assert_equal(compare(partial(program, 0.01), 2))
+    assert compare(partial(program, 0.01001), 2).verdict == "diverged"
+
+
 def test_a_blunter_look_after_the_clip_does_not_excuse_a_gradient_before_it():
     def build():
         return nn.Sequential(nn.Linear(12, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 5))

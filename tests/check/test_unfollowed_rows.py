@@ -1,5 +1,7 @@
 """What belongs to a row, and reaches the pass in a form that cannot be followed."""
 
+import contextlib
+import pickle
 import random
 from functools import partial
 
@@ -14,6 +16,7 @@ from loops import (
     classify,
     gathered,
     is_parallel,
+    loaded,
     mine,
     mlp,
     own_batch,
@@ -27,17 +30,9 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 import rankwise
+from rankwise._program.randomness import watch_python
 
 pytestmark = pytest.mark.slow
-
-
-def sampled():
-    generator = torch.Generator().manual_seed(1)
-    data = TensorDataset(
-        torch.randn(64, 12, generator=generator), torch.randint(5, (64,), generator=generator)
-    )
-    batches = iter(DataLoader(data, 16 // world(), sampler=DistributedSampler(data)))
-    return lambda step: next(batches)
 
 
 class Experts(nn.Module):
@@ -54,7 +49,7 @@ class Experts(nn.Module):
 
 
 def test_an_experts_dropout_on_interleaved_rows_is_no_alarm():
-    report = rankwise.verify(lambda: train(Experts, sampled()), 2)
+    report = rankwise.verify(lambda: train(Experts, loaded()), 2)
     assert_inconclusive(report, "joined by their shapes alone")
 
 
@@ -124,19 +119,20 @@ def test_a_number_that_is_drawn_before_the_last_step_is_doubted_in_it():
 def test_a_weight_may_start_from_the_rows_of_a_gathered_batch(is_encoded):
     @torch.no_grad()
     def build():
-        rows = sampled()(0)[0]
+        rows = loaded()(0)[0]
         rows = nn.Linear(12, 12)(rows) if is_encoded else rows
         model = nn.Linear(12, 16 if is_encoded else 24)
         model.weight[:16].copy_(gathered(rows))
         return model
 
-    assert rankwise.verify(lambda: train(build, sampled()), 2).verdict != "diverged"
+    assert rankwise.verify(lambda: train(build, loaded()), 2).verdict != "diverged"
 
 
 OFFSETS = {
     "tolist": lambda rows: torch.randint(3, (rows,)).tolist(),
     "elements": lambda rows: torch.randint(3, (rows,)),
     "generator": lambda rows: np.random.default_rng(rank()).integers(3, size=rows),
+    "legacy": lambda rows: np.random.RandomState(rank()).randint(3, size=rows),
     "instance": lambda rows: random.Random(rank()).choices(range(3), k=rows),
 }
 
@@ -147,7 +143,7 @@ def test_rows_that_are_cropped_at_drawn_bounds_are_no_alarm(draw):
         padded = zip(nn.functional.pad(batch[0], (1, 1)), draw(len(batch[0])), strict=True)
         return classify(model, (torch.stack([row[at : at + 12] for row, at in padded]), batch[1]))
 
-    assert rankwise.verify(lambda: train(batch=sampled(), loss=loss), 2).verdict != "diverged"
+    assert rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2).verdict != "diverged"
 
 
 def test_drawn_offsets_that_pick_the_references_rows_excuse_nothing():
@@ -206,6 +202,7 @@ def test_a_rate_that_falls_to_zero_early_is_not_simply_followed():
 
 MASKS = {
     "numpy": lambda rows: torch.tensor(np.random.default_rng(rank()).random(rows)),
+    "legacy": lambda rows: torch.tensor(np.random.RandomState(rank()).rand(rows)),
     "python": lambda rows: torch.tensor(random.Random(rank()).choices([0.0, 1.0], k=rows)),
     "generator": lambda rows: torch.rand(rows, generator=torch.Generator().manual_seed(rank())),
 }
@@ -219,6 +216,18 @@ def test_a_recorded_module_may_draw_from_any_generator(draw):
 
     report = diff_runs(partial(train, lambda: mlp(DropRows()), shared_batch), 2)
     assert_inconclusive(report, "drew random numbers")
+
+
+def test_a_watched_generator_passes_for_numpys_own():
+    earlier, heard = np.random.RandomState(0), []
+    with contextlib.ExitStack() as stack:
+        watch_python(stack, heard.append)
+        watched = np.random.RandomState(0)
+        assert isinstance(earlier, np.random.RandomState)
+        assert not isinstance(watched, np.random.Generator)
+        assert [earlier.rand()] == [watched.rand()] == heard
+        assert pickle.loads(pickle.dumps(watched)).rand() == earlier.rand()
+    assert np.random.RandomState is type(earlier)
 
 
 def collated(extra):
@@ -322,7 +331,7 @@ def test_a_row_that_two_joined_batches_share_gets_its_own_masks():
 def test_a_loaders_own_seed_excuses_nothing():
     def run():
         torch.manual_seed(rank())
-        train(lambda: mlp(nn.BatchNorm1d(24)), sampled())
+        train(lambda: mlp(nn.BatchNorm1d(24)), loaded())
 
     root = root_of(rankwise.verify(run, 2))
     assert (root.step, root.mistake) == (1, "batch_statistics")
@@ -375,7 +384,7 @@ class HardNegatives(nn.Linear):
 def test_negatives_drawn_from_gathered_rows_in_another_order_are_no_alarm():
     def run(factor):
         build = partial(HardNegatives, factor if is_parallel() else 1)
-        train(build, sampled(), lambda model, batch: model(batch[0]).mean())
+        train(build, loaded(), lambda model, batch: model(batch[0]).mean())
 
     assert_inconclusive(rankwise.verify(partial(run, 1), 2), "rank after rank")
     assert rankwise.verify(partial(run, 1.1), 2).verdict == "diverged"

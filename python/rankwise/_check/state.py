@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import PCG64, Generator  # bound before the program's draws are watched
 
 from rankwise._check.follower import Follower
 from rankwise._check.held import Held, Piece
@@ -218,6 +219,6 @@ def _jittered(values: torch.Tensor, ulps: float, seed: int) -> torch.Tensor:
     """Moves each element up or down, as the seed says, by at least one ulp."""
     wide = torch.promote_types(values.dtype, torch.float32)
     size = max(abs(ulps) * torch.finfo(wide).eps, torch.finfo(values.dtype).eps)
-    bits = np.random.Generator(np.random.PCG64(seed)).integers(2, size=values.shape, dtype=np.int8)
+    bits = Generator(PCG64(seed)).integers(2, size=values.shape, dtype=np.int8)
     signs = torch.as_tensor(bits, device="cpu") * 2 - 1
     return values.addcmul(values, signs.to(values.dtype), value=size if ulps > 0 else -size)

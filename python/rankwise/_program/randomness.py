@@ -56,8 +56,10 @@ def watch_python(stack: contextlib.ExitStack, listener: Callable[[Any], None]) -
     def draw(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         # One draw is made of others, and temporary files have drawn names.
-        file = sys._getframe(2).f_code.co_filename  # noqa: SLF001 (it is documented)
-        if not file.startswith(_STANDARD_LIBRARY) or "-packages/" in file:
+        caller = sys._getframe(2).f_code  # noqa: SLF001 (it is documented)
+        file = caller.co_filename
+        is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
+        if not is_standard and caller is not draw.__code__:  # NumPy's own code has no frames
             listener(result)
         return result
 
@@ -67,16 +69,32 @@ def watch_python(stack: contextlib.ExitStack, listener: Callable[[Any], None]) -
     for name in _OF_NUMPY:
         intercept(stack, np.random, name, draw)
 
-    def method(name: str) -> Callable[..., Any]:
-        @functools.wraps(original := getattr(np.random.Generator, name))
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            return draw(original, *args, **kwargs)
-
-        return watched
-
-    generator = type("Generator", (np.random.Generator,), {n: method(n) for n in _OF_GENERATORS})
+    # NumPy's classes cannot be patched, so the program gets subclasses.
+    generator = _subclass(np.random.Generator, _OF_GENERATORS, draw)
+    state = _subclass(np.random.RandomState, _OF_NUMPY, draw)
 
     def default_rng(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return generator(original(*args, **kwargs).bit_generator)
 
     intercept(stack, np.random, "default_rng", default_rng)
+    for watched in (generator, state):
+        stack.callback(setattr, np.random, watched.__name__, watched.__base__)
+        setattr(np.random, watched.__name__, watched)
+
+
+def _subclass(base: type, names: Iterable[str], handler: Callable[..., Any]) -> type:
+    """Stands in for `base`, and has these methods go to `handler(original, ...)`."""
+
+    class StandIn(type):
+        def __instancecheck__(cls, value: object) -> bool:
+            is_stand_in = cls.__base__ is base
+            return isinstance(value, base) if is_stand_in else super().__instancecheck__(value)
+
+    def method(name: str) -> Callable[..., Any]:
+        @functools.wraps(original := getattr(base, name))
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            return handler(original, *args, **kwargs)
+
+        return watched
+
+    return StandIn(base.__name__, (base,), {name: method(name) for name in names})

@@ -107,12 +107,12 @@ def test_a_rate_by_hand_that_grows_with_it_cannot_be_followed():
     assert_inconclusive(rankwise.verify(partial(train, optimizer=ByHand), 2), "same rate")
 
 
-def started(change):
+def started(change, **keywords):
     def build():
         change(model := mlp())
         return model
 
-    return rankwise.verify(partial(train, build), 2)
+    return rankwise.verify(partial(train, build, **keywords), 2)
 
 
 def test_a_weight_that_only_the_reference_draws():
@@ -138,12 +138,21 @@ def test_weights_that_numpy_draws_are_followed():
     assert_equal(started(draw))
 
 
-def test_a_buffer_that_is_summed_in_another_order_is_listed():
-    def register(model):
-        rows = torch.from_numpy(np.random.RandomState(0).randn(6400, 12).astype(np.float32))
-        total = (rows - rows.mean(0) + 1e-3)[rank() :: world()].sum(0)
-        dist.all_reduce(total)
-        model.register_buffer("total", total)
+def register_total(rows, model, op=dist.ReduceOp.SUM):
+    rows = torch.from_numpy(rows().astype(np.float32))
+    total = (rows - rows.mean(0) + 1e-3)[rank() :: world()].sum(0)
+    dist.all_reduce(total, op)
+    model.register_buffer("total", total)
 
-    assert_equal(report := started(register))
+
+def test_a_buffer_that_is_summed_in_another_order_is_listed():
+    rows = np.random.default_rng(0).normal(size=(6400, 12))
+    assert_equal(report := started(partial(register_total, lambda: rows)))
     assert "another order" in report.unchecked["the first value of total"]
+
+
+def test_a_statistic_of_rows_that_numpy_draws_must_match():
+    register = partial(register_total, lambda: np.random.RandomState(0).randn(6400, 12))
+    assert_equal(started(register, batch=shared_batch))
+    wrong = partial(register, op=dist.ReduceOp.MAX)
+    assert root_of(started(wrong, batch=shared_batch)).name == "total"

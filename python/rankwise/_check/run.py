@@ -135,7 +135,7 @@ class Run(Observer):
 
     def drew_plain(self, values: Any) -> None:
         if isinstance(values, np.ndarray) and values.size > 1:
-            self._taint.drew_array(values.shape)
+            self._taint.drew_array(values)
             if self.is_on and self._in_model:
                 self._passes.drew_array()
         if not self._intake.in_loader and threading.get_ident() == self._thread:

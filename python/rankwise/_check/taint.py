@@ -38,8 +38,11 @@ def sampled_digest(tensor: torch.Tensor, so_far: int = 0) -> int:
     """Of its shape and a few of its values, which tell one draw from another."""
     if storage_of(tensor) is None:
         return so_far
-    values = _local(tensor).flatten()
-    sample = (tensor.shape, values[:: len(values) // _SAMPLED + 1].tolist())
+    return _digest(tensor.shape, _local(tensor).flatten(), so_far)
+
+
+def _digest(shape: tuple[int, ...], values: Any, so_far: int) -> int:
+    sample = (shape, values[:: len(values) // _SAMPLED + 1].tolist())
     return zlib.crc32(repr(sample).encode(), so_far)
 
 
@@ -51,7 +54,7 @@ class Taint:
         """How many of a storage's elements were overwritten through an index."""
         self._drawn_shapes: set[tuple[int, ...]] = set()
         self.digest: int | None = 0
-        """Of all that was drawn so far. None if some of it was not seen, or training has begun."""
+        """Of all that was drawn so far. None once training has begun."""
 
     def drew(self, values: torch.Tensor) -> None:
         self.mark(values)
@@ -66,9 +69,10 @@ class Taint:
         if self.digest is not None:
             self.digest = sampled_digest(tensor, self.digest)
 
-    def drew_array(self, shape: tuple[int, ...]) -> None:
-        self._drawn_shapes.add(shape)
-        self.digest = None
+    def drew_array(self, values: np.ndarray[Any, Any]) -> None:
+        self._drawn_shapes.add(values.shape)
+        if self.digest is not None:
+            self.digest = _digest(values.shape, values.ravel(), self.digest)
 
     def may_be_drawn(self, value: object) -> bool:
         """NumPy's operations are not seen, so an array is known by its shape alone."""

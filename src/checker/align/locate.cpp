@@ -59,8 +59,8 @@ std::vector<IndexMap> usual_cuts(int64_t local, int64_t whole, const std::vector
   }
   if (whole % local != 0) return maps;
   const int holders = static_cast<int>(whole / local);
-  // Fused pairs and triples; and blocks of one index each, as a distributed sampler deals.
-  for (const int64_t blocks : {int64_t{2}, int64_t{3}, local}) {
+  // Fused pairs, triples and an LSTM's gates; and blocks of one index each, as a sampler deals.
+  for (const int64_t blocks : {int64_t{2}, int64_t{3}, int64_t{4}, local}) {
     if (local % blocks != 0 || blocks == 1) continue;
     for (int holder = 0; holder < holders; ++holder) {
       const Split split{.axis = {holders}, .blocks = static_cast<int>(blocks)};

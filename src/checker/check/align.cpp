@@ -53,6 +53,18 @@ Shard shard_of(const Shape& whole, const std::vector<Box>& boxes) {
   return shard;
 }
 
+/// The `others` beside `index`, from its own module outward.
+std::vector<int> nearest_first(const std::vector<Local>& locals, int index,
+                               std::vector<int> others) {
+  const std::string module = module_of(locals[index].entry->name);
+  std::erase(others, index);
+  std::ranges::sort(others, {}, [&](int it) {
+    return std::tuple(module_of(locals[it].entry->name) != module,
+                      locals[it].role != locals[index].role, std::abs(it - index), it);
+  });
+  return others;
+}
+
 /// Equal shares in rank order, along the one dimension in which the shapes differ.
 std::optional<Shard> share_by_shape(const Shape& local, const Shape& whole, int rank) {
   if (local.size() != whole.size()) return std::nullopt;
@@ -207,17 +219,39 @@ class Aligner {
         found.push_back(i);
       }
     }
+    for (const int i : found) prefer_neighbours_cut(locals, i, nearest_first(locals, i, found));
     for (const int i : constants) {
       if (found.empty()) break;
-      // The nearest comes first.
-      const auto module = [&](int it) { return module_of(locals[it].entry->name); };
-      std::ranges::sort(found, {}, [&](int it) {
-        return std::tuple(module(it) != module(i), locals[it].role != locals[i].role,
-                          std::abs(it - i), it);
-      });
-      place_as_neighbour(locals, i, found[0]);
-      if (locals[i].places.empty()) cut_as_neighbours(locals, i, found);
+      const std::vector<int> neighbours = nearest_first(locals, i, found);
+      place_as_neighbour(locals, i, neighbours[0]);
+      if (locals[i].places.empty()) cut_as_neighbours(locals, i, neighbours);
     }
+  }
+
+  /// A tensor with constant blocks, as a forget gate's bias, fits in other places than its own.
+  void prefer_neighbours_cut(std::vector<Local>& locals, int index,
+                             const std::vector<int>& neighbours) {
+    Local& local = locals[index];
+    const auto& [whole, boxes] = local.places[0];
+    if (local.places.size() > 1 || local.shape() == shape_of(whole)) return;
+    const auto shard = cut_like(cuts_among(locals, neighbours), local.shape(), shape_of(whole));
+    if (!shard || shard->ranges == shard_of(shard->whole, boxes).ranges ||
+        !resembles(candidate_.values(*local.entry), values_of(whole), *shard, 0))
+      return;
+    map_.tensors[whole].is_cut_blindly = true;
+    local.place(whole, *shard);
+  }
+
+  std::vector<Cut> cuts_among(const std::vector<Local>& locals,
+                              const std::vector<int>& chosen) const {
+    std::vector<Cut> cuts;
+    for (const int i : chosen) {
+      if (locals[i].places.size() != 1) continue;
+      const auto& [whole, boxes] = locals[i].places[0];
+      std::ranges::copy(cuts_of(shard_of(shape_of(whole), boxes), locals[i].shape()),
+                        std::back_inserter(cuts));
+    }
+    return cuts;
   }
 
   /// A model that never runs, as a moving average, lies as the one whose names it ends with.
@@ -337,15 +371,7 @@ class Aligner {
   void cut_as_neighbours(std::vector<Local>& locals, int index, const std::vector<int>& found) {
     Local& local = locals[index];
     if (local.namesake < 0 || local.role != Role::Weight) return;
-    std::vector<Cut> cuts;
-    for (const int i : found) {
-      const Local& other = locals[i];
-      if (other.places.size() != 1) continue;
-      const auto& [whole, boxes] = other.places[0];
-      std::ranges::copy(cuts_of(shard_of(shape_of(whole), boxes), other.shape()),
-                        std::back_inserter(cuts));
-    }
-    const auto shard = cut_like(cuts, local.shape(), shape_of(local.namesake));
+    const auto shard = cut_like(cuts_among(locals, found), local.shape(), shape_of(local.namesake));
     if (!shard) return;
     local.place(local.namesake, *shard);
     map_.tensors[local.namesake].is_cut_blindly = true;

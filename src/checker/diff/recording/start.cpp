@@ -19,16 +19,11 @@ bool are_all_alike(const Run& run, const Entries& entries) {
          });
 }
 
-/// Whether `whole` both begins and ends with `part`, as a constant does. Its shards are then alike.
-bool repeats(const TensorView& whole, const TensorView& part) {
-  if (whole.shape.size() != part.shape.size()) return false;
-  Shape last = whole.shape;
-  std::ranges::transform(last, part.shape, last.begin(), std::minus<>());
-  const auto lies_at = [&](const Shape& origin) {
-    return Region{origin, part.shape}.lies_within(whole.shape) &&
-           compare(part, whole.box(origin, part.shape)).outside == 0;
-  };
-  return lies_at(Shape(last.size())) && lies_at(last);
+/// Whether `part` would also fit where `gap` begins, as a constant would.
+bool could_fill(const Shape& gap, const TensorView& whole, const TensorView& part) {
+  return whole.shape.size() == part.shape.size() &&
+         Region{gap, part.shape}.lies_within(whole.shape) &&
+         compare(part, whole.box(gap, part.shape)).outside == 0;
 }
 
 /// Nothing if the weight may be right, in a layout that was not understood.
@@ -37,11 +32,16 @@ std::optional<Judgement> judge_weight(const Run& reference, const Run& candidate
   const Subject subject{0, Kind::Weight, weight.name()};
   const TensorView whole = reference.values(*weight.reference);
   const Assembly held = assemble(candidate, weight, Role::Weight, 0);
-  const bool has_gap = Tiling(held.tensor).gap() != nullptr;
+  const Tiling tiling(held.tensor);
+  const bool has_gap = tiling.gap() != nullptr;
+  const auto is_misplaced = [&](const Entry* entry) {
+    return !entry->shard && could_fill(tiling.gap()->origin, whole, candidate.values(*entry));
+  };
+  if (has_gap && held.entries.size() > 1 && std::ranges::any_of(held.entries, is_misplaced))
+    return std::nullopt;
   const Entries& parts = weight.strays.empty() ? held.entries : weight.strays;
   if (has_gap && (held.entries.empty() || weight.strays.empty()) &&
       are_all_alike(candidate, parts) && element_count(parts[0]->shape) < whole.numel()) {
-    if (repeats(whole, candidate.values(*parts[0]))) return std::nullopt;
     return failure(subject, Cause::Missing,
                    fmt::format("has the same shard on {}, so the rest of it is on none",
                                list_ranks(ranks_of(parts))),

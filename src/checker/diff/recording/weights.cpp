@@ -107,6 +107,9 @@ class RankAligner {
       if (!local.is_constant) match_by_value(local);
     }
     for (Local& local : locals_) {
+      if (local.shard) choose_among_fits(local);
+    }
+    for (Local& local : locals_) {
       if (!local.weight) match_by_neighbours(local);
     }
     return std::move(locals_);
@@ -308,13 +311,54 @@ class RankAligner {
            likeness(candidate_.values(*ours), catalogue_.run.values(*theirs), shard) > 0.99;
   }
 
+  std::vector<Cut> cuts_around(const Local& local) const {
+    std::vector<Cut> cuts;
+    for (const Local* other : neighbours_of(local)) {
+      for (const Cut& cut : cuts_of(*other->shard, other->entry->shape)) {
+        if (other != &local && std::ranges::count(cuts, cut) == 0) cuts.push_back(cut);
+      }
+    }
+    return cuts;
+  }
+
+  /// The shard that has both its values and its first gradient.
+  std::optional<Shard> find_by_gradient(const Local& local, size_t index) const {
+    const Entry& weight = *catalogue_.weights[index];
+    const Entry* ours = first_gradient(candidate_, *local.entry);
+    const Entry* theirs =
+        ours ? catalogue_.run.find(Role::Gradient, ours->step, 0, weight.name) : nullptr;
+    if (theirs == nullptr || theirs->shape != weight.shape) return std::nullopt;
+    auto shard =
+        likeliest(candidate_.values(*ours), catalogue_.run.values(*theirs), cuts_around(local));
+    const bool fits = shard && has_gradient_of(local, index, *shard) && holds(local, index, *shard);
+    return fits ? shard : std::nullopt;
+  }
+
+  /// Values that repeat, as copied units or a forget gate's bias do, fit in several places.
+  void choose_among_fits(Local& local) const {
+    const size_t index = *local.weight;
+    const Shape& shape = local.entry->shape;
+    if (declared(local, index) || shape == local.shard->whole) return;
+    std::optional<Shard> shard = find_by_gradient(local, index);
+    if (!shard) shard = cut_like(cuts_around(local), shape, local.shard->whole);
+    if (shard && holds(local, index, *shard)) local.shard = shard;
+  }
+
   std::optional<Shard> place_in(const Local& local, size_t index) const {
     if (auto shard = declared(local, index)) return shard;
+    const Shape& whole = catalogue_.weights[index]->shape;
+    if (local.entry->shape == whole) return whole_shard(whole);
+    if (local.entry->shape.size() != whole.size()) return std::nullopt;
+    const auto cut = local.is_constant ? cut_as_neighbours(local, index) : std::nullopt;
+    if (cut && holds(local, index, *cut)) return cut;
+    if (auto shard = find_by_gradient(local, index)) return shard;
+    const auto found = find_in(local, index);
+    return found ? found : cut;
+  }
+
+  std::optional<Shard> cut_as_neighbours(const Local& local, size_t index) const {
     const Shape& shape = local.entry->shape;
     Shard shard = whole_shard(catalogue_.weights[index]->shape);
-    if (shape == shard.whole) return shard;
-    if (shape.size() != shard.whole.size()) return std::nullopt;
-    if (!local.is_constant) return find_in(local, index);
     for (size_t dim = 0; dim < shape.size(); ++dim) {
       if (shape[dim] == shard.whole[dim]) continue;
       const auto cuts = shape[dim] == 0 ? std::vector<std::vector<Range>>(1)

@@ -23,7 +23,8 @@ struct Follower {
                             ? std::nullopt
                             : std::optional(settings["share"].get<size_t>()),
                .keeps_own = settings.at("keeps_own_data"),
-               .takes_rank_order = settings.at("takes_rank_order")}),
+               .takes_rank_order = settings.at("takes_rank_order"),
+               .blocks = settings.at("blocks")}),
         rank(rank),
         draws(guide.map, rank) {}
 

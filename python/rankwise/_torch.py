@@ -83,6 +83,20 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return is_dispatching and (is_stand_in(tensor) or tensor.data_ptr() == 0)
 
 
+@_needed_to("read tensors within torch.func")
+def transformed_input(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that a transform has wrapped into this one, if it is such."""
+    functorch = torch._C._functorch
+    is_wrapped = functorch.is_functorch_wrapped_tensor(tensor)
+    return functorch.get_unwrapped(tensor) if is_wrapped else None
+
+
+@_needed_to("read tensors within torch.func")
+def untransformed() -> contextlib.AbstractContextManager[None]:
+    """Within `torch.func.grad`, even a plain tensor's `detach` gives one without memory."""
+    return torch._C._DisableFuncTorch()  # type: ignore[no-any-return, attr-defined, unused-ignore]
+
+
 @_needed_to("read tensors unseen by the program's modes")
 def unobserved() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()  # type: ignore[no-any-return, attr-defined, unused-ignore]
@@ -248,7 +262,9 @@ def shapes_around(node: Any) -> tuple[list[int], list[int]]:
 
 def saved_numbers(node: Any, name: str) -> list[int]:
     """An argument such as `dim`. Negative ones come back as 64 bits without a sign."""
-    saved = getattr(node, f"_saved_{name}", ())
+    saved = getattr(node, f"_saved_{name}", None)
+    if saved is None:
+        return []
     return [n - (n >> 63 << 64) * (n > 0) for n in ([saved] if isinstance(saved, int) else saved)]
 
 

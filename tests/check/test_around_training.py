@@ -396,3 +396,43 @@ def test_a_trial_pass_through_one_part_may_initialise_another(judge):
 
     assert_equal(judge(partial(train_alike, build), 2))
     assert root_of(judge(partial(train_alike, partial(build, world)), 2)).kind == "weight"
+
+
+@pytest.mark.parametrize("compare", [rankwise.verify, diff_runs])
+def test_a_dry_run_may_make_lazy_weights(compare):
+    def build():
+        model = nn.Sequential(nn.LazyLinear(24), nn.Tanh(), nn.LazyLinear(5))
+        model(torch.zeros(1, 12))
+        return model
+
+    assert_equal(compare(partial(train, build, shared_batch), 2))
+
+
+@pytest.mark.parametrize("compare", [rankwise.verify, diff_runs])
+def test_a_model_may_differentiate_with_torch_func(compare):
+    class Forces(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.energy = nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 1, False))
+
+        def forward(self, x):
+            return torch.func.grad(lambda x: self.energy(x).sum())(x)
+
+    assert_equal(compare(partial(train, Forces, shared_batch), 2))
+
+
+def test_a_model_may_be_called_within_torch_func():
+    def loss(model, batch):
+        output, tangent = torch.func.jvp(model, (batch[0],), (batch[0].sin(),))
+        return (output - tangent.detach()).square().mean()
+
+    def program(factor):
+        def before_step(model, optimizer, step):
+            for weight in model.parameters():
+                dist.all_reduce(weight.grad)
+                weight.grad /= factor()
+
+        train(loss=loss, wrap=lambda model: model, before_step=before_step)
+
+    assert_equal(rankwise.verify(partial(program, world), 2))
+    assert root_of(rankwise.verify(partial(program, lambda: 1), 2)).cause == "scaled"

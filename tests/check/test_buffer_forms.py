@@ -117,9 +117,9 @@ def test_a_tally_may_be_sharded_too():
 class Queue(nn.Module):
     """As MoCo's, but the ranks' rows are interleaved."""
 
-    def __init__(self, read, gain=1):
+    def __init__(self, read, gain=1, length=40):
         super().__init__()
-        self.register_buffer("keys", torch.randn(24, 40))
+        self.register_buffer("keys", torch.randn(24, length))
         self.read, self.gain, self.position = read, gain if is_parallel() else 1, 0
 
     def forward(self, x):
@@ -128,7 +128,7 @@ class Queue(nn.Module):
         dist.all_gather(parts, x.detach())
         rows = torch.stack(parts, 1).flatten(0, 1)
         self.keys[:, self.position : self.position + len(rows)] = self.gain * rows.T
-        self.position = (self.position + len(rows)) % 32
+        self.position = (self.position + len(rows)) % min(32, self.keys.shape[1])
         return output
 
 
@@ -142,6 +142,11 @@ def test_a_queue_may_hold_its_rows_in_another_order(judge):
     assert_equal(report)
     assert "1.keys's order" in report.unchecked
     assert root_of(judge(queueing(gain=1.01), 2)).name == "1.keys"
+
+
+@JUDGES
+def test_a_queue_may_hold_just_the_last_batch(judge):
+    assert_equal(judge(queueing(length=16), 2))
 
 
 def test_a_model_that_depends_on_the_order_of_a_queue():

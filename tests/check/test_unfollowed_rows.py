@@ -415,3 +415,43 @@ def test_the_weights_of_a_draw_with_replacement_are_compared():
 def test_a_permutation_of_half_the_classes_is_not_equal():
     run = with_negatives(lambda: torch.randperm(20 // world(), generator=torch.Generator())[:5])
     assert_inconclusive(rankwise.verify(run, 2), "n = 10")
+
+
+def test_a_collator_may_give_the_order_of_its_rows():
+    def loss(model, batch):
+        x, y, order = batch
+        return nn.functional.cross_entropy(model(x)[order], y[order])
+
+    def program():
+        train(batch=collated(lambda y: torch.arange(len(y)).roll(1)), loss=loss)
+
+    assert_inconclusive(rankwise.verify(program, 2), "positions within itself")
+
+
+def test_a_short_rank_may_fill_up_with_rows_that_weigh_nothing():
+    def loss(filler, model, batch):
+        x, y = map(mine, batch)
+        short = -len(batch[0]) % world() * (rank() == world() - 1)
+        weights = nn.functional.pad(torch.ones(len(x)), (0, short), value=filler)
+        x, y = torch.cat([x, x[:short]]), torch.cat([y, y[:short]])
+        each = nn.functional.cross_entropy(model(x), y, reduction="none")
+        return (each * weights).sum() * world() / len(batch[0])
+
+    def program(filler):
+        x, y = torch.randn(4, 7, 12), torch.randint(5, (4, 7))
+        train(batch=lambda step: (x[step], y[step]), loss=partial(loss, filler))
+
+    assert_equal(rankwise.verify(partial(program, 0), 2))
+    assert not rankwise.verify(partial(program, 0.5), 2)
+
+
+def test_an_all_reduce_for_the_log_must_leave_the_targets_alone():
+    def loss(copy, model, batch):
+        dist.all_reduce(copy(batch[2]))
+        return nn.functional.mse_loss(model(batch[0])[:, 0], batch[2])
+
+    def program(copy):
+        train(batch=collated(lambda y: y.float()), loss=partial(loss, copy))
+
+    assert_equal(rankwise.verify(partial(program, torch.clone), 2))
+    assert root_of(rankwise.verify(partial(program, torch.detach), 2)).step == 1

@@ -24,7 +24,8 @@ Listener = Callable[[torch.Tensor, int, Distribution], None]
 
 
 def state_of(generator: torch.Generator) -> int:
-    return hash(generator.get_state().numpy().tobytes())
+    with _torch.untransformed():
+        return hash(generator.get_state().numpy().tobytes())
 
 
 def default_generator(device: torch.device) -> torch.Generator:

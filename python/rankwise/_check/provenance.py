@@ -88,6 +88,8 @@ class Provenance(TorchFunctionMode):
             return self._origins.get(tensor) or self.origin_of(_torch.local_tensor(tensor))
         if origin := self._origins.get(tensor):
             return origin
+        if (inner := _torch.transformed_input(tensor)) is not None:
+            return self.origin_of(inner)
         if tensor.requires_grad:
             return Origin(is_computed=True)
         is_state = isinstance(tensor, nn.Parameter) or self._trainer.is_state(tensor)
@@ -189,6 +191,8 @@ class Provenance(TorchFunctionMode):
             if is_write:
                 for written in _operands(args[:1], {}) or operands[:1]:
                     self._before_write(written)
+            elif name in ("all_reduce", "reduce") and operands:
+                self._before_reducing(operands[0])
         if is_training and name not in _OUTSIDE_THE_GRAPH:
             result = self._trainer.differentiate(func, args, kwargs)
             with _torch.unobserved():
@@ -310,6 +314,16 @@ class Provenance(TorchFunctionMode):
 
     def _before_write(self, tensor: torch.Tensor) -> None:
         self._trainer.before_write(tensor)
+        self._keep_values(tensor)
+
+    def _before_reducing(self, tensor: torch.Tensor) -> None:
+        """A rank's rows are data as it read them. Other tensors may be summed into a batch."""
+        origin = self._origins.get(tensor)
+        aliases = origin.lineage(lambda at: not at.is_fresh) if origin else []
+        if any(at.is_loaded or at.is_fresh or at.slices for at in aliases):
+            self._keep_values(tensor)
+
+    def _keep_values(self, tensor: torch.Tensor) -> None:
         if (storage := storage_of(tensor)) is None:
             return
         for origin in self._viewing.pop(storage, ()):

@@ -188,7 +188,7 @@ class Run(Observer):
         self, forward: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
     ) -> Any:
         is_training = torch.is_grad_enabled() and not in_shape_inference()
-        with _torch.unobserved():
+        with _torch.unobserved(), _torch.untransformed():
             if is_training or module is None or not self._only_evaluates(module):
                 self._before_forward(module)
             if is_training and self.is_on:
@@ -209,7 +209,7 @@ class Run(Observer):
                 output = forward(*args, **kwargs)
         finally:
             self._after_gathering(has_run=True)
-        with _torch.unobserved():
+        with _torch.unobserved(), _torch.untransformed():
             has_drawn = self._draws.count != draws
             has_communicated = _torch.collectives_issued() != collectives
             if has_communicated and not self._only_gathers(has_drawn):
@@ -250,7 +250,7 @@ class Run(Observer):
 
     def differentiate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs an operation outside the models, on what needs a gradient: as a rule, the loss."""
-        with _torch.unobserved():
+        with _torch.unobserved(), _torch.untransformed():
             if self._feeding.has_data((args, kwargs)) and not in_shape_inference():
                 is_due = self._is_updated or not self._feeding.is_fed
                 if is_due and is_layer(func, (args, kwargs)) and not in_construction():
@@ -298,7 +298,7 @@ class Run(Observer):
             self._state.require_room()
         # After a trial pass, a program may still load or broadcast its weights.
         is_setting_up = self._samples is not None and self._log.is_checked
-        if is_setting_up and (is_new or self._has_new_weights(module)):
+        if is_setting_up and (is_new or self._state.has_lazy or self._has_new_weights(module)):
             self._state.begin()
             # A trial pass may go through one part of a model, to initialise another.
             assert self._samples is not None
@@ -327,7 +327,8 @@ class Run(Observer):
                 self._trained_memory |= (s for s in map(storage_of, trained) if s is not None)
             if self._log.is_checked:
                 losses = [root for _, root in tensors_in(roots)]
-                self._updates.before_backward(losses, self._backwards)
+                rows = self._passes.current.rows if self._passes.current else 0
+                self._updates.before_backward(losses, rows, self._backwards)
             self._backwards += 1
 
     def settle_start(self) -> None:

@@ -39,6 +39,7 @@ class Settings:
     share: int | None = None
     takes_rank_order: bool = False
     keeps_own_data: bool = False
+    blocks: int = 0
     lengths: dict[str, int] = field(default_factory=dict)
     """Of the candidate's DataLoaders, by the line that asks."""
     adaptors: list[str] = field(default_factory=list)

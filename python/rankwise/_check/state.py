@@ -30,6 +30,8 @@ class State:
     ) -> None:
         self._settings, self._log, self._models = settings, log, models
         self._taint, self._follower = taint, follower
+        self.has_lazy = False
+        """Whether it began with weights that only a dry run makes."""
         self._digests: dict[str, str] = {}
         self._overwritten: set[str] = set()
         """Kept by name, since DDP may be gone by the end of the last step."""
@@ -53,6 +55,7 @@ class State:
         self._overwritten = self._models.overwritten_buffers()
         log.fact("first_draws", digest=self._taint.digest)
         is_paired = self._is_paired_by_names()
+        self.has_lazy = any(torch.nn.parameter.is_lazy(it.tensor) for it in self._models.held())
         for held in self._models.held():
             if (piece := held.values()) is None:
                 continue

@@ -49,8 +49,11 @@ class Updates:
         """The weights that an update by hand has yet to reach, by their memory."""
         self._collectives = 0
 
-    def before_backward(self, roots: list[torch.Tensor], earlier_passes: int) -> None:
-        for graph in map(graph_behind, roots):
+    def before_backward(self, roots: list[torch.Tensor], rows: int, earlier_passes: int) -> None:
+        for root in roots:
+            graph = graph_behind(root, rows)
+            if graph.cuts or graph.folds:
+                self._log.fact("cuts", rows=rows, at=sorted(graph.cuts), folds=sorted(graph.folds))
             self._first_use = graph.first_use | self._first_use
             if self._settings.role == "candidate":
                 self._terms.watch(graph.leaves, self._models.shards())

@@ -1,6 +1,8 @@
 """What the autograd graph behind a loss tells about a step."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +22,13 @@ class Graph:
     first_use: dict[int, int] = field(default_factory=dict)
     """When forward first used each leaf, by its id. Backward finishes them in reverse."""
     leaves: list[torch.Tensor] = field(default_factory=list)
+    cuts: set[int] = field(default_factory=set)
+    """Where a tensor with the batch's rows is cut, as pairs are into chosen and rejected."""
+    folds: set[int] = field(default_factory=set)
+    """The lengths to which a view shortens such a tensor."""
 
 
-def graph_behind(loss: torch.Tensor) -> Graph:
+def graph_behind(loss: torch.Tensor, rows: int = 0) -> Graph:
     graph = Graph()
     seen = set()
     pending: list[Any] = [loss.grad_fn]
@@ -42,7 +48,24 @@ def graph_behind(loss: torch.Tensor) -> Graph:
             graph.kinks.add((0, 0))
         elif (name in _CHOOSE or "MaxPool" in name) and (choice := _choice(name, node)):
             graph.kinks.add(choice)
+        elif rows and _torch.saved_numbers(node, "self_sym_sizes")[:1] == [rows]:
+            graph.cuts.update(at for at in _cuts(name, node, rows) if 0 < at < rows)
+            if name == "View" and (after := _torch.shapes_around(node)[1]) and 1 < after[0] < rows:
+                graph.folds.add(after[0])
     return graph
+
+
+def _cuts(name: str, node: Any, rows: int) -> Iterable[int]:
+    def saved(argument: str) -> list[int]:
+        return _torch.saved_numbers(node, argument)
+
+    if saved("dim") != [0]:
+        return ()
+    if name == "Split":
+        return range(0, rows, *saved("split_size"))
+    if name == "Slice" and saved("step") == [1]:
+        return (at + rows * (at < 0) for at in saved("start") + saved("end"))
+    return itertools.accumulate(saved("split_sizes"))
 
 
 def _choice(name: str, node: Any) -> tuple[int, int] | None:

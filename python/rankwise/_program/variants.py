@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
@@ -82,10 +83,14 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
     wide: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+    lazy: dict[int, torch.dtype] = {}
 
     def widen(module: nn.Module) -> None:
         model = outermost(module) if has_parameters(module) else module
         with torch.inference_mode(False), _torch.unobserved():
+            for part in model.modules():
+                for weight in filter(nn.parameter.is_lazy, part.parameters(False)):
+                    lazy.setdefault(id(part), weight.dtype)
             model.double()
         wide.update({id(part): part for part in model.modules()})
 
@@ -94,6 +99,9 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
             if in_construction():
                 return original(module, *args, **kwargs)
             widen(module)
+        if isinstance(module, LazyModuleMixin) and (narrow := lazy.pop(id(module), None)):
+            module.to(narrow).initialize_parameters(*args, **kwargs)  # draws as the narrow run
+            module.double()
         return original(module, *_widened(args), **_widened(kwargs))
 
     def wrap(original: Callable[..., None], ddp: Any, /, module: Any, *a: Any, **k: Any) -> None:

@@ -7,6 +7,7 @@
 #include <functional>
 #include <limits>
 #include <numeric>
+#include <ranges>
 
 #include "checker/check/data_ranks.h"
 #include "common/numeric/convert.h"
@@ -39,6 +40,20 @@ bool are_positions(const RunLog& run, const Entries& sources, size_t index) {
   return latest_first < earliest_last;
 }
 
+/// As the order that undoes a collator's sorting.
+bool are_orders(const RunLog& run, const Entries& sources, size_t index) {
+  const auto is_order = [&](const Entry* batch) {
+    if (index >= batch->tensors.size() || batch->tensors[index].shape.size() != 1) return false;
+    std::vector<double> values = to_doubles(run.values(batch->tensors[index]));
+    std::ranges::sort(values);
+    return values.size() > 1 &&
+           std::ranges::equal(values, std::views::iota(ptrdiff_t{0}, std::ssize(values)));
+  };
+  return std::ranges::all_of(sources, [&](const Entry* source) {
+    return std::ranges::all_of(history_of(run, *source), is_order);
+  });
+}
+
 /// Weights that add up to 1 on each rank, or on average.
 bool are_shares(const RunLog& run, const Entries& sources, size_t index) {
   constexpr double kRounding = 1e-4;
@@ -58,7 +73,9 @@ std::optional<Doubt> doubt_batch_relative(const RunLog& run, const Entries& sour
   const std::string where = first.fields.at("where");
   for (size_t index = 0; index < first.tensors.size() && sources.size() > 1; ++index) {
     if (!is_floating(first.tensors[index].dtype)) {
-      if (!first.is("is_loaded") || !are_positions(run, sources, index)) continue;
+      if (!first.is("is_loaded") ||
+          !(are_positions(run, sources, index) || are_orders(run, sources, index)))
+        continue;
       return Doubt{fmt::format("the batch at {} has positions within itself, which cannot be "
                                "joined. Compute them in the loop, or give the reference the global "
                                "batch size",

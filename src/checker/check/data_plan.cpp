@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "checker/check/batch_relative.h"
+#include "checker/check/blocks.h"
 #include "checker/check/data_ranks.h"
 #include "common/numeric/convert.h"
 
@@ -141,13 +142,14 @@ bool has_a_batchs_length(const DataRank& share, const Entry& source) {
 
 class Planner {
  public:
-  Planner(const RunLog& candidate, const RunLog& probe) : candidate_(candidate), probe_(probe) {
+  Planner(const RunLog& candidate, const RunLog& probe, DataChoice choice)
+      : candidate_(candidate), probe_(probe), choice_(choice) {
     std::ranges::set_intersection(constants_of(candidate), constants_of(probe),
                                   std::inserter(constants_, constants_.end()));
   }
 
-  DataPlan run(DataChoice choice) {
-    const std::optional<size_t> share = choice.share;
+  DataPlan run() {
+    const std::optional<size_t> share = choice_.share;
     const int first = candidate_.first_step();
     const Contents theirs = contents_of(candidate_, first);
     const Contents own = contents_of(probe_, first);
@@ -157,14 +159,16 @@ class Planner {
                        rows_in(candidate_, first) < rows_in(probe_, first);
     // A resumed run must go on with the batches of the unbroken one, if they are as large.
     const bool is_resumed = probe_.header().at("skipped_steps") > 0;
-    const bool is_forced = share || choice.takes_rank_order;
+    const bool is_forced = share || choice_.takes_rank_order;
     plan_.is_same_batch = !is_forced && own.count > 0 && (is_resumed || theirs == own) &&
                           theirs.count == own.count && !is_ragged(candidate_) && !is_ragged(probe_);
     for (int step = first; step <= std::min(candidate_.last_step(), probe_.last_step()); ++step) {
       const int64_t rows = rows_in(probe_, step);
-      plan_.is_same_size &= rows > 0 && rows == rows_in(candidate_, step);
+      const int64_t more_rows = rows_in(candidate_, step) - rows;
+      plan_.is_same_size &= rows > 0 && more_rows == 0;
+      plan_.may_have_filler &= 0 <= more_rows && 2 * more_rows < rows;
       plan_.has_same_inputs = plan_.has_same_inputs && has_same_inputs(step);
-      if (choice.keeps_own) continue;
+      if (choice_.keeps_own) continue;
       if (!plan_.is_same_batch) {
         if (is_forced || !keeps_own_data(step)) plan_step(step, share);
       } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
@@ -176,6 +180,7 @@ class Planner {
         }
       }
     }
+    plan_.may_have_filler &= !plan_.is_same_size;
     return std::move(plan_);
   }
 
@@ -330,8 +335,10 @@ class Planner {
                                        "microbatches. Give it a count that divides the batch",
                                        lines_of({slots[slot]}), places.size()));
       }
+      const int64_t blocks = blocks_in(probe_, *places[0], choice_.blocks);
+      plan_.has_blocks |= blocks > 1;
       for (size_t i = 0; i < places.size(); ++i)
-        dealt.emplace_back(places[i], batches[i % batches.size()]);
+        dealt.emplace_back(places[i], in_blocks(batches[i % batches.size()], blocks));
     }
     Padding padding = Padding::None;
     for (const auto& [place, batch] : dealt) {
@@ -404,6 +411,7 @@ class Planner {
 
   const RunLog& candidate_;
   const RunLog& probe_;
+  const DataChoice choice_;
   std::set<std::string> constants_;
   DataPlan plan_;
 };
@@ -411,7 +419,7 @@ class Planner {
 }  // namespace
 
 DataPlan plan_data(const RunLog& candidate, const RunLog& probe, DataChoice choice) {
-  return Planner(candidate, probe).run(choice);
+  return Planner(candidate, probe, choice).run();
 }
 
 }  // namespace rankwise::check

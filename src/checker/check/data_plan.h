@@ -22,6 +22,10 @@ struct DataPlan {
   bool is_same_size = true;
   /// Whether the run has no more data-parallel ranks than the reference, and yet fewer rows.
   bool lacks_rows = false;
+  /// Whether the run has a few rows more than the reference, as if to fill up its shorter ranks.
+  bool may_have_filler = true;
+  /// Whether some batch was joined block by block.
+  bool has_blocks = false;
   /// The steps in which it should make them, and does not.
   std::set<int> steps_with_other_data;
   /// The candidate's number of data-parallel ranks, over the reference's.
@@ -44,6 +48,8 @@ struct DataChoice {
   bool keeps_own = false;
   /// All, rank after rank, even if it has the same in another order.
   bool takes_rank_order = false;
+  /// How many blocks a batch consists of, if not as many as the reference cuts it into.
+  int64_t blocks = 0;
 };
 
 /// `probe` is the reference, run as it is.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "checker/check/blocks.h"
 #include "checker/check/draws.h"
 #include "checker/check/plain_numbers.h"
 #include "checker/judge/permutation.h"
@@ -30,7 +31,7 @@ void doubt_blind_cuts(RunComparison& runs) {
         continue;
       runs.doubts.push_back(
           {fmt::format("that of {} only in its order, and nothing says where this weight lies, as "
-                       "it starts with one value throughout. Say how it is split with --place",
+                       "its first values repeat. Say how it is split with --place",
                        without_wrappers(gradient.whole->name()))});
       return;
     }
@@ -78,6 +79,8 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
   const DataPlan& data = runs.guide.data;
   if (const auto found = data.doubts.find(step); found != data.doubts.end())
     doubts.push_back(found->second);
+  if (auto fixed = doubt_fixed_cuts(runs.guide.probe, runs.reference(), step))
+    doubts.push_back(std::move(*fixed));
   if (data.padded_steps.contains(step) && forward.may_read_padding) {
     doubts.push_back(
         {"the ranks' batches were padded at the end to be joined, and the model may "

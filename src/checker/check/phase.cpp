@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "checker/check/blocks.h"
 #include "checker/check/data_ranks.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
@@ -65,10 +66,16 @@ bool may_lie_in_the_program(const Report& report) {
          report.findings[0].cause != Cause::ReplicasDiffer;
 }
 
+/// Rows that are joined in the wrong order look like a loss that each rank takes on its own.
+bool may_lie_in_the_order(const Report& report, const DataPlan& data) {
+  return !data.replacements.empty() && !report.findings.empty() && report.findings[0].step > 0 &&
+         report.findings[0].cause == Cause::Unknown;
+}
+
 /// Following replaces only the tensors that it sees. Where the reference has the right rows by
 /// itself, it may do better without.
 bool may_come_of_following(const Report& report, const DataPlan& data) {
-  return data.has_same_inputs && !data.replacements.empty() &&
+  return (data.has_same_inputs || data.may_have_filler) && !data.replacements.empty() &&
          (report.verdict == Verdict::Inconclusive || may_lie_in_the_program(report));
 }
 
@@ -187,6 +194,7 @@ void Phase::second_guess(const Guide& guide, const json& settings, Report& repor
     options_.progress(fmt::format("trying again with {}", what));
     changes["keeps_own_data"] = data.keeps_own;
     changes["takes_rank_order"] = data.takes_rank_order;
+    changes["blocks"] = data.blocks;
     changes.update(settings);
     Report again =
         follow(Guide(folder("candidate"), folder("probe"), options_.rules, data), changes);
@@ -202,6 +210,17 @@ void Phase::second_guess(const Guide& guide, const json& settings, Report& repor
         fmt::format("the reference followed the length of the run's DataLoader, which depends on "
                     "the world size, at {}",
                     lengths.begin().key()));
+  }
+  if (const int64_t blocks = folded_blocks(guide.probe);
+      may_lie_in_the_order(report, guide.data) && blocks > 1)
+    is_equal_with(fmt::format("the rows in {} blocks", blocks), {.blocks = blocks}, {});
+  if (may_lie_in_the_order(report, guide.data) && guide.data.has_blocks &&
+      is_equal_with("the rows in the order of the ranks", {.blocks = 1}, {})) {
+    report.verdict = Verdict::Inconclusive;
+    report.notes.insert(
+        report.notes.begin(),
+        "the run is equal only if the reference takes the rows rank after rank, but it cuts them "
+        "into blocks. If they are gathered, cut them first; if not, give it the global batch size");
   }
   if (may_lie_in_the_program(report) && guide.data.replacements.empty() &&
       may_draw_positions(RunLog(folder("reference"))) &&

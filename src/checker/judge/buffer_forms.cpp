@@ -174,9 +174,10 @@ std::optional<TensorView> as_queue(const BufferHistory& history, const TensorVie
   if (now.size() != 1 || before.size() != 1) return std::nullopt;
   for (size_t dim = 0; dim < reference.shape.size(); ++dim) {
     const int64_t written = std::ssize(differing(now[0].first, before[0].first, dim));
-    if ((written > history.rows || written == reference.shape[dim]) &&
-        !is_shifted(now[0].first, before[0].first, dim, history.rows))
-      continue;
+    // Statistics are rewritten whole, and so is a queue of just the last batch.
+    const bool has_room =
+        written == history.rows || written < std::min(history.rows, reference.shape[dim]);
+    if (!has_room && !is_shifted(now[0].first, before[0].first, dim, history.rows)) continue;
     if (auto values = reordered(now[0].first, reference, dim, allowed)) return values;
   }
   return std::nullopt;

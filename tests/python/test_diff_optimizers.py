@@ -197,3 +197,34 @@ def test_a_grad_scaler_is_equal_unless_it_skips_a_step(fused):
     report = diff_runs(partial(with_scaler, 2.0**30, fused), 2)
     assert report.verdict == "inconclusive", report
     assert "lower init_scale" in report.notes[0]
+
+
+class Lion(optim.Optimizer):
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            average = self.state[weight].setdefault("exp_avg", torch.zeros_like(weight))
+            weight -= self.defaults["lr"] * average.lerp(weight.grad, 0.1).sign()
+            average.lerp_(weight.grad, 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [Lion, optim.Adagrad, optim.Rprop])
+def test_whole_steps_may_be_made_of_a_key_biass_rounding(algorithm):
+    def program(queries):
+        layer = nn.TransformerEncoderLayer(12, 2, 24, 0, "gelu", batch_first=True)
+        model = DistributedDataParallel(layer)
+        optimizer = algorithm(model.parameters(), lr=1e-3)
+        for _ in range(3):
+            x, y = map(my_share, torch.randn(2, 8, 6, 12))
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            layer.self_attn.in_proj_bias.data[:12] *= queries if dist.get_world_size() > 1 else 1
+
+    report = diff_runs(partial(program, 1), 2)
+    assert report, str(report)
+    assert not diff_runs(partial(program, -1), 2)

@@ -159,7 +159,7 @@ Report Checker::report() const {
     report.sensitivity = std::max(report.sensitivity, sharpness.greatest_first_allowance);
 
   for (const auto& [name, stays_zero] : state_->stays_zero) {
-    if (!stays_zero || diverged()) continue;
+    if (!stays_zero || diverged() || !state_->reference_is_finite) continue;
     report.unchecked.push_back(
         {"the gradient of " + name,
          "zero in every checked step, as behind a gate that starts at zero: check more steps"});
@@ -167,7 +167,7 @@ Report Checker::report() const {
 
   std::vector<std::string> doubts = state_->doubts;
   if (report.checked == 0 && doubts.empty()) doubts.emplace_back("nothing was compared");
-  if (!(report.sensitivity <= kBluntest) && !diverged()) {
+  if (!(report.sensitivity <= kBluntest) && !diverged() && state_->reference_is_finite) {
     doubts.push_back(fmt::format(
         "the reference is so noisy that a gradient could be {} wrong and pass: "
         "compare runs in a wider dtype, and seed all that they draw",

@@ -205,11 +205,14 @@ class ValuesJudge {
     }
     const double allowed = is_noise ? kRoughMultiple * (change + noise)
                                     : std::min(kRoughMultiple * noise, change / 3) + rounding;
-    Judgement judgement = judge(subject(), ours_.after.at(""), reference,
-                                {.allowed = allowed,
-                                 .identical_replicas = !allowances.inexact.contains(entry_.name),
-                                 .before = before,
-                                 .degrees = allowances.degrees()});
+    const Rule rule{.allowed = allowed,
+                    .identical_replicas = !allowances.inexact.contains(entry_.name),
+                    .before = before,
+                    .degrees = allowances.degrees()};
+    Judgement judgement = judge(subject(), ours_.after.at(""), reference, rule);
+    if (!judgement.passed() && !this->is_noise()) {
+      if (auto rest = judge_beside_rounding(reference, rule)) judgement = std::move(*rest);
+    }
     if (judgement.passed() && !is_noise) {
       if (auto decay = other_decay(before, kDecayMultiple * noise + rounding))
         return {{std::move(*decay)}};
@@ -232,6 +235,32 @@ class ValuesJudge {
                 "could not be replayed, and is {:.1e} from the reference's, where rounding "
                 "usually stays under {:.1e}",
                 judgement.finding->error, judgement.finding->allowed)};
+  }
+
+  /// Part of a gradient may be all rounding, as the key's third of a fused bias is, and Lion makes
+  /// whole steps of that. Nothing unless the other elements pass.
+  std::optional<Judgement> judge_beside_rounding(const TensorView& reference,
+                                                 const Rule& rule) const {
+    const Run* twin = pairing_.twin;
+    const Entry* wide = twin ? twin->find(Role::Gradient, entry_.step, 0, entry_.name) : nullptr;
+    if (wide == nullptr || gradient() == nullptr || wide->shape != reference.shape)
+      return std::nullopt;
+    const std::vector<double> exact = to_doubles(twin->values(*wide));
+    const double typical = norm_of(twin->values(*wide)) / std::sqrt(reference.numel());
+    const std::vector<double> rounded = to_doubles(pairing_.reference.values(*gradient()));
+    const std::vector<double> ours = to_doubles(Tiling(ours_.after.at("")).read_all());
+    std::vector<double> expected = to_doubles(reference);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const bool is_zero_on_paper = std::abs(exact[i]) < unit_roundoff(DType::Float32) * typical;
+      if (is_zero_on_paper && (exact[i] != 0 || rounded[i] != 0)) expected[i] = ours[i];
+    }
+    Judgement judgement = judge(subject(), ours_.after.at(""),
+                                view_of_doubles(std::move(expected), reference.shape), rule);
+    if (!judgement.passed()) return std::nullopt;
+    pairing_.checker.unchecked("part of the update of " + pairing_.reference.bare(entry_.name),
+                               "its gradient there is zero but for rounding");
+    pairing_.allowances.parted_by_rounding.insert(entry_.name);
+    return judgement;
   }
 
   /// An optimizer may magnify rounding into a whole step, but not in most elements at once.

@@ -75,3 +75,44 @@ def test_an_update_in_bf16_whose_rate_cannot_be_compared_is_listed():
         optimizer.step()
 
     assert "the update of weight" in diff_runs(train, 2).unchecked
+
+
+JUMPS = {
+    "l1": torch.abs,
+    "hinge": torch.relu,
+    "clamp": lambda values: (values + 1).clamp(max=1),
+    "sign": lambda values: values * values.detach().sign(),
+    "argmax": lambda values: values * torch.stack([-values, values]).argmax(0),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jump", JUMPS.values(), ids=JUMPS)
+def test_a_jump_in_the_loss_excuses_only_a_value_that_lies_near_it(jump):
+    def train(margin):
+        model = nn.Linear(8, 64)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        residuals = model(torch.randn(16, 8)) - torch.randn(16, 64)
+        residuals.data[0, 0] = margin if dist.get_world_size() == 1 else -margin
+        jump(residuals).mean().backward()
+        optimizer.step()
+
+    report = diff_runs(partial(train, 1e-6), 2)
+    assert report.verdict == "inconclusive", str(report)
+    assert "another jump" in report.notes[0]
+    assert diff_runs(partial(train, 0.1), 2).verdict == "diverged"
+
+
+@pytest.mark.slow
+def test_a_bare_prompt_is_calibrated_by_its_frozen_model():
+    def train():
+        model, prompt = nn.Linear(8, 4).requires_grad_(False), nn.Parameter(torch.randn(8))
+        optimizer = optim.Adam([prompt])
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(my_share(torch.randn(16, 8)) + prompt).square().mean().backward()
+            dist.all_reduce(prompt.grad.div_(dist.get_world_size()))
+            optimizer.step()
+
+    report = diff_runs(train, 2)
+    assert report, str(report)

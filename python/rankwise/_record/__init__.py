@@ -11,7 +11,6 @@ import torch
 
 from rankwise._core import Error, globs
 from rankwise._program import hooks
-from rankwise._record import quantisers
 from rankwise._record.output import Output
 from rankwise._record.recorder import Recorder
 
@@ -72,7 +71,7 @@ def recording(
         Recorder.current = recorder
         hooks.attach(recorder, stack)
         recorder.draws.attach(stack)
-        quantisers.attach(stack, recorder.after_quantising)
+        recorder.kinks.attach(stack)
         try:
             yield Recording(recorder)
         except BaseException as error:

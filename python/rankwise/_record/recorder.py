@@ -17,9 +17,9 @@ from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples, has_parameters
 from rankwise._program.optimizers import parameters_of, settings_of
 from rankwise._program.tensors import local_part, tensors_in
-from rankwise._record import quantisers
 from rankwise._record.draws import Draws
 from rankwise._record.gradients import Gradients
+from rankwise._record.kinks import Kinks
 from rankwise._record.output import Output
 from rankwise._record.precision import precision_of
 from rankwise._record.settling import Settling
@@ -49,7 +49,7 @@ class Recorder(Observer):
         self._thread = threading.get_ident()
         self._in_forward = False
         self._is_watching = False
-        self.draws = Draws()
+        self.draws, self.kinks = Draws(), Kinks()
         self._calls: Counter[str] = Counter()
         self._output_dtypes: Counter[torch.dtype] = Counter()
         self._begin_step()
@@ -60,7 +60,7 @@ class Recorder(Observer):
         self._is_updated = False
         self._has_work = False
         self._drew_unseen = False
-        self._kinks: set[tuple[int, int]] = set()
+        self.kinks.found.clear()
         self._weights_at_backward: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @property
@@ -88,28 +88,26 @@ class Recorder(Observer):
         self._is_watching = has_gradients and self._step <= self._last_step
         if self._is_watching:
             self._before_forward(module, a, k)
-        self._in_forward = True
+        self._in_forward = self.kinks.in_model = True
+        self.kinks.in_pass |= self._is_watching
         try:
             output = self._watch(call, module, a, k)
             if is_first_since_step or trains:
                 # A program may leave it to a pass to gather the weights that it updated.
                 self._gathered_late.update(self._rewrite_weights())
         finally:
-            self._in_forward = False
+            self._in_forward = self.kinks.in_model = False
             if trains:
                 self._settle()
         if self._samples and self._has_work:
             self._samples.take(module)
         return output
 
-    def after_quantising(self) -> None:
-        if self._in_forward:
-            self._kinks.add(quantisers.KINK)
-
     def settle_start(self) -> None:
         self._samples = None
 
     def before_backward(self, roots: Any) -> None:
+        self.kinks.in_pass = False
         if not self._stepping:
             self._resume_training()
         if not self.is_on or in_shape_inference():
@@ -120,7 +118,7 @@ class Recorder(Observer):
             if root.numel() == 1:
                 graph = graph_behind(root)
                 self._gradients.watch(graph)
-                kinks = sorted(graph.kinks | self._kinks)
+                kinks = sorted(graph.kinks | self.kinks.found)
                 self._output.write("loss", "loss", root, kinks=kinks, random=self._drew_unseen)
         self._output.writer.flush()
         trained = [p for p, _ in self._state.models.parameters() if p.requires_grad]
@@ -372,6 +370,7 @@ class Recorder(Observer):
         self._remark()
         self._state.list_unseen()
         self._output.end(ending, reason)
+        self.kinks.in_pass = False
         # The program runs on, and may need the memory of its models.
         self._gradients.unwatch()
         self._settling = self._samples = None

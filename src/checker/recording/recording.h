@@ -73,6 +73,8 @@ struct Kink {
 inline constexpr int64_t kQuantiser = -1;
 /// That of a max pool, whose `kept` is the longest side of its windows.
 inline constexpr int64_t kPool = -2;
+/// That of any jump that one in `kept` of its values lies very near.
+inline constexpr int64_t kNearJump = -3;
 
 /// One line of a manifest that describes a tensor.
 struct Entry {

@@ -50,12 +50,15 @@ void require_fair_twin(const Run& reference, const Run& twin) {
   const bool is_wide = precision_of(reference) == DType::Float64;
   const std::string remedy =
       is_wide ? "record the reference's command without --float64"
-              : "record the reference's own command with --float64, which widens the model once it "
-                "is built; the same seed draws other values in float64";
+              : "record the reference's own command with --float64, which widens a model when it "
+                "is called, as in model(x); the same seed draws other values in float64";
   if (twin.world() != 1) fail("{} is a run of {} ranks: {}", folder, twin.world(), remedy);
   // Master weights that a program keeps by hand stay in fp32, which is wide enough beside 16 bits.
-  const bool is_wide_enough =
-      size_of(precision_of(reference)) == 2 && precision_of(twin) == DType::Float32;
+  // So does a bare parameter, such as a prompt, which is enough if the passes are wide.
+  const Entries outputs = twin.all(Role::Activation, 1);
+  const bool has_wide_passes = !is_wide && !outputs.empty() && outputs[0]->dtype == DType::Float64;
+  const bool is_wide_enough = precision_of(twin) == DType::Float32 &&
+                              (size_of(precision_of(reference)) == 2 || has_wide_passes);
   if (!is_wide_enough && precision_of(twin) != (is_wide ? DType::Float32 : DType::Float64)) {
     fail("{} is a run in {}, which cannot calibrate one in {}: {}", folder,
          name_of(precision_of(twin)), name_of(precision_of(reference)), remedy);

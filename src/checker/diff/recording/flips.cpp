@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "checker/judge/allowance.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 
@@ -84,6 +85,16 @@ double explained_by_choices(const std::vector<double>& ours, const std::vector<d
 }
 
 }  // namespace
+
+double explained_by_unseen_flips(const std::vector<Kink>& kinks) {
+  double explained = 0;
+  for (const Kink& kink : kinks) {
+    if (kink.width == kQuantiser) return kBluntest;
+    if (kink.width == kNearJump && kink.kept > 0)
+      explained = std::max(explained, explained_by(1, kink.kept));
+  }
+  return std::min(explained, kBluntest);
+}
 
 Flips find_flips(const ShardedTensor& candidate, const TensorView& reference,
                  const std::vector<Kink>& kinks) {

@@ -106,8 +106,9 @@ class ForwardJudge {
     judge_loss();
     forward_.may_differ_idly |= !pairing_.allowances.parted_by_rounding.empty();
     if (forward_.outputs.empty() && !kinks_.empty()) forward_.flips_in_backward = kBluntest;
-    if (std::ranges::count(kinks_, kQuantiser, &Kink::width) > 0)
-      forward_.flips_in_forward = forward_.flips_in_backward = kBluntest;
+    const double unseen = explained_by_unseen_flips(kinks_);
+    forward_.flips_in_forward = std::max(forward_.flips_in_forward, unseen);
+    forward_.flips_in_backward = std::max(forward_.flips_in_backward, unseen);
     return std::move(forward_);
   }
 

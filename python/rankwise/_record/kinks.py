@@ -1,0 +1,84 @@
+"""Sees the jumps in a pass that neither its graph nor its modules' outputs show.
+
+A straight-through gradient hides a quantiser, and an L1 loss jumps at its target.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from rankwise import _torch
+from rankwise._program.randomness import watch_operators
+from rankwise._rank import rank_and_world
+
+_QUANTISER, _NEAR_JUMP = -1, -3
+_QUANTISERS = (
+    *("round", "round_", "floor", "floor_", "_fused_moving_avg_obs_fq_helper"),
+    *("fake_quantize_per_tensor_affine_cachemask", "fake_quantize_per_channel_affine_cachemask"),
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+)
+_JUMPS = (
+    *("abs", "sign", "relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "argmin", "argmax"),
+    *("gt.Scalar", "ge.Scalar", "lt.Scalar", "le.Scalar"),
+)
+_NEAR = 2e-5
+"""Of a typical value. Rounding and a few steps' drift move one less far."""
+_MOST_TIES = 4
+"""More values than this that lie right on a jump were put there, as by a mask."""
+
+
+class Kinks:
+    def __init__(self) -> None:
+        self.found: set[tuple[int, int]] = set()
+        """As the manifest's (width, kept)."""
+        self.in_pass = False
+        """From a call of a model until backward."""
+        self.in_model = False
+
+    def attach(self, stack: contextlib.ExitStack) -> None:
+        watch_operators(stack, _QUANTISERS, self._quantise)
+        watch_operators(stack, _JUMPS, self._jump)
+
+    def _quantise(self, _: str, op: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
+        if self.in_model:
+            self.found.add((_QUANTISER, 0))
+        with _torch.unobserved():
+            return op.redispatch(op.read_keys(keys)[0], *a, **k)
+
+    def _jump(self, name: str, op: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
+        keys, is_meta, _ = op.read_keys(keys)
+        # Only a reference's kinks are read, and outputs show where a model's ReLUs have flipped.
+        is_wanted = self.in_pass and (rank_and_world() or (0, 1))[1] == 1
+        with _torch.unobserved():
+            if is_wanted and not is_meta and not (name == "relu" and self.in_model):
+                self._look(name, op.defaults | dict(zip(op.argument_names, a, strict=False)) | k)
+            return op.redispatch(keys, *a, **k)
+
+    def _look(self, name: str, arguments: dict[str, Any]) -> None:
+        values = arguments.pop("self")
+        is_plain = type(values) is torch.Tensor and values.layout == torch.strided
+        if not is_plain or values.is_nested or not values.is_floating_point() or values.numel() < 2:
+            return
+        self.in_pass = False
+        try:
+            values = values.detach()
+            limit = _NEAR * values.nan_to_num(0, 0, 0).abs().mean()
+            for margins in _margins(name, values, arguments):
+                near, ties = int((margins <= limit).sum()), int((margins == 0).sum())
+                if near := near - ties * (ties > _MOST_TIES or not limit):
+                    self.found.add((_NEAR_JUMP, margins.numel() // near))
+        finally:
+            self.in_pass = True
+
+
+def _margins(name: str, values: torch.Tensor, arguments: dict[str, Any]) -> list[torch.Tensor]:
+    """How far each outcome is from being another."""
+    if not name.startswith("arg"):
+        bounds = [bound for bound in arguments.values() if bound is not None]
+        return [(values - bound).abs() for bound in bounds or [0]]
+    dim = arguments["dim"]
+    rows = values.flatten() if dim is None else values.movedim(dim, -1)
+    if rows.shape[-1] < 2:
+        return []
+    return [rows.topk(2, largest=name == "argmax").values.diff().abs()]

@@ -114,11 +114,11 @@ Reply rankwise_follower_open(const char* settings, int rank) {
 
 Reply rankwise_follower_sources(const Follower* follower) {
   return guarded([&] {
-    json names = json::array();
+    json columns = json::object();
     for (const auto& [source, batch] : follower->guide.data.replacements) {
-      if (source.first == follower->rank) names.push_back(source.second);
+      if (source.first == follower->rank) columns[source.second] = join_columns(batch);
     }
-    return json_reply(names);
+    return json_reply(columns);
   });
 }
 

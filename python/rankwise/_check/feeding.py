@@ -25,7 +25,7 @@ _LAYERS = re.compile(
 
 def is_layer(function: Callable[..., Any], arguments: Arguments) -> bool:
     return bool(_LAYERS.fullmatch(getattr(function, "__name__", ""))) and any(
-        isinstance(tensor, nn.Parameter) for _, tensor in tensors_in(arguments)
+        isinstance(tensor, nn.Parameter) for _, tensor in _tensors_in(arguments)
     )
 
 
@@ -38,11 +38,11 @@ class Feeding:
         """Whether a pass has had data since the last backward."""
 
     def has_data(self, arguments: Arguments) -> bool:
-        return any(self._provenance.is_data(tensor) for _, tensor in tensors_in(arguments))
+        return any(self._provenance.is_data(tensor) for _, tensor in _tensors_in(arguments))
 
     def to_model(self, model: object, arguments: Arguments) -> Arguments:
         """Begins a pass, unless the model goes on from what another has computed."""
-        inputs = [tensor for _, tensor in tensors_in(arguments) if tensor.dim() > 0]
+        inputs = [tensor for _, tensor in _tensors_in(arguments) if tensor.dim() > 0]
         inputs = [tensor for tensor in inputs if not isinstance(tensor, nn.Parameter)]
         current = self._passes.current
         goes_on = current is not None and current.stage is not model
@@ -58,17 +58,26 @@ class Feeding:
         if is_constant and (self.is_fed or not (first.is_floating_point() or first.dim() > 1)):
             return arguments  # such as positions
         self.is_fed = True
-        position = next(i for i, (_, t) in enumerate(tensors_in(arguments)) if t is first)
+        position = next(i for i, (_, t) in enumerate(_tensors_in(arguments)) if t is first)
         arguments = self._use(arguments, len(first), first)
-        self._passes.begin([t for _, t in tensors_in(arguments)[position:] if t.dim() > 0])
+        self._passes.begin([t for _, t in _tensors_in(arguments)[position:] if t.dim() > 0])
         return arguments
+
+    def doubt_attributes(self, model: nn.Module) -> None:
+        """Rows that are drawn for a pass may reach it as a module's attribute, unfollowed."""
+        current = self._passes.current
+        for module in model.modules() if current else ():
+            for name, value in vars(module).items():
+                origin = isinstance(value, torch.Tensor) and self._provenance.origin_of(value)
+                if current and origin and origin.is_drawn and origin.has_rows(current.rows):
+                    self._passes.doubt_attribute(f"{type(module).__name__}.{name}")
 
     def to_loss(self, arguments: Arguments) -> Arguments:
         current = self._passes.current
         return self._use(arguments, current.rows, None) if current else arguments
 
     def _use(self, arguments: Arguments, rows: int, first: torch.Tensor | None) -> Arguments:
-        paths = {id(tensor): path for path, tensor in reversed(tensors_in(arguments))}
+        paths = {id(tensor): path for path, tensor in reversed(_tensors_in(arguments))}
         used: dict[int, torch.Tensor] = {}
 
         def use(tensor: torch.Tensor) -> torch.Tensor:
@@ -77,4 +86,9 @@ class Feeding:
                 used[id(tensor)] = self._sources.use(tensor, path, rows, tensor is first)
             return used.get(id(tensor), tensor)
 
-        return map_tensors(use, arguments[0]), map_tensors(use, arguments[1])
+        args, kwargs = map_tensors(use, arguments, in_objects=True)
+        return args, kwargs
+
+
+def _tensors_in(arguments: Arguments) -> list[tuple[str, torch.Tensor]]:
+    return tensors_in(arguments, in_objects=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rankwise import _core
+from rankwise._check.batches import Columns
 from rankwise._check.settings import Settings
 from rankwise._host_memory import from_host_memory, in_host_memory
 from rankwise._rank import rank_and_world
@@ -18,15 +19,19 @@ class Follower:
     def __init__(self, settings: Settings) -> None:
         self.is_on = settings.follows
         self._settings = settings
-        self._sources: dict[int, frozenset[str]] = {}
+        self._sources: dict[int, dict[str, Columns]] = {}
 
     def has_source(self, name: str) -> bool:
         if not self.is_on:
             return False
         # Data may be made before the process group, and so before the rank is known.
         if (rank := _rank()) not in self._sources:
-            self._sources[rank] = frozenset(self._of(rank).sources())
+            self._sources[rank] = self._of(rank).sources()
         return name in self._sources[rank]
+
+    def columns(self, name: str) -> Columns:
+        """Of a source that it has."""
+        return self._sources[_rank()][name]
 
     def source(self, name: str, index: int) -> torch.Tensor | None:
         return _tensor(self._of(_rank()).source(name, index))

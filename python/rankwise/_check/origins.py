@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from rankwise._check.batches import Columns
 from rankwise._check.places import Place
 
 _DEEPEST = 100
@@ -23,6 +24,7 @@ class Origin:
     values: list[torch.Tensor] = field(default_factory=list)
     """None are kept of what a model computed, which is never followed unless it was drawn."""
     paths: list[str] = field(default_factory=lambda: [""])
+    columns: Columns = field(default_factory=dict)
     parents: list["Origin | None"] = field(default_factory=list)
     """None for a tensor that no operation was seen to make."""
     is_computed: bool = False
@@ -122,6 +124,17 @@ def view_rows(parts: list[Origin | None], lengths: list[int]) -> frozenset[int]:
     )
     is_of_a_loop = len({part.place.site for part in known}) == 1 and not first & second
     return frozenset(() if is_of_a_loop else lengths)
+
+
+def are_of_one_batch(table: Origin | None, indices: Origin | None) -> bool:
+    """Whether rows are looked up by what was computed from them, as hard negatives are."""
+    if table is None or indices is None or indices.is_drawn:
+        return False
+    ours, theirs = (
+        set(origin.lineage(lambda at: not at.is_fresh and not at.slices)) - {CONSTANT}
+        for origin in (table, indices)
+    )
+    return any(at.is_loaded or at.is_fresh or at.slices for at in ours & theirs)
 
 
 def batch_lengths(origin: Origin, rows: int) -> set[int]:

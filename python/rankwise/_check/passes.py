@@ -175,6 +175,13 @@ class Passes:
             )
             self._log.fact("doubt", text=text, is_firm=True)
 
+    def doubt_attribute(self, name: str) -> None:
+        text = (
+            f"the attribute {name} was drawn with a value for each row, and is not followed. Pass "
+            "it as an argument"
+        )
+        self._log.fact("doubt", text=text, is_small=True)
+
     def used(self) -> set[int]:
         """The ids of the weights and buffers of the modules that were called."""
         return {

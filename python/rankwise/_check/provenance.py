@@ -7,7 +7,8 @@ import contextlib
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -17,13 +18,14 @@ from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise import _torch
+from rankwise._check import batches
 from rankwise._check.draws import Draws
 from rankwise._check.follower import Follower
-from rankwise._check.origins import CONSTANT, Origin, view_rows
+from rankwise._check.origins import CONSTANT, Origin, are_of_one_batch, view_rows
 from rankwise._check.places import Place, here
 from rankwise._check.statistics import Statistics, inherited_from
 from rankwise._check.taint import Taint, sampled_digest, storage_of
-from rankwise._program.tensors import map_tensors, tensors_in
+from rankwise._program.tensors import map_tensors
 
 _FROM_SHAPES = {
     *("arange", "linspace", "eye", "zeros", "ones", "full", "empty", "empty_strided"),
@@ -107,19 +109,23 @@ class Provenance(TorchFunctionMode):
         """Takes a DataLoader's batch, and returns what the program gets."""
         place = Place("DataLoader", here().where)
         name = self._count(place)
-        found = [(path, tensor) for path, tensor in tensors_in(batch) if tensor.dim() > 0]
         if self._follower.has_source(name):
-            if _has_a_number(batch):
+            if batches.has_a_number(batch):
                 self.with_numbers.add(place.where)
-            index = {id(tensor): i for i, (_, tensor) in enumerate(found)}
-            batch = map_tensors(
-                lambda own: self._theirs(name, index[id(own)], own, place) if own.dim() else own,
-                batch,
+            if batches.has_unreadable(batch):
+                self.unjoined.add(place.where)
+            batch = batches.with_other_rows(
+                batch, partial(self._theirs, name, place=place), self._follower.columns(name)
             )
-            found = [(path, tensor) for path, tensor in tensors_in(batch) if tensor.dim() > 0]
-        paths = [path for path, _ in found]
-        statistics = self._statistics.in_dataset(dataset)
-        origin = Origin(place, name, paths=paths, is_loaded=True, statistics=statistics)
+        found = batches.tensors_of(batch)
+        origin = Origin(
+            place,
+            name,
+            paths=[path for path, _ in found],
+            columns=batches.columns_of(batch),
+            is_loaded=True,
+            statistics=self._statistics.in_dataset(dataset),
+        )
         self._note([tensor for _, tensor in found], origin)
         return batch
 
@@ -296,7 +302,7 @@ class Provenance(TorchFunctionMode):
                 drawn_from,
                 parents=parents,
                 is_computed=is_computed,
-                is_fresh=drew or looks_up,
+                is_fresh=drew or (looks_up and not are_of_one_batch(*parents[:2])),
                 lookup=(operands[0], operands[1]) if looks_up else None,
                 slices=len(results) if by_rows and not looks_up else 0,
                 cut_length=cut_length,
@@ -407,14 +413,6 @@ def _read_as_numbers(name: str, args: Any) -> list[torch.Tensor]:
 
 def _integers(args: Any) -> list[int]:
     return [value for value in args if isinstance(value, int)]
-
-
-def _has_a_number(batch: Any) -> bool:
-    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
-    return isinstance(parts, list | tuple) and any(
-        type(part) in (int, float) or (isinstance(part, torch.Tensor) and part.dim() == 0)
-        for part in parts
-    )
 
 
 def _is_along_rows(name: str, args: Any, kwargs: Any) -> bool:

@@ -200,6 +200,8 @@ class Run(Observer):
                 self._scalars.used(args, kwargs)
                 if self._has_drawn:
                     self._passes.doubt_plain_rows((args, kwargs))
+                if self._has_drawn and self._settings.follows and module is not None:
+                    self._feeding.doubt_attributes(module)
             inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
             if self._samples and module is not None:
                 self._samples.take(module)

@@ -94,6 +94,7 @@ class Sources:
                     source.name,
                     tensors=[self._log.store(tensor) for tensor in source.values],
                     paths=source.paths,
+                    columns=source.columns,
                     site=source.place.site,
                     where=source.place.where,
                     cut_from=[origin.place.site for origin in source.cut_from()],

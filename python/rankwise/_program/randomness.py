@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 import random
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -55,11 +57,8 @@ def watch_python(stack: contextlib.ExitStack, listener: Callable[[Any], None]) -
 
     def draw(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        # One draw is made of others, and temporary files have drawn names.
         caller = sys._getframe(2).f_code  # noqa: SLF001 (it is documented)
-        file = caller.co_filename
-        is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
-        if not is_standard and caller is not draw.__code__:  # NumPy's own code has no frames
+        if _is_programs(caller) and caller is not draw.__code__:  # NumPy's own code has no frames
             listener(result)
         return result
 
@@ -80,6 +79,13 @@ def watch_python(stack: contextlib.ExitStack, listener: Callable[[Any], None]) -
     for watched in (generator, state):
         stack.callback(setattr, np.random, watched.__name__, watched.__base__)
         setattr(np.random, watched.__name__, watched)
+
+
+def _is_programs(code: CodeType) -> bool:
+    """One draw is made of others, temporary files have drawn names, and sympy draws on import."""
+    if "-packages/" in code.co_filename:
+        return bool(code.co_flags & inspect.CO_OPTIMIZED)
+    return not code.co_filename.startswith(_STANDARD_LIBRARY)
 
 
 def _subclass(base: type, names: Iterable[str], handler: Callable[..., Any]) -> type:

@@ -81,20 +81,40 @@ def _ranges(indices: torch.Tensor) -> list[list[int]]:
     return [[begin, last + 1] for begin, last in zip(begins, lasts, strict=True)]
 
 
-def tensors_in(value: Any, path: str = "") -> list[tuple[str, torch.Tensor]]:
-    """The tensors in nested lists, dicts and dataclasses, each with its path."""
-    if isinstance(value, torch.Tensor):
+def parts_in(
+    value: Any, is_part: Callable[[Any], bool], path: str = "", *, in_objects: bool = False
+) -> list[tuple[str, Any]]:
+    """Those in nested lists, dicts and dataclasses, each with its path.
+
+    With `in_objects`, also in any other object that holds tensors, as a batch may be.
+    """
+    if is_part(value):
         return [(path, value)]
     prefix = f"{path}." if path else ""
-    return [pair for key, child in _children(value) for pair in tensors_in(child, f"{prefix}{key}")]
+    children, in_objects = _children(value, in_objects)
+    return [
+        pair
+        for key, child in children
+        for pair in parts_in(child, is_part, f"{prefix}{key}", in_objects=in_objects)
+    ]
 
 
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """A container is copied only if one of its tensors is replaced."""
-    if isinstance(value, torch.Tensor):
+def tensors_in(value: Any, *, in_objects: bool = False) -> list[tuple[str, torch.Tensor]]:
+    return parts_in(value, _is_tensor, in_objects=in_objects)
+
+
+def map_parts(
+    function: Callable[[Any], Any],
+    value: Any,
+    is_part: Callable[[Any], bool],
+    *,
+    in_objects: bool = False,
+) -> Any:
+    """A container is copied only if one of its parts is replaced."""
+    if is_part(value):
         return function(value)
-    children = _children(value)
-    mapped = [map_tensors(function, child) for _, child in children]
+    children, in_objects = _children(value, in_objects)
+    mapped = [map_parts(function, child, is_part, in_objects=in_objects) for _, child in children]
     if all(new is old for new, (_, old) in zip(mapped, children, strict=True)):
         return value
     if isinstance(value, tuple):
@@ -109,11 +129,25 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return copied
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
+def map_tensors(
+    function: Callable[[torch.Tensor], torch.Tensor], value: Any, *, in_objects: bool = False
+) -> Any:
+    return map_parts(function, value, _is_tensor, in_objects=in_objects)
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def _children(value: Any, in_objects: bool) -> tuple[list[tuple[Any, Any]], bool]:
+    """And whether to look into the objects among them. Not twice, as they may form a cycle."""
     if isinstance(value, Mapping):
-        return list(value.items())
+        return list(value.items()), in_objects
     if isinstance(value, list | tuple):
-        return list(enumerate(value))
+        return list(enumerate(value)), in_objects
     if dataclasses.is_dataclass(value):
-        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    return []
+        names = [f.name for f in dataclasses.fields(value)]
+        return [(name, getattr(value, name, None)) for name in names], in_objects
+    is_open = in_objects and not callable(value) and not _is_tensor(value)
+    attributes = getattr(value, "__dict__", {}) if is_open else {}
+    return list(attributes.items()) if any(map(_is_tensor, attributes.values())) else [], False

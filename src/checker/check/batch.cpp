@@ -92,6 +92,20 @@ std::optional<TensorView> join(const RunLog& run, const Batch& batch, size_t ind
                      needs_padding(batch, index) ? padding_value(run, batch, index) : 0);
 }
 
+Columns join_columns(const Batch& batch) {
+  Columns joined;
+  int64_t rows = 0;
+  for (const auto& [source, range] : batch) {
+    rows += range.size();
+    for (const auto& [path, values] : source->fields.value("columns", Columns())) {
+      for (int64_t row = range.begin; row < range.end; ++row)
+        joined[path].push_back(values.at(row));
+    }
+  }
+  std::erase_if(joined, [&](const auto& column) { return std::ssize(column.second) != rows; });
+  return joined;
+}
+
 Padding padding_of(const RunLog& run, const Batch& batch) {
   Padding padding = Padding::None;
   for (size_t index = 0; index < batch[0].source->tensors.size(); ++index) {

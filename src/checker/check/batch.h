@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "checker/check/run_log.h"
@@ -23,6 +25,12 @@ std::vector<Batch> deal(const Entries& sources, int64_t count);
 /// Tensor `index` of the sources, one below the other, and padded at the end as the program pads
 /// it. Nothing for one that has no row for each example.
 std::optional<TensorView> join(const RunLog& run, const Batch& batch, size_t index);
+
+/// Lists beside the tensors that have a value for each row, such as a caption, by their paths.
+using Columns = std::map<std::string, std::vector<std::string>>;
+
+/// Those that all the sources have.
+Columns join_columns(const Batch& batch);
 
 enum class Padding {
   None,

@@ -293,6 +293,11 @@ class Planner {
     const std::vector<Slot>& slots = own[0].slots;
     if (!pair_up(theirs, slots) || !pair_up(own, slots)) {
       const bool has_no_data = slots.empty() && sources_of(candidate_, step).empty();
+      if (has_no_data && candidate_.all(Role::Input, step).empty()) {
+        return doubt(step,
+                     "no tensor is passed to the model, so its data was neither seen nor followed. "
+                     "Pass the batch as tensors");
+      }
       if (has_no_data || (!share && has_same_inputs(step))) return;
       const std::string lines = lines_of(theirs[0].slots);
       return doubt(step,

@@ -55,7 +55,7 @@ void require_fair_twin(const Run& reference, const Run& twin) {
   if (twin.world() != 1) fail("{} is a run of {} ranks: {}", folder, twin.world(), remedy);
   // Master weights that a program keeps by hand stay in fp32, which is wide enough beside 16 bits.
   // So does a bare parameter, such as a prompt, which is enough if the passes are wide.
-  const Entries outputs = twin.all(Role::Activation, 1);
+  const Entries& outputs = twin.all(Role::Activation, 1);
   const bool has_wide_passes = !is_wide && !outputs.empty() && outputs[0]->dtype == DType::Float64;
   const bool is_wide_enough = precision_of(twin) == DType::Float32 &&
                               (size_of(precision_of(reference)) == 2 || has_wide_passes);

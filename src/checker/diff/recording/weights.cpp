@@ -349,7 +349,7 @@ class RankAligner {
     const Shape& whole = catalogue_.weights[index]->shape;
     if (local.entry->shape == whole) return whole_shard(whole);
     if (local.entry->shape.size() != whole.size()) return std::nullopt;
-    const auto cut = local.is_constant ? cut_as_neighbours(local, index) : std::nullopt;
+    auto cut = local.is_constant ? cut_as_neighbours(local, index) : std::nullopt;
     if (cut && holds(local, index, *cut)) return cut;
     if (auto shard = find_by_gradient(local, index)) return shard;
     const auto found = find_in(local, index);

@@ -154,7 +154,7 @@ def test_a_blunter_look_after_the_clip_does_not_excuse_a_gradient_before_it():
         return nn.Sequential(nn.Linear(12, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 5))
 
     def before_step(model, optimizer, step):
-        model[2].bias.grad[0] += 8e-6 * model[2].bias.grad.norm() * (world() - 1)
+        model[2].bias.grad[0] += 1.2e-5 * model[2].bias.grad.norm() * (world() - 1)
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
     program = partial(train, build, shared_batch, before_step=before_step, steps=1)

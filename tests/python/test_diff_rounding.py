@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from free_runs import diff_runs
 from torch import nn, optim
+from torch.ao import quantization
 from torch.nn.parallel import DistributedDataParallel
 from zoo.model import my_share
 
@@ -116,3 +117,26 @@ def test_a_bare_prompt_is_calibrated_by_its_frozen_model():
 
     report = diff_runs(train, 2)
     assert report, str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("error", "verdict"), [(1e-5, "inconclusive"), (1e-3, "diverged")])
+def test_features_may_be_rounded_otherwise_in_a_smaller_batch(error, verdict):
+    def train():
+        model = DistributedDataParallel(nn.Linear(8, 4))
+        x, noise = torch.randn(2, 16, 8)
+        x += noise * error * (dist.get_world_size() > 1)
+        model(my_share(x)).square().mean().backward()
+
+    assert diff_runs(train, 2).verdict == verdict
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_default_quantiser_can_be_calibrated():
+    def train():
+        model = nn.Sequential(nn.Linear(8, 4))
+        model.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+        quantization.prepare_qat(model, inplace=True)(torch.randn(16, 8)).square().mean().backward()
+
+    assert diff_runs(train, 2).verdict != "diverged"

@@ -43,6 +43,14 @@ def _writes_first_argument(func: Callable[..., Any]) -> bool:
     return is_setter or is_collective or (name.endswith("_") and not name.endswith("__"))
 
 
+def _observed_in_fp32(func: Callable[..., Any], values: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch's default quantiser has no wide kernel, and writes to its buffers."""
+    for _, buffer in tensors_in(args):
+        if buffer.dtype == torch.float64:
+            _torch.set_data(buffer, buffer.data.float())
+    return func(values.float(), *args, **kwargs).to(values.dtype)
+
+
 class _WidenOnConflict(TorchFunctionMode):
     """Widens a target, a mask or a constant where torch refuses to mix it with float64."""
 
@@ -58,6 +66,8 @@ class _WidenOnConflict(TorchFunctionMode):
             kwargs or {},
         )
         name = getattr(func, "__name__", "")
+        if name == "fused_moving_avg_obs_fake_quant":
+            return _observed_in_fp32(func, *args, **kwargs)
         # Older releases of torch refuse a loss's narrow target only in backward, and DTensor
         # prints its refusals.
         is_strict = name.endswith("_loss") or name == "lerp_"

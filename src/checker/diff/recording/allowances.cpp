@@ -49,7 +49,8 @@ void require_fair_twin(const Run& reference, const Run& twin) {
   const std::string folder = printable(twin.folder().string());
   const bool is_wide = precision_of(reference) == DType::Float64;
   const std::string remedy =
-      is_wide ? "record the reference's command without --float64"
+      is_wide ? "record the reference's command without --float64 or, if the program itself "
+                "computes in fp64, leave out --calibrate"
               : "record the reference's own command with --float64, which widens a model when it "
                 "is called, as in model(x); the same seed draws other values in float64";
   if (twin.world() != 1) fail("{} is a run of {} ranks: {}", folder, twin.world(), remedy);

@@ -9,6 +9,9 @@
 namespace rankwise::recording {
 namespace {
 
+/// Of an error in a model's input.
+constexpr double kMostMagnified = 10;
+
 using Outputs = std::vector<Output>;
 
 constexpr std::string_view kNoDropout =
@@ -129,6 +132,12 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
   });
   if (!has_no_cause || root.cause != Cause::Unknown) return "";
   if (has_strangers) return "the runs differ, which the weights that were not checked may explain";
+  if (forward.has_inexact_inputs && root.error < kMostMagnified * kAnyOrder) {
+    return fmt::format(
+        "{} differs by {:.1e}, but the model's inputs already differ by rounding: compute them in "
+        "a module, so that --float64 measures that",
+        root.name, root.error);
+  }
   const double explained =
       root.kind == Kind::Gradient ? forward.flips_in_backward : forward.flips_in_forward;
   if (root.error > explained) return "";
@@ -140,8 +149,7 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
       root.name, root.error);
 }
 
-/// Recordings cannot be run again to sample more noise, so a near miss of a blunt check is no
-/// proof.
+/// Recordings cannot be run again to sample more noise, so a near miss is no proof.
 std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated) {
   constexpr double kBlunt = 1e-2;
   constexpr double kClearExcess = 4;
@@ -163,12 +171,11 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
     });
   };
   if (all([](const Finding& finding, const Judgement&) {
-        return finding.cause == Cause::Unknown && finding.allowed > kBlunt &&
-               finding.error < kClearExcess * finding.allowed;
+        return finding.cause == Cause::Unknown && finding.error < kClearExcess * finding.allowed;
       })) {
     return fmt::format(
         "{} is off by {:.2g}, where {:.2g} is allowed, which is too near the rounding noise to be "
-        "sure of. rankwise check widens the run, and can tell",
+        "sure of. rankwise check can tell",
         root.name, root.error, root.allowed);
   }
   const bool begins_near = root.kind == Kind::Gradient && root.allowed > kBlunt &&

@@ -25,7 +25,9 @@ Entries first_buffers(const Run& run) {
   std::set<std::pair<int, std::string>> seen;
   Entries firsts;
   for (const Entry& entry : run.entries()) {
-    if (entry.role == Role::Buffer && seen.emplace(entry.rank, entry.name).second)
+    // An observer's buffers are empty until its first batch.
+    if (entry.role == Role::Buffer && element_count(entry.shape) > 0 &&
+        seen.emplace(entry.rank, entry.name).second)
       firsts.push_back(&entry);
   }
   return firsts;

@@ -57,7 +57,8 @@ class BufferJudge {
     if (Tiling(joined(pairing_, copies_, first_.shape, start_)).gap() != nullptr) {
       if (first_.is_weight && &own != &first_)
         pairing_.checker.inconclusive(average_not_found(name_.substr(0, name_.find('.'))));
-      return unchecked("it was not found in the candidate");
+      return unchecked(copies_.empty() ? "it was not found in the candidate"
+                                       : "the ranks' parts of it could not be placed");
     }
     if (own.shape != first_.shape) return unchecked("its shape changes");
     if (!begins_alike()) {
@@ -202,8 +203,7 @@ Judgements judge_buffers(const Pairing& pairing, int step) {
   for (const Entry* first : first_buffers(pairing.reference)) {
     if (first->step > step) continue;
     Entries copies = std::exchange(by_name[pairing.reference.bare(first->name)], {});
-    if (element_count(first->shape) == 0 || ignores(pairing.rules, pairing.reference, first->name))
-      continue;
+    if (ignores(pairing.rules, pairing.reference, first->name)) continue;
     if (auto judgement = BufferJudge(pairing, *first, std::move(copies)).run(step))
       judgements.push_back(std::move(*judgement));
   }

@@ -98,7 +98,7 @@ class ForwardJudge {
   }
 
   Forward run() && {
-    for (const Entry* entry : wanted(Role::Input)) judge_input(*entry);
+    for (const Entry* entry : wanted(Role::Input)) judge_input(*entry, input_tolerance(*entry));
     for (const Entry* entry : wanted(Role::Activation)) {
       forward_.outputs.push_back(judge_output(*entry));
     }
@@ -277,13 +277,21 @@ class ForwardJudge {
   }
 
   /// An input is right if the ranks' inputs, under whatever names, hold all of it between them.
-  void judge_input(const Entry& first) {
+  bool differs_by_rounding(const Entry& input, const TensorView& whole, double tolerance) const {
+    const auto fits = [&](double within) {
+      return locate(pairing_.candidate.values(input), whole,
+                    {.tolerance = within, .reorders = true})
+          .has_value();
+    };
+    return !fits(tolerance) && fits(kAnyOrder);
+  }
+
+  void judge_input(const Entry& first, double tolerance) {
     const bool is_positional = first.name.find_first_of("0123456789") == 0;
     const Subject subject{step_, Kind::Input, (is_positional ? "args." : "") + first.name};
     const auto whole =
         joined(pairing_.reference, calls_of(pairing_.reference, first, 0, first.name));
     if (!whole || whole->numel() == 0) return;
-    const double tolerance = input_tolerance(first);
     ShardedTensor tensor{whole->shape, whole->dtype};
     std::set<int> with_others;
     ShardedTensor without_filler = tensor;
@@ -302,6 +310,14 @@ class ForwardJudge {
         if (shard) add_unpadded(without_filler, entry->rank, *shard, local);
         with_others.insert(entry->rank);
       }
+    }
+    if (!with_others.empty() && 0 < tolerance && tolerance < kAnyOrder) {
+      // Features that are computed outside the models are rounded otherwise in a smaller batch.
+      forward_.has_inexact_inputs |= std::ranges::any_of(with_others, [&](int rank) {
+        return differs_by_rounding(*pairing_.candidate.all(Role::Input, step_, rank, first.name)[0],
+                                   *whole, tolerance);
+      });
+      return judge_input(first, kAnyOrder);
     }
     forward_.may_differ_idly |= std::ranges::any_of(with_others, [&](int rank) {
       return pairing_.candidate.all(Role::Loss, step_, rank, "loss").size() > 1;

@@ -47,6 +47,8 @@ struct Forward {
   bool may_differ_idly = false;
   /// Ranks fill their inputs up with rows or positions, so no output can be placed for sure.
   bool has_filler = false;
+  /// Whether an input is further from the reference's than its noise, and yet the same data.
+  bool has_inexact_inputs = false;
   /// A module whose output was not recorded drew random numbers.
   bool drew_unseen = false;
   /// A module drew other random numbers in the twin than in the reference.

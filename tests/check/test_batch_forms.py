@@ -1,11 +1,13 @@
 """Batches that are more than a tuple of tensors: objects, text and lists."""
 
+import itertools
 import subprocess
 import sys
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from loops import assert_equal, assert_inconclusive, classify, loaded, mlp, root_of, train, world
 from torch import nn
@@ -111,3 +113,32 @@ watch_python(stack := contextlib.ExitStack(), sys.exit)
 import sympy
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_an_assignment_does_not_hide_a_statistic_of_a_ranks_batch(is_local):
+    def loss(model, batch):
+        mean = batch[0].mean(0)
+        if not is_local:
+            dist.all_reduce(mean.div_(world()))
+        x = batch[0] - mean
+        x[:, 3:5] = 0
+        return classify(model, (x, batch[1]))
+
+    report = rankwise.verify(lambda: train(batch=collated(default_collate), loss=loss), 2)
+    if is_local:
+        assert_inconclusive(report, "prepared with a statistic")
+    else:
+        assert_equal(report)
+
+
+@pytest.mark.parametrize(("batches", "verdict"), [(1, "inconclusive"), (None, "diverged")])
+def test_a_statistic_of_the_first_batches_is_doubted_and_one_of_all_is_not(batches, verdict):
+    def build():
+        data = torch.linspace(-1, 1, 64 * 12).view(64, 12).exp()
+        loader = DataLoader(data, 8, sampler=DistributedSampler(data))
+        rows = torch.cat(list(itertools.islice(loader, batches)))
+        (model := mlp()).register_buffer("mean", rows.mean(0))
+        return model
+
+    assert rankwise.verify(partial(train, build), 2).verdict == verdict

@@ -162,3 +162,21 @@ def test_a_replica_that_misses_its_last_update_is_no_tally(judge, dtype):
 
     finding = root_of(judge(run, 2))
     assert (finding.step, finding.kind) == (3, "buffer")
+
+
+@JUDGES
+def test_a_buffer_that_starts_empty_is_accounted_for(judge):
+    class Observer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.empty(0))
+
+        def forward(self, x):
+            self.mean = x.detach().mean(0)
+            return x
+
+    def wrap(model):
+        return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+
+    report = judge(partial(train, lambda: mlp(Observer()), shared_batch, wrap=wrap), 2)
+    assert not report or "1.mean" in report.unchecked, str(report)

@@ -58,3 +58,22 @@ def test_blocks_that_are_gathered_before_they_are_cut_are_not_equal():
 def test_a_cut_at_a_fixed_row_is_no_alarm():
     program = partial(preferring, lambda scores: (scores[:6], scores[6:].mean(0)))
     assert_inconclusive(rankwise.verify(program, 2), "at row 6")
+
+
+def feeding(loss):
+    data = TensorDataset(torch.randn(64, 12))
+    batches = iter(DataLoader(data, 6, sampler=DistributedSampler(data)))
+    train(batch=lambda step: next(batches)[0], loss=loss)
+
+
+def test_a_batch_may_be_cut_into_blocks_before_the_model():
+    def loss(model, rows):
+        labelled, unlabelled = map(model, rows.chunk(2))
+        return labelled.square().mean() + unlabelled.sin().mean()
+
+    assert_equal(rankwise.verify(partial(feeding, loss), 2))
+
+
+def test_a_fixed_number_of_each_ranks_rows_is_no_alarm():
+    program = partial(feeding, lambda model, rows: model(rows[:4]).square().mean())
+    assert_inconclusive(rankwise.verify(program, 2), "at row 4")

@@ -55,6 +55,7 @@ class Intake:
                 batch = load(loader)
             except StopIteration:
                 self.epochs += 1
+                self._taint.of_batches.clear()
                 raise
         with _torch.unobserved():
             return self._provenance.loaded(batch, _torch.dataset_of(loader))

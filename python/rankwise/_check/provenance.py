@@ -118,6 +118,7 @@ class Provenance(TorchFunctionMode):
                 batch, partial(self._theirs, name, place=place), self._follower.columns(name)
             )
         found = batches.tensors_of(batch)
+        self._taint.loaded([tensor for _, tensor in found])
         origin = Origin(
             place,
             name,

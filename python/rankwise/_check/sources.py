@@ -44,6 +44,8 @@ class Sources:
         self._uses: dict[Origin, _Use] = {}
         self._lengths: set[int] = set()
         """Of the batches behind the latest pass."""
+        self._pieces: dict[tuple[str, int], list[int]] = {}
+        """The lengths of the inputs that were cut from so many rows, by the call that took them."""
 
     def use(self, tensor: torch.Tensor, path: str, rows: int, is_input: bool) -> torch.Tensor:
         """Takes data that enters a model or its loss, and returns what the program gets."""
@@ -54,6 +56,10 @@ class Sources:
             tensor = self._provenance.made(tensor, Place(label, place.where), paths=[path])
             origin = self._provenance.origin_of(tensor)
         assert origin is not None
+        if is_input and self._log.is_checked:
+            for at in origin.lineage(lambda at: not at.is_fresh and not at.slices):
+                if at.slices and at.values:
+                    self._pieces.setdefault((label, at.cut_length), []).append(len(at.values[0]))
         if self._is_logged and self._log.is_checked:
             if is_input:
                 self._lengths = batch_lengths(origin, rows)
@@ -123,6 +129,9 @@ class Sources:
                     has_rows=use.has_rows,
                 )
         self._uses.clear()
+        for (label, rows), lengths in self._pieces.items():
+            self._log.fact("pieces", use=label, rows=rows, lengths=lengths)
+        self._pieces.clear()
         for where in self._provenance.unjoined:
             text = f"the batch at {where} has a tensor without a row for each example"
             self._log.fact("doubt", text=text, is_of_data=True)

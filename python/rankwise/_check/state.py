@@ -15,7 +15,7 @@ from rankwise._check.held import Held, Piece
 from rankwise._check.log import Log, sketch_of
 from rankwise._check.models import Models
 from rankwise._check.settings import Settings
-from rankwise._check.taint import Taint
+from rankwise._check.taint import Taint, storage_of
 from rankwise._rank import rank_and_world
 
 _MISPLACED = (
@@ -30,6 +30,8 @@ class State:
     ) -> None:
         self._settings, self._log, self._models = settings, log, models
         self._taint, self._follower = taint, follower
+        self._empty: set[str] = set()
+        """Buffers that begin so, as an observer's do."""
         self.has_lazy = False
         """Whether it began with weights that only a dry run makes."""
         self._digests: dict[str, str] = {}
@@ -52,6 +54,7 @@ class State:
         step, log = self._settings.first_step - 1, self._log
         log.drop_state()
         self._digests.clear()
+        self._empty.clear()
         self._overwritten = self._models.overwritten_buffers()
         log.fact("first_draws", digest=self._taint.digest)
         is_paired = self._is_paired_by_names()
@@ -59,6 +62,8 @@ class State:
         for held in self._models.held():
             if (piece := held.values()) is None:
                 continue
+            if held.role == "buffer" and not held.tensor.numel():
+                self._empty.add(held.name)
             if step == 0 and held.is_misplaced():
                 log.add("misplaced", held.name, step, why=_MISPLACED.format(held.name))
             is_random = self._taint.is_random(piece.values)
@@ -66,6 +71,7 @@ class State:
                 "model": held.model,
                 "aliases": held.aliases,
                 "is_random": is_random,
+                "is_of_batches": storage_of(piece.values) in self._taint.of_batches,
                 "requires_grad": held.tensor.requires_grad,
                 "is_placed": held.placement is not None,
             }
@@ -116,6 +122,8 @@ class State:
             if piece is None or held.name not in self._digests:
                 self._list_as_unchecked(held, is_readable=piece is not None)
                 continue
+            if held.name in self._empty and held.tensor.numel():
+                log.fact("unchecked", what=held.name, why="it was empty before the first step")
             theirs = self._follower.state(held.name, log.step)
             is_due = theirs is not None and held.role == "buffer"
             if is_due and self._follower.keeps_own(held.name, log.step, piece.values):

@@ -53,6 +53,8 @@ class Taint:
         self._assigned: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """How many of a storage's elements were overwritten through an index."""
         self._drawn_shapes: set[tuple[int, ...]] = set()
+        self.of_batches: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The storages that a DataLoader's batches went into, unless it has run out since."""
         self.digest: int | None = 0
         """Of all that was drawn so far. None once training has begun."""
 
@@ -73,6 +75,14 @@ class Taint:
         self._drawn_shapes.add(values.shape)
         if self.digest is not None:
             self.digest = _digest(values.shape, values.ravel(), self.digest)
+
+    def loaded(self, tensors: list[torch.Tensor]) -> None:
+        if self.digest is not None:
+            self.of_batches |= (it for it in map(storage_of, tensors) if it is not None)
+
+    def _pass_on_batches(self, results: list[torch.Tensor], operands: list[torch.Tensor]) -> None:
+        if self.digest is not None and any(storage_of(it) in self.of_batches for it in operands):
+            self.loaded(results)
 
     def may_be_drawn(self, value: object) -> bool:
         """NumPy's operations are not seen, so an array is known by its shape alone."""
@@ -107,6 +117,7 @@ class Taint:
     def after_operation(
         self, results: list[torch.Tensor], operands: list[torch.Tensor], drew: bool
     ) -> None:
+        self._pass_on_batches(results, operands)
         if not drew and all(self._mask_of_storage(operand) is _NONE for operand in operands):
             return
         viewed = [storage_of(operand) for operand in operands]
@@ -118,6 +129,7 @@ class Taint:
         if name == "__setitem__" and (part := _slice_assigned(*args)) is not None:
             name, operands = "copy_", [part, args[2]]
         target, *others = operands
+        self._pass_on_batches([target], others)
         if name in ("copy_", "_foreach_copy_") and (half := len(operands) // 2):
             for copy, source in zip(operands[:half], operands[half:], strict=False):
                 self.mark(copy, self._mask_from(copy, [source]))

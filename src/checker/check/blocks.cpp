@@ -18,21 +18,46 @@ const Entry* cuts_in(const RunLog& run, int step) {
                                                                                     : *fact;
 }
 
+/// The inputs that were cut from a longer batch, for each call of a model.
+Entries pieces_in(const RunLog& run, int step) {
+  Entries facts = run.facts("pieces");
+  std::erase_if(facts, [&](const Entry* fact) { return fact->step != step || fact->rank > 0; });
+  return facts;
+}
+
+int64_t equal_blocks(int64_t rows, const nlohmann::json& bounds) {
+  int64_t length = rows;
+  for (const int64_t bound : bounds) length = std::gcd(length, bound);
+  return length == 0 ? 1 : rows / length;
+}
+
+/// Where both runs cut a batch, though one has more rows.
+std::optional<int64_t> fixed_cut(const Entry* own, const Entry* joined, const char* field) {
+  if (own == nullptr || joined == nullptr || own->fields.at(field).empty() ||
+      own->fields[field] != joined->fields[field] || own->fields["rows"] == joined->fields["rows"])
+    return std::nullopt;
+  return own->fields[field][0].get<int64_t>();
+}
+
 }  // namespace
 
 int64_t blocks_in(const RunLog& probe, const Entry& source, int64_t chosen) {
-  const Entry* cuts = cuts_in(probe, source.step);
   const int64_t rows = source.tensor().shape.at(0);
-  if (cuts == nullptr || cuts->fields.at("rows") != rows) return 1;
-  int64_t length = rows;
-  for (const int64_t at : cuts->fields.at("at")) length = std::gcd(length, at);
-  return chosen > 0 ? chosen : rows / length;
+  const auto is_of_it = [&](const Entry* fact) { return fact && fact->fields.at("rows") == rows; };
+  const Entry* cuts = cuts_in(probe, source.step);
+  if (chosen == 0) return is_of_it(cuts) ? equal_blocks(rows, cuts->fields["at"]) : 1;
+  const bool is_cut =
+      is_of_it(cuts) || std::ranges::any_of(pieces_in(probe, source.step), is_of_it);
+  return is_cut ? chosen : 1;
 }
 
-int64_t folded_blocks(const RunLog& probe) {
+int64_t possible_blocks(const RunLog& probe) {
   const Entry* cuts = cuts_in(probe, probe.first_step());
-  if (cuts == nullptr || cuts->fields.at("folds").empty()) return 1;
-  const int64_t blocks = cuts->fields["folds"][0];
+  int64_t blocks = 1;
+  for (const Entry* pieces : pieces_in(probe, probe.first_step()))
+    blocks = std::lcm(blocks, equal_blocks(pieces->fields["rows"], pieces->fields["lengths"]));
+  if (cuts != nullptr && !cuts->fields.at("folds").empty() && (blocks == 1 || blocks > kMostPieces))
+    blocks = cuts->fields["folds"][0];
   return blocks <= kMostPieces ? blocks : 1;
 }
 
@@ -50,16 +75,19 @@ Batch in_blocks(const Batch& batch, int64_t blocks) {
 }
 
 std::optional<Doubt> doubt_fixed_cuts(const RunLog& probe, const RunLog& reference, int step) {
-  const Entry* own = cuts_in(probe, step);
-  const Entry* joined = cuts_in(reference, step);
-  if (own == nullptr || joined == nullptr || own->fields["at"].empty() ||
-      own->fields["at"] != joined->fields["at"] || own->fields["rows"] == joined->fields["rows"])
-    return std::nullopt;
+  auto row = fixed_cut(cuts_in(probe, step), cuts_in(reference, step), "at");
+  for (const Entry* own : pieces_in(probe, step)) {
+    for (const Entry* joined : pieces_in(reference, step)) {
+      if (!row && own->fields["use"] == joined->fields["use"])
+        row = fixed_cut(own, joined, "lengths");
+    }
+  }
+  if (!row) return std::nullopt;
   return Doubt{
       fmt::format("the program cuts a batch at row {}, also where the ranks' rows are "
                   "joined. Take that number from the tensor, or give the reference the "
                   "global batch size",
-                  own->fields["at"][0].get<int64_t>())};
+                  *row)};
 }
 
 }  // namespace rankwise::check

@@ -13,8 +13,9 @@ namespace rankwise::check {
 /// `chosen` is taken for any that the program cuts or folds.
 int64_t blocks_in(const RunLog& probe, const Entry& source, int64_t chosen);
 
-/// How many there would be, if the program's views of its rows have the blocks first. Or 1.
-int64_t folded_blocks(const RunLog& probe);
+/// How many there would be, if the program's views of its rows have the blocks first, or if the
+/// pieces that it feeds to its model are more than microbatches. Or 1.
+int64_t possible_blocks(const RunLog& probe);
 
 /// The same share of each source's rows, block by block. Unchanged if they do not divide.
 Batch in_blocks(const Batch& batch, int64_t blocks);

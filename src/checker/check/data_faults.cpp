@@ -118,11 +118,12 @@ std::optional<std::pair<const Entry*, int>> find_other_constant(const RunLog& ru
 
 using BySite = std::map<std::string, std::string>;
 
-/// Those that serve another step too, and so are no example's own.
-BySite lasting_statistics(const RunLog& run, const Entry& source) {
+/// Those that serve other rows or another step too, and so are no example's own.
+BySite shared_statistics(const RunLog& run, const Entry& source) {
   const auto statistics = [](const Entry& it) { return it.fields.value("statistics", BySite()); };
   BySite own = statistics(source);
-  if (own.empty() || run.first_step() == run.last_step()) return own;
+  if (own.empty() || source.tensor().shape.at(0) > 1 || run.first_step() == run.last_step())
+    return own;
   BySite lasting;
   for (int step = run.first_step(); step <= run.last_step(); ++step) {
     if (step == source.step) continue;
@@ -212,14 +213,15 @@ void doubt_local_statistics(RunComparison& runs, int step) {
   for (const DataRank& share : data_ranks(runs.candidate(), step)) {
     for (const Slot& slot : share.slots) {
       const Entry& source = *slot[0];
-      for (const auto& [site, digest] : lasting_statistics(runs.candidate(), source)) {
+      for (const auto& [site, digest] : shared_statistics(runs.candidate(), source)) {
         const auto& [rank, first] =
             first_seen.try_emplace({source.fields.at("use"), site}, source.rank, digest)
                 .first->second;
         if (first == digest) continue;
         return runs.checker.inconclusive(fmt::format(
             "the data is prepared with a statistic {} that differs between ranks {} and {}, as "
-            "the mean of each rank's shard does. Compute it from all the data or, if each rank is "
+            "the mean of each rank's shard or batch does. Compute it from all the data or, if each "
+            "rank is "
             "meant to have its own, --accept local_constants",
             site, rank, source.rank));
       }

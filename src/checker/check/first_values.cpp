@@ -80,6 +80,18 @@ bool doubts_order(RunComparison& runs, const WholeTensor& whole, const Judgement
   return true;
 }
 
+bool doubts_first_batches(RunComparison& runs, const WholeTensor& whole,
+                          const Judgement& judgement) {
+  if (!judgement.finding || judgement.finding->cause == Cause::ReplicasDiffer ||
+      !whole.start->is("is_of_batches") || runs.guide.data.has_same_inputs)
+    return false;
+  runs.checker.inconclusive(fmt::format(
+      "the first value of {} differs, but comes of a DataLoader's first batches, which are not the "
+      "reference's. Give it the global batch size with --reference",
+      judgement.finding->name));
+  return true;
+}
+
 void add_statistic(RunComparison& runs, Judgement judgement, const TensorView& own) {
   // A variance from raw moments, or an inverse, magnifies that so far.
   constexpr double kIllConditioned = 2e-3;

@@ -19,5 +19,8 @@ bool may_hold_gathered_rows(const RunComparison& runs, const WholeTensor& whole)
 std::string rows_in_another_order(const WholeTensor& whole);
 /// Whether that may explain the judgement of its first value, which then leaves a doubt.
 bool doubts_order(RunComparison& runs, const WholeTensor& whole, const Judgement& judgement);
+/// The same for a tensor that is computed from the first batches, where the runs read other ones.
+bool doubts_first_batches(RunComparison& runs, const WholeTensor& whole,
+                          const Judgement& judgement);
 
 }  // namespace rankwise::check

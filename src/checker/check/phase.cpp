@@ -211,8 +211,9 @@ void Phase::second_guess(const Guide& guide, const json& settings, Report& repor
                     "the world size, at {}",
                     lengths.begin().key()));
   }
-  if (const int64_t blocks = folded_blocks(guide.probe);
-      may_lie_in_the_order(report, guide.data) && blocks > 1)
+  if (const int64_t blocks = possible_blocks(guide.probe);
+      may_lie_in_the_order(report, guide.data) &&
+      plan_data(guide.candidate, guide.probe, {.blocks = blocks}).has_blocks)
     is_equal_with(fmt::format("the rows in {} blocks", blocks), {.blocks = blocks}, {});
   if (may_lie_in_the_order(report, guide.data) && guide.data.has_blocks &&
       is_equal_with("the rows in the order of the ranks", {.blocks = 1}, {})) {

@@ -228,3 +228,48 @@ def test_whole_steps_may_be_made_of_a_key_biass_rounding(algorithm):
     report = diff_runs(partial(program, 1), 2)
     assert report, str(report)
     assert not diff_runs(partial(program, -1), 2)
+
+
+def train_masters(is_sharded, is_reduced=True):
+    rank, world = dist.get_rank(), dist.get_world_size()
+    weights = list((model := regressor().bfloat16()).parameters())
+    own = weights[rank::world] if is_sharded else weights
+    masters = {weight: weight.detach().float().requires_grad_() for weight in own}
+    optimizer = optim.Adam(masters.values(), 1e-2)
+    loss_of(model, torch.bfloat16).backward()
+    for weight in weights:
+        gradient = weight.grad if is_sharded else weight.grad.float()
+        if is_reduced:
+            dist.all_reduce(gradient.div_(world))
+        if weight in masters:
+            masters[weight].grad = gradient.to(masters[weight])
+    optimizer.step()
+    for index, weight in enumerate(weights):
+        weight.data.copy_(masters.get(weight, weight))
+        if is_sharded:
+            dist.broadcast(weight.data, index % world)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_master_weights_by_hand(is_sharded):
+    report = diff_runs(partial(train_masters, is_sharded), 2)
+    assert report, str(report)
+    assert not diff_runs(partial(train_masters, is_sharded, is_reduced=False), 2)
+
+
+@pytest.mark.slow
+def test_bare_parameters_that_ranks_share_out_are_no_alarm():
+    def program():
+        rank, world = dist.get_rank(), dist.get_world_size()
+        model, gains = regressor(), [nn.Parameter(torch.tensor(value)) for value in (0.5, 2.0)]
+        weights = [*model.parameters(), *gains]
+        optimizer = optim.Adam(weights[rank::world])
+        (loss_of(model) * gains[0] * gains[1]).backward()
+        for weight in weights:
+            dist.all_reduce(weight.grad.div_(world))
+        optimizer.step()
+        for index, weight in enumerate(weights):
+            dist.broadcast(weight.data, index % world)
+
+    assert diff_runs(program, 2).verdict == "inconclusive"

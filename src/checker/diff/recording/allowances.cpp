@@ -28,8 +28,7 @@ DType precision_of(const Run& reference) {
   for (const auto& [role, step] :
        {std::pair(Role::Weight, 0), {Role::Activation, 1}, {Role::Gradient, 1}, {Role::Named, 1}}) {
     Entries entries = reference.all(role, step);
-    // What an optimizer holds beside the model, such as master weights, has a dtype of its own.
-    const auto is_loose = [](const Entry* entry) { return entry->name.starts_with("parameter#"); };
+    // Master weights have a dtype of their own.
     if (!std::ranges::all_of(entries, is_loose)) std::erase_if(entries, is_loose);
     std::map<DType, size_t> counts;
     for (const Entry* entry : entries) ++counts[entry->dtype];

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
+#include <set>
 
 #include "checker/diff/recording/update.h"
 #include "checker/diff/recording/updates.h"
@@ -202,6 +203,28 @@ bool is_made_good(const Judgement& unclipped, const Judgements& final) {
   });
 }
 
+/// A program may reduce the gradients of its master weights, and leave the model's as they are.
+void drop_copies_of_masters(const Pairing& pairing, int step, Judgements& judgements) {
+  const auto entry = [&](const Judgement& it) {
+    return pairing.reference.find(Role::Gradient, step, 0, it.measurement.name);
+  };
+  std::set<Shape> of_masters;
+  for (const Judgement& judgement : judgements) {
+    const Entry* gradient = entry(judgement);
+    if (gradient == nullptr || !is_loose(gradient)) continue;
+    if (!judgement.passed()) return;
+    of_masters.insert(gradient->shape);
+  }
+  std::erase_if(judgements, [&](const Judgement& it) {
+    const Entry* gradient = entry(it);
+    if (it.passed() || !gradient || gradient->optimizer || !of_masters.contains(gradient->shape))
+      return false;
+    pairing.checker.unchecked("the gradient of " + pairing.reference.bare(gradient->name),
+                              "it differs, but the optimizer takes that of a master weight");
+    return true;
+  });
+}
+
 }  // namespace
 
 Judgements judge_gradients(const Pairing& pairing, int step) {
@@ -211,6 +234,7 @@ Judgements judge_gradients(const Pairing& pairing, int step) {
                                           : std::max(guard_share_in(pairing.reference, step),
                                                      guard_share_in(pairing.candidate, step));
   Judgements final = judge_role(pairing, Role::Gradient, step, slack);
+  drop_copies_of_masters(pairing, step, final);
   // Gradients on their way to the optimizer may be scaled or partial. But the same clip of another
   // norm is a fault even where it hides itself.
   const bool is_clipped_wrongly = norms.share_limits && root_of(norms.judgements) != nullptr;

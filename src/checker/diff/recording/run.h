@@ -10,6 +10,9 @@
 
 namespace rankwise::recording {
 
+/// Whether only an optimizer holds it, as a master weight. Each rank numbers those by itself.
+inline bool is_loose(const Entry* entry) { return entry->name.starts_with("parameter#"); }
+
 using Entries = std::vector<const Entry*>;
 
 /// A recording, indexed for comparing.

@@ -100,6 +100,9 @@ class RankAligner {
       if (const auto index = catalogue.named(locals_.back().name)) named.insert(*index);
     }
     has_every_name_ = named.size() == catalogue.weights.size();
+    const auto loose = std::ranges::count_if(catalogue.weights, is_loose);
+    has_other_loose_ =
+        loose > 0 && loose != std::ranges::count_if(locals_, is_loose, &Local::entry);
   }
 
   std::vector<Local> align() && {
@@ -110,12 +113,16 @@ class RankAligner {
       if (local.shard) choose_among_fits(local);
     }
     for (Local& local : locals_) {
-      if (!local.weight) match_by_neighbours(local);
+      if (!local.weight && !is_numbered_anew(local)) match_by_neighbours(local);
     }
     return std::move(locals_);
   }
 
  private:
+  bool is_numbered_anew(const Local& local) const {
+    return has_other_loose_ && is_loose(local.entry);
+  }
+
   TensorView whole(size_t index) const { return catalogue_.run.values(*catalogue_.weights[index]); }
 
   std::optional<Shard> declared(const Local& local, size_t index) const {
@@ -158,6 +165,7 @@ class RankAligner {
     const bool may_be_renamed = !(namesake && has_every_name_);
     for (size_t index = 0; !shard && may_be_renamed && index < catalogue_.weights.size(); ++index) {
       if (catalogue_.original[index] != index || index == namesake) continue;
+      if (is_numbered_anew(local) && !is_loose(catalogue_.weights[index])) continue;
       found = index;
       shard = find_in(local, index);
       if (shard && !is_convincing(local, *shard)) shard.reset();
@@ -394,6 +402,7 @@ class RankAligner {
   Claims& claims_;
   std::vector<Local> locals_;
   bool has_every_name_ = false;
+  bool has_other_loose_ = false;
 };
 
 /// A pipeline stage may keep layers that it never runs, and whose values go stale.

@@ -171,7 +171,7 @@ class Passes:
         if self.current and self._follower.is_on and has_plain_rows(arguments, self.current.rows):
             text = (
                 f"the list or NumPy array that is used at {here().where} has a value for each row, "
-                "and is not followed. If it is drawn, make it a tensor"
+                "and is not followed. Make it a tensor"
             )
             self._log.fact("doubt", text=text, is_firm=True)
 

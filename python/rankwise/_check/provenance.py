@@ -213,6 +213,10 @@ class Provenance(TorchFunctionMode):
             if is_write:
                 self._taint.after_write(name, args, operands, drew)
                 self._after_write(name, args, kwargs, drawn_from)
+            elif name == "all_reduce" and operands:
+                origin = self.origin_of(operands[0])
+                if origin is None or origin.place.site.endswith((":tensor", ":as_tensor")):
+                    self._taint.reduced_number(operands[0], here())
             elif name == "broadcast" and operands:
                 if (origin := self.origin_of(operands[0])) and origin.drew:
                     origin.is_broadcast = True

@@ -64,7 +64,7 @@ class Run(Observer):
         self._intake = Intake(self._provenance, self._taint, lambda: self.is_on)
         self._sources = Sources(settings, log, self._provenance, self._taint)
         self._state = State(settings, log, models, self._taint, follower)
-        self._scalars = Scalars(log)
+        self._scalars = Scalars(log, self._taint)
         self._lots = Lots(log)
         self._noise = Noise(settings, log, follower, self._lots)
         self._passes = Passes(settings, log, models, follower, self._noise)

@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 
 from rankwise._check.log import Log
-from rankwise._check.places import here
+from rankwise._check.places import Place, here
+from rankwise._check.taint import Taint
+from rankwise._program.tensors import tensors_in
 
 _MOST_DIGESTED = 256
+_FEWEST_OF_ROWS = 3
+"""So many different numbers at one operation may be one for each row."""
 
 
 class Scalars:
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, taint: Taint) -> None:
+        self._log, self._taint = log, taint
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -21,6 +25,8 @@ class Scalars:
         self._picks: dict[str, list[int]] = {}
         """By line, how many values were drawn there, and their digest."""
         self._coefficients: dict[str, dict[str, Any]] = {}
+        self._factors: dict[Place, set[float]] = {}
+        self._reduced: dict[Place, set[float]] = {}
 
     def drew(self, values: Any, is_in_pass: bool) -> None:
         """Takes what Python or NumPy drew, or what was read out of a drawn tensor."""
@@ -44,10 +50,20 @@ class Scalars:
         if numbers and self._log.is_checked:
             place = here()
             self._coefficients.setdefault(place.site, {"where": place.where, "values": numbers})
+            if len(factors := self._factors.setdefault(place, set())) < _MOST_DIGESTED:
+                factors.update(numbers)
+        for place, number in self._taint.numbers_in([it for _, it in tensors_in(given)]):
+            if number < float("inf"):
+                self._reduced.setdefault(place, set()).add(number)
 
     def finish_step(self) -> None:
+        of_rows = {at: all_ for at, all_ in self._factors.items() if len(all_) >= _FEWEST_OF_ROWS}
         self._log.fact(
-            "scalars", by_line=self._free, picks=self._picks, coefficients=self._coefficients
+            "scalars",
+            by_line=self._free,
+            picks=self._picks,
+            coefficients=self._coefficients,
+            of_data={at.where: sorted(all_) for at, all_ in (of_rows | self._reduced).items()},
         )
         self._begin_step()
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rankwise import _torch
+from rankwise._check.places import Place
 from rankwise._host_memory import has_memory
 
 _FILLS = {"zero_", "fill_", "constant_"}
@@ -55,6 +56,9 @@ class Taint:
         self._drawn_shapes: set[tuple[int, ...]] = set()
         self.of_batches: weakref.WeakSet[Any] = weakref.WeakSet()
         """The storages that a DataLoader's batches went into, unless it has run out since."""
+        self.of_numbers: weakref.WeakKeyDictionary[Any, tuple[Place, float]]
+        self.of_numbers = weakref.WeakKeyDictionary()
+        """Those that an all-reduced number of Python's went into, with where and what that was."""
         self.digest: int | None = 0
         """Of all that was drawn so far. None once training has begun."""
 
@@ -80,7 +84,19 @@ class Taint:
         if self.digest is not None:
             self.of_batches |= (it for it in map(storage_of, tensors) if it is not None)
 
-    def _pass_on_batches(self, results: list[torch.Tensor], operands: list[torch.Tensor]) -> None:
+    def reduced_number(self, tensor: torch.Tensor, place: Place) -> None:
+        if (storage := storage_of(tensor)) is not None and 0 < tensor.numel() <= _SAMPLED:
+            values = _local(tensor).flatten().tolist()
+            self.of_numbers[storage] = place, float(sum(map(abs, values)))
+
+    def numbers_in(self, tensors: list[torch.Tensor]) -> list[tuple[Place, float]]:
+        storages = map(storage_of, tensors if self.of_numbers else ())
+        return [self.of_numbers[it] for it in storages if it in self.of_numbers]
+
+    def _pass_on(self, results: list[torch.Tensor], operands: list[torch.Tensor]) -> None:
+        for number in self.numbers_in(operands)[:1]:
+            storages = (storage_of(it) for it in results if not it.requires_grad)
+            self.of_numbers.update({it: number for it in storages if it is not None})
         if self.digest is not None and any(storage_of(it) in self.of_batches for it in operands):
             self.loaded(results)
 
@@ -117,7 +133,7 @@ class Taint:
     def after_operation(
         self, results: list[torch.Tensor], operands: list[torch.Tensor], drew: bool
     ) -> None:
-        self._pass_on_batches(results, operands)
+        self._pass_on(results, operands)
         if not drew and all(self._mask_of_storage(operand) is _NONE for operand in operands):
             return
         viewed = [storage_of(operand) for operand in operands]
@@ -129,7 +145,7 @@ class Taint:
         if name == "__setitem__" and (part := _slice_assigned(*args)) is not None:
             name, operands = "copy_", [part, args[2]]
         target, *others = operands
-        self._pass_on_batches([target], others)
+        self._pass_on([target], others)
         if name in ("copy_", "_foreach_copy_") and (half := len(operands) // 2):
             for copy, source in zip(operands[:half], operands[half:], strict=False):
                 self.mark(copy, self._mask_from(copy, [source]))

@@ -162,8 +162,10 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
   for (const DataRank& share : shares) {
     const int first = share.ranks[0];
     for (int rank = first + 1; rank < runs.candidate().world(); ++rank) {
-      if (!repeats(runs.candidate(), step, first, rank,
-                   std::ranges::count(share.ranks, rank) > 0) ||
+      const bool are_peers = std::ranges::count(share.ranks, rank) > 0;
+      // Ranks may deal out the views that the reference makes of one batch.
+      if (!are_peers && runs.guide.data.has_same_inputs) continue;
+      if (!repeats(runs.candidate(), step, first, rank, are_peers) ||
           !hold_the_same_layers(runs.guide.map, first, rank))
         continue;
       return fault_in(

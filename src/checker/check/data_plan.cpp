@@ -140,6 +140,20 @@ bool has_a_batchs_length(const DataRank& share, const Entry& source) {
          });
 }
 
+/// A mask or targets of a rank's rows by the gathered ones. That is program, however it was made.
+bool is_by_pairs(const std::vector<DataRank>& shares, const DataRank& own, size_t slot) {
+  const Entry& source = *shares[0].slots[slot][0];
+  const Shape& shape = source.tensor().shape;
+  const int64_t rows = rows_of(own.slots[slot]);
+  const auto is_as_wide = [&](const Slot& other) {
+    return other[0]->is("is_input") && std::ranges::count(row_shape(other[0]), shape[1]) > 0;
+  };
+  return shares.size() > 1 && !source.is("is_loaded") && !source.is("is_drawn") &&
+         shape.size() == 2 && shape[1] == shape[0] * std::ssize(shares) &&
+         own.slots[slot][0]->tensor().shape == Shape{rows, rows} &&
+         (rows != shape[1] || std::ranges::none_of(shares[0].slots, is_as_wide));
+}
+
 class Planner {
  public:
   Planner(const RunLog& candidate, const RunLog& probe, DataChoice choice)
@@ -318,6 +332,13 @@ class Planner {
       }
       if (is_from_a_changing_table(candidate_, *sources[0])) {
         doubt_tables(step, sources);
+        continue;
+      }
+      if (is_by_pairs(theirs, own[0], slot)) {
+        doubt(step, fmt::format("the tensor made at {} has a value for each pair of rows, and so "
+                                "is not followed. If it is right, compute it with torch from the "
+                                "batch's tensors, and index it with arange",
+                                lines_of({sources})));
         continue;
       }
       if (!sources[0]->is("is_per_row") || keeps_its_length(theirs, own[0], slot)) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 namespace rankwise::check {
 namespace {
@@ -15,8 +16,8 @@ json logged(const RunLog& run, int step, int rank, const char* field) {
   return fact == nullptr ? json::object() : fact->fields.value(field, json::object());
 }
 
-/// Calls `visit(line, rank, theirs)` wherever a rank drew other numbers than the reference.
-void for_other_draws(const RunComparison& runs, int step, const char* field, const auto& visit) {
+/// Calls `visit(line, rank, theirs)` wherever a rank has other numbers than the reference.
+void for_other_numbers(const RunComparison& runs, int step, const char* field, const auto& visit) {
   // What is drawn before a step's first pass is logged with the step before.
   for (const int at : {step, step - 1}) {
     const json own = logged(runs.reference(), at, 0, field);
@@ -45,6 +46,20 @@ bool has_another_schedule(const RunComparison& runs, int step, const std::string
                              [&](int at) { return in(run, at) != theirs; });
 }
 
+/// Where following the rows left the reference its own numbers. One step shows that for all.
+std::set<std::string> lines_with_unfollowed_numbers(const RunComparison& runs) {
+  std::set<std::string> lines;
+  if (runs.guide.data.replacements.empty()) return lines;
+  for (int step = runs.reference().first_step(); step <= runs.reference().last_step(); ++step) {
+    const json unfollowed = logged(runs.guide.probe, step, 0, "of_data");
+    const json own = logged(runs.reference(), step, 0, "of_data");
+    for_other_numbers(runs, step, "of_data", [&](const std::string& line, int, const json&) {
+      if (own.contains(line) && own[line] == unfollowed.value(line, json())) lines.insert(line);
+    });
+  }
+  return lines;
+}
+
 }  // namespace
 
 std::vector<Doubt> doubts_about_numbers(const RunComparison& runs, int step) {
@@ -55,10 +70,10 @@ std::vector<Doubt> doubts_about_numbers(const RunComparison& runs, int step) {
         "as a tensor, or from one seed",
         line, rank);
   };
-  for_other_draws(runs, step, "by_line", [&](const std::string& line, int rank, const json&) {
+  for_other_numbers(runs, step, "by_line", [&](const std::string& line, int rank, const json&) {
     doubts.push_back({drawn_otherwise(line, rank)});
   });
-  for_other_draws(runs, step, "picks", [&](const std::string& line, int rank, const json& picks) {
+  for_other_numbers(runs, step, "picks", [&](const std::string& line, int rank, const json& picks) {
     // One for each pass, of this step and the next, may be a task. More pick rows, or change them.
     if (picks[0] <= 2 * runs.candidate().of_rank(Role::Input, step, rank).size()) {
       doubts.push_back({drawn_otherwise(line, rank), Proof::Gradient});
@@ -71,6 +86,12 @@ std::vector<Doubt> doubts_about_numbers(const RunComparison& runs, int step) {
            Proof::Gradient});
     }
   });
+  for (const std::string& line : lines_with_unfollowed_numbers(runs)) {
+    doubts.push_back({fmt::format(
+        "the numbers used at {} come from Python or NumPy, and are not those of the run's rows. "
+        "Compute them from the batch's tensors, or give both runs the same global batch",
+        line)});
+  }
   if (!runs.guide.has_other_global_batch()) return doubts;
   const json coefficients = logged(runs.candidate(), step, 0, "coefficients");
   for (const auto& [site, use] : coefficients.items()) {

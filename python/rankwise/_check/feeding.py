@@ -65,11 +65,12 @@ class Feeding:
 
     def doubt_attributes(self, model: nn.Module) -> None:
         """Rows that are drawn for a pass may reach it as a module's attribute, unfollowed."""
-        current = self._passes.current
-        for module in model.modules() if current else ():
+        if (current := self._passes.current) is None:
+            return
+        for module in model.modules():
             for name, value in vars(module).items():
                 origin = isinstance(value, torch.Tensor) and self._provenance.origin_of(value)
-                if current and origin and origin.is_drawn and origin.has_rows(current.rows):
+                if origin and origin.is_drawn and origin.has_rows(current.rows):
                     self._passes.doubt_attribute(f"{type(module).__name__}.{name}")
 
     def to_loss(self, arguments: Arguments) -> Arguments:

@@ -88,6 +88,10 @@ class Origin:
                 found[parent] = None
         return list(found)
 
+    def within_batch(self) -> list["Origin"]:
+        """Its lineage, back to where the rows were drawn, looked up or cut."""
+        return self.lineage(lambda at: not at.is_fresh and not at.slices)
+
     def is_derived(self) -> bool:
         """Whether the reference must compute it itself, as a model's output or a token count."""
         return self.is_computed or (self.is_statistic and not self.is_gathered)
@@ -130,17 +134,14 @@ def are_of_one_batch(table: Origin | None, indices: Origin | None) -> bool:
     """Whether rows are looked up by what was computed from them, as hard negatives are."""
     if table is None or indices is None or indices.is_drawn:
         return False
-    ours, theirs = (
-        set(origin.lineage(lambda at: not at.is_fresh and not at.slices)) - {CONSTANT}
-        for origin in (table, indices)
-    )
-    return any(at.is_loaded or at.is_fresh or at.slices for at in ours & theirs)
+    shared = set(table.within_batch()) & set(indices.within_batch())
+    return any(at.is_loaded or at.is_fresh or at.slices for at in shared)
 
 
 def batch_lengths(origin: Origin, rows: int) -> set[int]:
     """Of a pass's input, and of the batches that it was joined, reshaped or cut from."""
     lengths = {rows}
-    for at in origin.lineage(lambda at: not at.is_fresh and not at.slices):
+    for at in origin.within_batch():
         lengths |= at.view_rows
     return lengths | _loaded_lengths(sources_of(origin, lengths))
 

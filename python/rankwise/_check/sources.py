@@ -57,7 +57,7 @@ class Sources:
             origin = self._provenance.origin_of(tensor)
         assert origin is not None
         if is_input and self._log.is_checked:
-            for at in origin.lineage(lambda at: not at.is_fresh and not at.slices):
+            for at in origin.within_batch():
                 if at.slices and at.values:
                     self._pieces.setdefault((label, at.cut_length), []).append(len(at.values[0]))
         if self._is_logged and self._log.is_checked:

@@ -58,8 +58,9 @@ class State:
         self._overwritten = self._models.overwritten_buffers()
         log.fact("first_draws", digest=self._taint.digest)
         is_paired = self._is_paired_by_names()
-        self.has_lazy = any(torch.nn.parameter.is_lazy(it.tensor) for it in self._models.held())
+        self.has_lazy = False
         for held in self._models.held():
+            self.has_lazy |= torch.nn.parameter.is_lazy(held.tensor)
             if (piece := held.values()) is None:
                 continue
             if held.role == "buffer" and not held.tensor.numel():

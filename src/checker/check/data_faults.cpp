@@ -223,8 +223,7 @@ void doubt_local_statistics(RunComparison& runs, int step) {
         return runs.checker.inconclusive(fmt::format(
             "the data is prepared with a statistic {} that differs between ranks {} and {}, as "
             "the mean of each rank's shard or batch does. Compute it from all the data or, if each "
-            "rank is "
-            "meant to have its own, --accept local_constants",
+            "rank is meant to have its own, --accept local_constants",
             site, rank, source.rank));
       }
     }

@@ -144,8 +144,7 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
   return fmt::format(
       "{} differs by {:.1e}, as it would where rounding has put a value on the other side of a "
       "ReLU, a top-k, a max pool, a quantiser's step or another jump: record the candidate with "
-      "--float64 too, "
-      "and compare it with the float64 run",
+      "--float64 too, and compare it with the float64 run",
       root.name, root.error);
 }
 

@@ -276,7 +276,6 @@ class ForwardJudge {
     return std::max(rounding, std::min(8 * noise, kMost));
   }
 
-  /// An input is right if the ranks' inputs, under whatever names, hold all of it between them.
   bool differs_by_rounding(const Entry& input, const TensorView& whole, double tolerance) const {
     const auto fits = [&](double within) {
       return locate(pairing_.candidate.values(input), whole,
@@ -286,6 +285,7 @@ class ForwardJudge {
     return !fits(tolerance) && fits(kAnyOrder);
   }
 
+  /// An input is right if the ranks' inputs, under whatever names, hold all of it between them.
   void judge_input(const Entry& first, double tolerance) {
     const bool is_positional = first.name.find_first_of("0123456789") == 0;
     const Subject subject{step_, Kind::Input, (is_positional ? "args." : "") + first.name};

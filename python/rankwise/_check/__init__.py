@@ -1,8 +1,9 @@
 """What runs inside each rank of `rankwise check`. src/checker/check starts and judges the runs.
 
-torch calls the hooks of `_program`, which tell the `run`. That cuts training into steps, and has
-`state`, `sources`, `passes`, `noise` and `updates` each write their part of a step to the `log`. In
-the reference, the same five take the candidate's values from the `follower`.
+torch calls the hooks of `_program`, which tell the `run`. That cuts training into steps, and leaves
+their passes to `forward`. `state`, `sources`, `passes`, `noise` and `updates` each write their part
+of a step to the `log`. In the reference, the same five take the candidate's values from the
+`follower`.
 """
 
 import atexit
@@ -31,12 +32,12 @@ def start(fields: dict[str, Any], environment: Mapping[str, str], directory: str
     for file in settings.adaptors:
         runpy.run_path(file)
     if settings.widen or (settings.role == "calibration" and not settings.jitter):
-        widening.attach(stack, run.note_dtype)
+        widening.attach(stack, run.forward.note_dtype)
     if settings.float64:
         stack.enter_context(in_float64(is_seen_by_hooks=False))
-    run.attach(stack)
+    run.forward.attach(stack)
     hooks.attach(run, stack)
-    compiling.attach(stack, run, is_eager=settings.role != "candidate" or settings.widen)
+    compiling.attach(stack, run.forward, is_eager=settings.role != "candidate" or settings.widen)
     if settings.scratch:
         saves.divert(stack, settings.scratch, lambda: run.has_trained)
     if settings.is_alone:

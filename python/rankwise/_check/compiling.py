@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankwise._check.run import Run
+from rankwise._check.forward import Forward
 from rankwise._intercept import intercept
 
 
-def attach(stack: contextlib.ExitStack, run: Run, is_eager: bool) -> None:
+def attach(stack: contextlib.ExitStack, forward: Forward, is_eager: bool) -> None:
     def compile_(original: Callable[..., Any], /, model: Any = None, **options: Any) -> Any:
         if is_eager:
             torch.compiler.set_stance("force_eager")
@@ -28,7 +28,7 @@ def attach(stack: contextlib.ExitStack, run: Run, is_eager: bool) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return model(*args, **kwargs)
-            return run.call_compiled(compiled, *args, **kwargs)
+            return forward.call_compiled(compiled, *args, **kwargs)
 
         return call
 

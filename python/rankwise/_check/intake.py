@@ -10,16 +10,19 @@ import torch
 from rankwise import _torch
 from rankwise._check.provenance import Provenance
 from rankwise._check.taint import Taint
+from rankwise._check.trails import Trails
 from rankwise._intercept import intercept
 
 
 class Intake:
-    def __init__(self, provenance: Provenance, taint: Taint, is_on: Callable[[], bool]) -> None:
+    def __init__(
+        self, provenance: Provenance, taint: Taint, trails: Trails, is_on: Callable[[], bool]
+    ) -> None:
         self.in_loader = False
         """Whether the training thread is making a DataLoader's batch."""
         self.epochs = 0
         """How often a DataLoader has run out."""
-        self._provenance, self._taint, self._is_on = provenance, taint, is_on
+        self._provenance, self._taint, self._trails, self._is_on = provenance, taint, trails, is_on
         self._thread = threading.get_ident()
 
     def attach(self, stack: contextlib.ExitStack) -> None:
@@ -55,7 +58,7 @@ class Intake:
                 batch = load(loader)
             except StopIteration:
                 self.epochs += 1
-                self._taint.of_batches.clear()
+                self._trails.loader_ran_out()
                 raise
         with _torch.unobserved():
             return self._provenance.loaded(batch, _torch.dataset_of(loader))

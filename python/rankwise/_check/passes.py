@@ -98,7 +98,8 @@ class Passes:
             if not found and local is not None:
                 text = (
                     f"the model's input at {here().where} is not the run's, although its data "
-                    "was followed. Make each row from that row's data alone"
+                    "was followed: more goes into it than that data. Give the reference the run's "
+                    "global batches"
                 )
                 self._log.fact("doubt", text=text, is_of_data=True)
 

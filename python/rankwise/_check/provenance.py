@@ -4,7 +4,6 @@ In the reference, it puts the candidate's rows in the place of those that are so
 """
 
 import contextlib
-import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
@@ -21,27 +20,16 @@ from rankwise import _torch
 from rankwise._check import batches
 from rankwise._check.draws import Draws
 from rankwise._check.follower import Follower
+from rankwise._check.loop import Loop
+from rankwise._check.operation import Operation, tensors_among
 from rankwise._check.origins import CONSTANT, Origin, are_of_one_batch, view_rows
 from rankwise._check.places import Place, here
 from rankwise._check.statistics import Statistics, inherited_from
-from rankwise._check.taint import Taint, sampled_digest, storage_of
+from rankwise._check.storages import sampled_digest, storage_of
+from rankwise._check.taint import Taint
+from rankwise._check.trails import Trails
 from rankwise._program.tensors import map_tensors
 
-_FROM_SHAPES = {
-    *("arange", "linspace", "eye", "zeros", "ones", "full", "empty", "empty_strided"),
-    *("tril_indices", "triu_indices"),
-}
-_SPLITS = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
-_LOOKUPS = {"__getitem__", "index_select", "narrow", "select"}
-_CONCATENATIONS = {"cat", "concat", "concatenate"}
-_JOINS = {*_CONCATENATIONS, "stack", "vstack"}
-_RESHAPES = {"view", "reshape", "unflatten"}
-_ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
-_KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
-_OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
-_COPIES = {"clone", "detach", "contiguous", "to", "t", "__get__"}
-_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
-_READS = {"item", "tolist", "numpy", "__int__", "__index__"}
 _MOST_READ = 256
 _MOST_COPIED = 1 << 22
 
@@ -50,23 +38,30 @@ class Trainer(Protocol):
     """What is told of the operations that belong to training."""
 
     def differentiate(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-    def before_write(self, tensor: torch.Tensor) -> None: ...
     def differentiates_twice(self) -> None: ...
-    def is_state(self, tensor: torch.Tensor) -> bool: ...
     def drew_plain(self, values: Any) -> None: ...
     def read_drawn(self, values: Any) -> None: ...
     def followed_draw(self, values: torch.Tensor, distribution: str) -> None: ...
 
 
 class Provenance(TorchFunctionMode):
-    def __init__(self, trainer: Trainer, draws: Draws, taint: Taint, follower: Follower) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        trainer: Trainer,
+        draws: Draws,
+        taint: Taint,
+        trails: Trails,
+        follower: Follower,
+    ) -> None:
         super().__init__()
         self.is_paused = False
         self.unjoined: set[str] = set()
         """Lines whose batch has a tensor that could not be replaced."""
         self.with_numbers: set[str] = set()
         """Lines whose batch was replaced, but for a single number."""
-        self._trainer, self._draws, self._taint, self._follower = trainer, draws, taint, follower
+        self._loop, self._trainer, self._draws, self._follower = loop, trainer, draws, follower
+        self._taint, self._trails = taint, trails
         self._origins: MutableMapping[torch.Tensor, Origin] = WeakIdKeyDictionary()
         self._viewing: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Origin]]
         self._viewing = weakref.WeakKeyDictionary()
@@ -94,11 +89,11 @@ class Provenance(TorchFunctionMode):
             return self.origin_of(inner)
         if tensor.requires_grad:
             return Origin(is_computed=True)
-        is_state = isinstance(tensor, nn.Parameter) or self._trainer.is_state(tensor)
+        is_state = isinstance(tensor, nn.Parameter) or self._loop.is_state(tensor)
         return CONSTANT if is_state else None
 
     def is_data(self, tensor: torch.Tensor) -> bool:
-        if self._trainer.is_state(tensor):
+        if self._loop.is_state(tensor):
             return False
         origin = self.origin_of(tensor)
         return tensor.dim() > 0 and (
@@ -118,7 +113,7 @@ class Provenance(TorchFunctionMode):
                 batch, partial(self._theirs, name, place=place), self._follower.columns(name)
             )
         found = batches.tensors_of(batch)
-        self._taint.loaded([tensor for _, tensor in found])
+        self._trails.loaded([tensor for _, tensor in found])
         origin = Origin(
             place,
             name,
@@ -178,57 +173,58 @@ class Provenance(TorchFunctionMode):
         func = _torch.unpatched(func)
         if self.is_paused or get_worker_info() is not None:
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
+        operation = Operation(getattr(func, "__name__", ""), args, kwargs)
+        name, operands = operation.name, operation.operands
         if name in ("backward", "grad"):
             gradients = func(*args, **kwargs)
             with _torch.unobserved():
-                is_of_weights = any(map(self._trainer.is_state, _operands(args, kwargs)))
-                if is_of_weights and kwargs.get("create_graph"):
+                if kwargs.get("create_graph") and any(map(self._loop.is_state, operands)):
                     self._trainer.differentiates_twice()
                 return self.computed(gradients, [], None)
-        is_write = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-        operands = _operands(args, kwargs)
         with _torch.unobserved():
-            # In `view_as` and its like, the second lends only its shape or type.
-            computed_from = operands[:1] if name.endswith("_as") else operands
-            is_training = torch.is_grad_enabled() and any(t.requires_grad for t in computed_from)
-            is_write = is_write and name not in _KEEP_VALUES and bool(operands)
-            for tensor in filter(self._is_just_drawn, _read_as_numbers(name, args)):
+            is_training, written = operation.is_differentiated(), operation.written()
+            for tensor in filter(self._is_just_drawn, operation.read_as_numbers()):
                 self._trainer.read_drawn(tensor.flatten()[:_MOST_READ].tolist())
-            if is_write:
-                for written in _operands(args[:1], {}) or operands[:1]:
-                    self._before_write(written)
-            elif name in ("all_reduce", "reduce") and operands:
+            for tensor in written:
+                self._loop.before_write(tensor)
+                self._keep_values(tensor)
+            if name in ("all_reduce", "reduce") and operands:
                 self._before_reducing(operands[0])
-        if is_training and name not in _OUTSIDE_THE_GRAPH:
+        if is_training:
             result = self._trainer.differentiate(func, args, kwargs)
             with _torch.unobserved():
-                self._taint.after_operation(_operands((result,), {}), operands, drew=False)
+                self._pass_on(result, operands, is_random=False)
                 return self.computed(result, operands, None)
         count = self._draws.count
         result = func(*args, **kwargs)
         with _torch.unobserved():
             drew = self._draws.count != count
             drawn_from = self._draws.since(count) if drew else None
-            if is_write:
+            if written:
                 self._taint.after_write(name, args, operands, drew)
-                self._after_write(name, args, kwargs, drawn_from)
+                self._trails.pass_on(operands[:1], operands[1:])
+                self._after_write(operation, drawn_from)
             elif name == "all_reduce" and operands:
                 origin = self.origin_of(operands[0])
                 if origin is None or origin.place.site.endswith((":tensor", ":as_tensor")):
-                    self._taint.reduced_number(operands[0], here())
+                    self._trails.reduced_number(operands[0], here())
             elif name == "broadcast" and operands:
                 if (origin := self.origin_of(operands[0])) and origin.drew:
                     origin.is_broadcast = True
             elif isinstance(result, torch.Tensor | tuple | list):
                 is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))
-                self._taint.after_operation(_operands((result,), {}), operands, is_random)
-                result = self._after_operation(name, result, args, kwargs, drawn_from)
+                self._pass_on(result, operands, is_random)
+                result = self._after_operation(operation, result, drawn_from)
             elif name == "numpy":
                 self._statistics.export(operands[0])
             elif isinstance(result, float) and operands:
                 self._statistics.read(operands[0], result)
         return result
+
+    def _pass_on(self, result: Any, operands: list[torch.Tensor], is_random: bool) -> None:
+        results = tensors_among(result)
+        self._taint.after_operation(results, operands, is_random)
+        self._trails.pass_on(results, operands)
 
     def _is_just_drawn(self, tensor: torch.Tensor) -> bool:
         """Integers such as offsets. What is read of other data is as a rule only logged."""
@@ -239,23 +235,21 @@ class Provenance(TorchFunctionMode):
             return False
         return any(at.drew for at in origin.lineage(lambda at: not at.is_fresh))
 
-    def _after_operation(
-        self, name: str, result: Any, args: Any, kwargs: Any, drawn_from: str | None
-    ) -> Any:
-        drew = drawn_from is not None
-        results, operands = _operands((result,), {}), _operands(args, kwargs)
+    def _after_operation(self, operation: Operation, result: Any, drawn_from: str | None) -> Any:
+        name, drew = operation.name, drawn_from is not None
+        results, operands = tensors_among(result), operation.operands
         if not results:
             return result
-        by_rows = name in _LOOKUPS | _SPLITS and _is_along_rows(name, args, kwargs)
-        if name in _LOOKUPS and not by_rows:
+        by_rows = operation.takes_rows()
+        if operation.takes_columns():
             operands = operands[:1]  # as the positions that one rank takes of a sequence
-        elif name == "__getitem__" and any(index.dtype == torch.bool for index in operands[1:]):
-            by_rows = False  # a mask filters a batch, and makes none
         origins = [self.origin_of(tensor) for tensor in operands]
         # A buffer is program, as a queue is, unless batches are cut from it.
-        if name in _COPIES and operands and self._trainer.is_state(operands[0]):
+        if operation.copies() and self._loop.is_state(operands[0]):
             origins = [CONSTANT] * len(operands)
-        is_constant = all(o is CONSTANT for o in origins) if origins else name in _FROM_SHAPES
+        is_constant = (
+            all(o is CONSTANT for o in origins) if origins else operation.makes_from_shapes()
+        )
         if is_constant and not drew:
             self._origins.update(dict.fromkeys(results, CONSTANT))
             return result
@@ -266,7 +260,7 @@ class Provenance(TorchFunctionMode):
         if cut_length and results[0].dim() == operands[0].dim() and len(results[0]) != cut_length:
             is_computed = False
         # So are samples that were drawn in one column, once they have a row for each example.
-        if name in _RESHAPES and origins[0] and origins[0].drew:
+        if operation.reshapes() and origins[0] and origins[0].drew:
             is_computed = False
         if looks_up := by_rows and len(parents) > 1:
             self._taint.looked_up(*operands[:2])
@@ -278,15 +272,13 @@ class Provenance(TorchFunctionMode):
             if origin is CONSTANT and 0 < operand.dim() == results[0].dim()
         )
         # Strata, as in `(rand(n) + arange(n)) / n`, are data once they have their scale.
-        if origins and origins[0] and origins[0].is_drawn and _ARITHMETIC.fullmatch(name):
-            constant_rows |= {n for n in origins[0].constant_rows if n in _integers(args)}
-        joins_rows = name == "pad_sequence" or (
-            name in _JOINS and _is_along_rows(name, args, kwargs)
-        )
+        if origins and origins[0] and origins[0].is_drawn and operation.is_arithmetic():
+            constant_rows |= origins[0].constant_rows & {
+                value for value in operation.args if isinstance(value, int)
+            }
         # Indices only choose rows.
-        inherited = inherited_from(origins[:1] if by_rows else origins, joins_rows)
-        arguments = dict(enumerate(args)) | kwargs
-        is_end_to_end = joins_rows and name in _CONCATENATIONS
+        inherited = inherited_from(origins[:1] if by_rows else origins, operation.joins_rows())
+        arguments, is_end_to_end = operation.arguments(), operation.joins_end_to_end()
         views = view_rows(origins, [len(t) for t in operands]) if is_end_to_end else frozenset()
 
         def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -311,7 +303,7 @@ class Provenance(TorchFunctionMode):
                 lookup=(operands[0], operands[1]) if looks_up else None,
                 slices=len(results) if by_rows and not looks_up else 0,
                 cut_length=cut_length,
-                is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
+                is_arithmetic=operation.is_arithmetic(),
                 is_gathered=name in ("stack", "pad_sequence"),
                 view_rows=views,
                 constant_rows=constant_rows,
@@ -322,10 +314,6 @@ class Provenance(TorchFunctionMode):
             return made
 
         return map_tensors(note, result)
-
-    def _before_write(self, tensor: torch.Tensor) -> None:
-        self._trainer.before_write(tensor)
-        self._keep_values(tensor)
 
     def _before_reducing(self, tensor: torch.Tensor) -> None:
         """A rank's rows are data as it read them. Other tensors may be summed into a batch."""
@@ -343,18 +331,18 @@ class Provenance(TorchFunctionMode):
             else:
                 origin.values = []
 
-    def _after_write(self, name: str, args: Any, kwargs: Any, drawn_from: str | None) -> None:
-        operands, arguments = _operands(args, kwargs), dict(enumerate(args)) | kwargs
+    def _after_write(self, operation: Operation, drawn_from: str | None) -> None:
+        name, operands, arguments = operation.name, operation.operands, operation.arguments()
         tensor, drew = operands[0], drawn_from is not None
         origins = [self.origin_of(operand) for operand in operands[name == "copy_" :]]
-        if isinstance(tensor, nn.Parameter) or self._trainer.is_state(tensor):
+        if isinstance(tensor, nn.Parameter) or self._loop.is_state(tensor):
             return
         if not drew and all(origin is CONSTANT for origin in origins):
             self._origins[tensor] = CONSTANT
             return
         place = here()
-        sets_rows = name == "__setitem__" and _is_along_rows("__getitem__", args, kwargs)
-        inherited = inherited_from(origins[:1] if sets_rows else origins, joins_rows=False)
+        whole = origins[:1] if operation.sets_rows() else origins
+        inherited = inherited_from(whole, joins_rows=False)
         facts = self._statistics.after(name, place.where, tensor, operands, arguments, inherited)
         if not drew and any(origin and origin.is_computed for origin in origins):
             self._origins[tensor] = Origin(parents=origins, is_computed=True, **facts)
@@ -370,7 +358,7 @@ class Provenance(TorchFunctionMode):
             drawn_from,
             parents=origins,
             is_fresh=is_fresh,
-            is_arithmetic=bool(_ARITHMETIC.fullmatch(name)),
+            is_arithmetic=operation.is_arithmetic(),
             **facts,
         )
         if theirs is not tensor:
@@ -395,35 +383,3 @@ class Provenance(TorchFunctionMode):
                 if not _torch.is_dtensor(tensor):
                     origin.values.append(tensor.detach())
                 self._viewing.setdefault(storage, weakref.WeakSet()).add(origin)
-
-
-def _operands(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    found = []
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, tuple | list):
-            found += [item for item in value if isinstance(item, torch.Tensor)]
-    return found
-
-
-def _read_as_numbers(name: str, args: Any) -> list[torch.Tensor]:
-    if name in _READS:
-        return _operands(args[:1], {})
-    if name not in ("__getitem__", "__setitem__"):
-        return []
-    indices = args[1] if isinstance(args[1], tuple) else args[1:2]
-    return _operands([index.start for index in indices if isinstance(index, slice)], {})
-
-
-def _integers(args: Any) -> list[int]:
-    return [value for value in args if isinstance(value, int)]
-
-
-def _is_along_rows(name: str, args: Any, kwargs: Any) -> bool:
-    if name == "__getitem__":
-        first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
-        is_all = isinstance(first, slice) and first.start is first.stop is first.step is None
-        return not (is_all or first is None or first is Ellipsis)
-    position = 2 if name in _SPLITS and name != "unbind" else 1
-    return bool((args[position] if len(args) > position else kwargs.get("dim", 0)) == 0)

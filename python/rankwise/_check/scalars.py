@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwise._check.log import Log
 from rankwise._check.places import Place, here
-from rankwise._check.taint import Taint
+from rankwise._check.trails import Trails
 from rankwise._program.tensors import tensors_in
 
 _MOST_DIGESTED = 256
@@ -16,8 +16,8 @@ _FEWEST_OF_ROWS = 3
 
 
 class Scalars:
-    def __init__(self, log: Log, taint: Taint) -> None:
-        self._log, self._taint = log, taint
+    def __init__(self, log: Log, trails: Trails) -> None:
+        self._log, self._trails = log, trails
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -52,7 +52,7 @@ class Scalars:
             self._coefficients.setdefault(place.site, {"where": place.where, "values": numbers})
             if len(factors := self._factors.setdefault(place, set())) < _MOST_DIGESTED:
                 factors.update(numbers)
-        for place, number in self._taint.numbers_in([it for _, it in tensors_in(given)]):
+        for place, number in self._trails.numbers_in([it for _, it in tensors_in(given)]):
             if number < float("inf"):
                 self._reduced.setdefault(place, set()).add(number)
 

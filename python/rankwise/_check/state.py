@@ -15,7 +15,8 @@ from rankwise._check.held import Held, Piece
 from rankwise._check.log import Log, sketch_of
 from rankwise._check.models import Models
 from rankwise._check.settings import Settings
-from rankwise._check.taint import Taint, storage_of
+from rankwise._check.taint import Taint
+from rankwise._check.trails import Trails
 from rankwise._rank import rank_and_world
 
 _MISPLACED = (
@@ -26,10 +27,16 @@ _MISPLACED = (
 
 class State:
     def __init__(
-        self, settings: Settings, log: Log, models: Models, taint: Taint, follower: Follower
+        self,
+        settings: Settings,
+        log: Log,
+        models: Models,
+        taint: Taint,
+        trails: Trails,
+        follower: Follower,
     ) -> None:
         self._settings, self._log, self._models = settings, log, models
-        self._taint, self._follower = taint, follower
+        self._taint, self._trails, self._follower = taint, trails, follower
         self._empty: set[str] = set()
         """Buffers that begin so, as an observer's do."""
         self.has_lazy = False
@@ -72,7 +79,7 @@ class State:
                 "model": held.model,
                 "aliases": held.aliases,
                 "is_random": is_random,
-                "is_of_batches": storage_of(piece.values) in self._taint.of_batches,
+                "is_of_batches": self._trails.is_of_batches(piece.values),
                 "requires_grad": held.tensor.requires_grad,
                 "is_placed": held.placement is not None,
             }

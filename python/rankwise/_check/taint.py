@@ -3,20 +3,17 @@
 import contextlib
 import re
 import weakref
-import zlib
 from typing import Any
 
 import numpy as np
 import torch
 
 from rankwise import _torch
-from rankwise._check.places import Place
-from rankwise._host_memory import has_memory
+from rankwise._check.storages import digest_of_flat, on_this_rank, sampled_digest, storage_of
 
 _FILLS = {"zero_", "fill_", "constant_"}
 _BLENDS = re.compile(r"(add|sub|mul|div|lerp|addc\w+)_|__i(add|sub|mul|truediv)__")
 _ASSIGNMENTS = {"__setitem__", "index_copy_", "index_put_"}
-_SAMPLED = 64
 
 Mask = np.ndarray[Any, Any]
 """True for each random element of a tensor. One without dimensions holds for them all."""
@@ -26,27 +23,6 @@ _MIXED = np.array(True)
 """Every element is random, but was computed from loaded weights or from data too."""
 
 
-def storage_of(tensor: torch.Tensor) -> Any:
-    """None for a tensor that has no plain memory."""
-    tensor = _local(tensor)
-    is_plain = tensor.layout == torch.strided and not _torch.is_wrapper(tensor)
-    if not is_plain or torch.nn.parameter.is_lazy(tensor) or tensor.is_nested:
-        return None
-    return tensor.untyped_storage() if has_memory(tensor) else None
-
-
-def sampled_digest(tensor: torch.Tensor, so_far: int = 0) -> int:
-    """Of its shape and a few of its values, which tell one draw from another."""
-    if storage_of(tensor) is None:
-        return so_far
-    return _digest(tensor.shape, _local(tensor).flatten(), so_far)
-
-
-def _digest(shape: tuple[int, ...], values: Any, so_far: int) -> int:
-    sample = (shape, values[:: len(values) // _SAMPLED + 1].tolist())
-    return zlib.crc32(repr(sample).encode(), so_far)
-
-
 class Taint:
     def __init__(self) -> None:
         self._masks: weakref.WeakKeyDictionary[Any, Mask] = weakref.WeakKeyDictionary()
@@ -54,11 +30,6 @@ class Taint:
         self._assigned: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """How many of a storage's elements were overwritten through an index."""
         self._drawn_shapes: set[tuple[int, ...]] = set()
-        self.of_batches: weakref.WeakSet[Any] = weakref.WeakSet()
-        """The storages that a DataLoader's batches went into, unless it has run out since."""
-        self.of_numbers: weakref.WeakKeyDictionary[Any, tuple[Place, float]]
-        self.of_numbers = weakref.WeakKeyDictionary()
-        """Those that an all-reduced number of Python's went into, with where and what that was."""
         self.digest: int | None = 0
         """Of all that was drawn so far. None once training has begun."""
 
@@ -78,27 +49,7 @@ class Taint:
     def drew_array(self, values: np.ndarray[Any, Any]) -> None:
         self._drawn_shapes.add(values.shape)
         if self.digest is not None:
-            self.digest = _digest(values.shape, values.ravel(), self.digest)
-
-    def loaded(self, tensors: list[torch.Tensor]) -> None:
-        if self.digest is not None:
-            self.of_batches |= (it for it in map(storage_of, tensors) if it is not None)
-
-    def reduced_number(self, tensor: torch.Tensor, place: Place) -> None:
-        if (storage := storage_of(tensor)) is not None and 0 < tensor.numel() <= _SAMPLED:
-            values = _local(tensor).flatten().tolist()
-            self.of_numbers[storage] = place, float(sum(map(abs, values)))
-
-    def numbers_in(self, tensors: list[torch.Tensor]) -> list[tuple[Place, float]]:
-        storages = map(storage_of, tensors if self.of_numbers else ())
-        return [self.of_numbers[it] for it in storages if it in self.of_numbers]
-
-    def _pass_on(self, results: list[torch.Tensor], operands: list[torch.Tensor]) -> None:
-        for number in self.numbers_in(operands)[:1]:
-            storages = (storage_of(it) for it in results if not it.requires_grad)
-            self.of_numbers.update({it: number for it in storages if it is not None})
-        if self.digest is not None and any(storage_of(it) in self.of_batches for it in operands):
-            self.loaded(results)
+            self.digest = digest_of_flat(values.shape, values.ravel(), self.digest)
 
     def may_be_drawn(self, value: object) -> bool:
         """NumPy's operations are not seen, so an array is known by its shape alone."""
@@ -118,7 +69,7 @@ class Taint:
         return self._mask_of_storage(tensor) is _MIXED
 
     def mark(self, tensor: torch.Tensor, mask: Mask = _ALL) -> None:
-        if (storage := storage_of(tensor)) is None or not (tensor := _local(tensor)).numel():
+        if (storage := storage_of(tensor)) is None or not (tensor := on_this_rank(tensor)).numel():
             return
         self._assigned.pop(storage, None)
         known = self._masks.get(storage, _NONE)
@@ -133,7 +84,6 @@ class Taint:
     def after_operation(
         self, results: list[torch.Tensor], operands: list[torch.Tensor], drew: bool
     ) -> None:
-        self._pass_on(results, operands)
         if not drew and all(self._mask_of_storage(operand) is _NONE for operand in operands):
             return
         viewed = [storage_of(operand) for operand in operands]
@@ -145,7 +95,6 @@ class Taint:
         if name == "__setitem__" and (part := _slice_assigned(*args)) is not None:
             name, operands = "copy_", [part, args[2]]
         target, *others = operands
-        self._pass_on([target], others)
         if name in ("copy_", "_foreach_copy_") and (half := len(operands) // 2):
             for copy, source in zip(operands[:half], operands[half:], strict=False):
                 self.mark(copy, self._mask_from(copy, [source]))
@@ -181,7 +130,7 @@ class Taint:
     def _mask_of(self, tensor: torch.Tensor) -> Mask:
         if (known := self._mask_of_storage(tensor)).ndim == 0:
             return known
-        if not (tensor := _local(tensor)).numel():
+        if not (tensor := on_this_rank(tensor)).numel():
             return _NONE
         return _seen_as(tensor, known) if _is_in_units_of(tensor, known) else _ALL
 
@@ -194,10 +143,10 @@ class Taint:
             return self._mask_of_all(result, operands)
         if (chosen := _chosen(result, operands, masks)) is not None:
             return chosen
-        places = _places_in(_local(result), [_local(operand) for operand in operands])
+        places = _places_in(on_this_rank(result), [on_this_rank(operand) for operand in operands])
         if not places:
             return self._mask_of_all(result, operands)
-        joined = np.ones(_local(result).shape, bool)
+        joined = np.ones(on_this_rank(result).shape, bool)
         for (rows, columns), mask in zip(places, masks, strict=True):
             joined.reshape(rows, -1)[:, columns] = mask.reshape(rows, -1) if mask.ndim else mask
         return joined
@@ -237,10 +186,6 @@ def _slice_assigned(target: torch.Tensor, index: Any, value: object) -> torch.Te
     is_view = all(it is None or it is ... or type(it) in (int, slice) for it in indices)
     is_plain = not _torch.is_dtensor(target) and storage_of(target) is not None
     return target[index] if is_view and is_plain and isinstance(value, torch.Tensor) else None
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return _torch.local_tensor(tensor) if _torch.is_dtensor(tensor) else tensor
 
 
 def _fills(tensor: torch.Tensor, storage: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -132,6 +133,18 @@ def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
     )
     stack.enter_context(register_optimizer_step_pre_hook(before))
     stack.enter_context(register_optimizer_step_post_hook(after))
+
+
+def watch_operators(
+    stack: contextlib.ExitStack, names: Iterable[str], handler: Callable[..., Any]
+) -> None:
+    """Has each call go to `handler(name, operator, keys, ...)`, which must redispatch it."""
+    library = _torch.library("aten", stack)
+    for name in names:
+        packet, _, overload = name.partition(".")
+        operator = _torch.Operator(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+        kernel = _torch.never_compiled(functools.partial(handler, packet, operator))
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
 def _listed(parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:

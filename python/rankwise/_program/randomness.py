@@ -11,10 +11,9 @@ from types import CodeType
 from typing import Any
 
 import numpy as np
-import torch
 
-from rankwise import _torch
 from rankwise._intercept import intercept
+from rankwise._program.hooks import watch_operators
 
 _OPERATORS = (
     *("bernoulli_.float", "bernoulli_.Tensor", "native_dropout", "uniform_", "normal_"),
@@ -37,19 +36,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def watch_torch(stack: contextlib.ExitStack, handler: Callable[..., Any]) -> None:
-    """Has each draw go to `handler(name, operator, keys, ...)`, which must redispatch it."""
     watch_operators(stack, _OPERATORS, handler)
-
-
-def watch_operators(
-    stack: contextlib.ExitStack, names: Iterable[str], handler: Callable[..., Any]
-) -> None:
-    library = _torch.library("aten", stack)
-    for name in names:
-        packet, _, overload = name.partition(".")
-        operator = _torch.Operator(getattr(getattr(torch.ops.aten, packet), overload or "default"))
-        kernel = _torch.never_compiled(functools.partial(handler, packet, operator))
-        library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
 def watch_python(stack: contextlib.ExitStack, listener: Callable[[Any], None]) -> None:

@@ -4,12 +4,13 @@ A straight-through gradient hides a quantiser, and an L1 loss jumps at its targe
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rankwise import _torch
-from rankwise._program.randomness import watch_operators
+from rankwise._program.hooks import watch_operators
 from rankwise._rank import rank_and_world
 
 _QUANTISER, _NEAR_JUMP = -1, -3
@@ -29,19 +30,19 @@ _MOST_TIES = 4
 
 
 class Kinks:
-    def __init__(self) -> None:
+    def __init__(self, in_model: Callable[[], bool]) -> None:
         self.found: set[tuple[int, int]] = set()
         """As the manifest's (width, kept)."""
         self.in_pass = False
         """From a call of a model until backward."""
-        self.in_model = False
+        self._in_model = in_model
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         watch_operators(stack, _QUANTISERS, self._quantise)
         watch_operators(stack, _JUMPS, self._jump)
 
     def _quantise(self, _: str, op: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
-        if self.in_model:
+        if self._in_model():
             self.found.add((_QUANTISER, 0))
         with _torch.unobserved():
             return op.redispatch(op.read_keys(keys)[0], *a, **k)
@@ -51,7 +52,7 @@ class Kinks:
         # Only a reference's kinks are read, and outputs show where a model's ReLUs have flipped.
         is_wanted = self.in_pass and (rank_and_world() or (0, 1))[1] == 1
         with _torch.unobserved():
-            if is_wanted and not is_meta and not (name == "relu" and self.in_model):
+            if is_wanted and not is_meta and not (name == "relu" and self._in_model()):
                 self._look(name, op.defaults | dict(zip(op.argument_names, a, strict=False)) | k)
             return op.redispatch(keys, *a, **k)
 

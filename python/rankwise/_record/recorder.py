@@ -49,7 +49,7 @@ class Recorder(Observer):
         self._thread = threading.get_ident()
         self._in_forward = False
         self._is_watching = False
-        self.draws, self.kinks = Draws(), Kinks()
+        self.draws, self.kinks = Draws(), Kinks(lambda: self._in_forward)
         self._calls: Counter[str] = Counter()
         self._output_dtypes: Counter[torch.dtype] = Counter()
         self._begin_step()
@@ -88,7 +88,7 @@ class Recorder(Observer):
         self._is_watching = has_gradients and self._step <= self._last_step
         if self._is_watching:
             self._before_forward(module, a, k)
-        self._in_forward = self.kinks.in_model = True
+        self._in_forward = True
         self.kinks.in_pass |= self._is_watching
         try:
             output = self._watch(call, module, a, k)
@@ -96,7 +96,7 @@ class Recorder(Observer):
                 # A program may leave it to a pass to gather the weights that it updated.
                 self._gathered_late.update(self._rewrite_weights())
         finally:
-            self._in_forward = self.kinks.in_model = False
+            self._in_forward = False
             if trains:
                 self._settle()
         if self._samples and self._has_work:

@@ -1,0 +1,60 @@
+"""Where a training loop stands, as its forward passes need to know it."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from rankwise import _torch
+from rankwise._check.held import Held
+from rankwise._program.models import AsUpdated
+
+
+@dataclass
+class Step:
+    """What has happened in the step that is open."""
+
+    earlier_backwards: int = 0
+    """Those of the step before."""
+    backwards: int = 0
+    has_pass: bool = False
+    is_updated: bool = False
+    collectives_before: int = field(default_factory=_torch.collectives_issued)
+    stepped: list[Optimizer] = field(default_factory=list)
+    """Kept alive for their state, should the step end with the program."""
+    trained_models: list[nn.Module] = field(default_factory=list)
+    trained_memory: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    as_updated: AsUpdated = field(default_factory=AsUpdated)
+
+    @property
+    def has_work(self) -> bool:
+        """If not, an optimizer's step is a dummy, as get_state_dict takes to create the state."""
+        return self.has_pass or self.backwards > 0
+
+    def is_left_open_by(self, evaluated: nn.Module) -> bool:
+        """Whether a pass without gradients is one that a rank may make alone.
+
+        The module may have an average's weights for now, or have merged its adapters.
+        """
+        is_trained = any(evaluated in model.modules() for model in self.trained_models)
+        keeps_buffers = not evaluated.training or next(evaluated.buffers(), None) is None
+        return self.as_updated.is_replaced(evaluated) or (is_trained and keeps_buffers)
+
+
+class Loop(Protocol):
+    step: Step
+    held: list[Held]
+
+    @property
+    def is_on(self) -> bool: ...
+    @property
+    def is_stepping(self) -> bool: ...
+    def is_state(self, tensor: torch.Tensor) -> bool: ...
+    def before_write(self, tensor: torch.Tensor) -> None: ...
+    def before_forward(self, module: nn.Module | None) -> None: ...
+    def after_gathering(self, has_run: bool) -> None: ...
+    def sample_weights(self, module: nn.Module | None) -> None: ...
+    def begin_again_if_replaced(self, module: nn.Module | None) -> None: ...

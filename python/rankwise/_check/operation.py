@@ -1,0 +1,104 @@
+"""One call of a torch function, and what its name and arguments say of it."""
+
+import re
+from typing import Any
+
+import torch
+
+_FROM_SHAPES = {
+    *("arange", "linspace", "eye", "zeros", "ones", "full", "empty", "empty_strided"),
+    *("tril_indices", "triu_indices"),
+}
+_SPLITS = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
+_LOOKUPS = {"__getitem__", "index_select", "narrow", "select"}
+_INDEXING = {"__getitem__", "__setitem__"}
+_CONCATENATIONS = {"cat", "concat", "concatenate"}
+_JOINS = {*_CONCATENATIONS, "stack", "vstack"}
+_RESHAPES = {"view", "reshape", "unflatten"}
+_ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
+_KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
+_OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
+_COPIES = {"clone", "detach", "contiguous", "to", "t", "__get__"}
+_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
+_READS = {"item", "tolist", "numpy", "__int__", "__index__"}
+
+
+def tensors_among(*values: Any) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
+class Operation:
+    def __init__(self, name: str, args: Any, kwargs: Any) -> None:
+        self.name, self.args, self.kwargs = name, args, kwargs
+        self.operands = tensors_among(*args, *kwargs.values())
+
+    def arguments(self) -> dict[int | str, Any]:
+        """By position or keyword."""
+        return {**dict(enumerate(self.args)), **self.kwargs}
+
+    def is_differentiated(self) -> bool:
+        if self.name in _OUTSIDE_THE_GRAPH or not torch.is_grad_enabled():
+            return False
+        # In `view_as` and its like, the second lends only its shape or type.
+        computed_from = self.operands[:1] if self.name.endswith("_as") else self.operands
+        return any(tensor.requires_grad for tensor in computed_from)
+
+    def written(self) -> list[torch.Tensor]:
+        name = self.name
+        is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+        if not is_in_place or name in _KEEP_VALUES:
+            return []
+        return tensors_among(*self.args[:1]) or self.operands[:1]
+
+    def read_as_numbers(self) -> list[torch.Tensor]:
+        if self.name in _READS:
+            return tensors_among(*self.args[:1])
+        if self.name not in _INDEXING:
+            return []
+        indices = self.args[1] if isinstance(self.args[1], tuple) else self.args[1:2]
+        return tensors_among(*(index.start for index in indices if isinstance(index, slice)))
+
+    def makes_from_shapes(self) -> bool:
+        return self.name in _FROM_SHAPES
+
+    def copies(self) -> bool:
+        return self.name in _COPIES and bool(self.operands)
+
+    def reshapes(self) -> bool:
+        return self.name in _RESHAPES
+
+    def is_arithmetic(self) -> bool:
+        return bool(_ARITHMETIC.fullmatch(self.name))
+
+    def takes_columns(self) -> bool:
+        return self.name in _LOOKUPS and not self._is_along_rows()
+
+    def takes_rows(self) -> bool:
+        """A mask does not: it filters a batch, and makes none."""
+        if self.name == "__getitem__" and any(it.dtype == torch.bool for it in self.operands[1:]):
+            return False
+        return self.name in _LOOKUPS | _SPLITS and self._is_along_rows()
+
+    def sets_rows(self) -> bool:
+        return self.name == "__setitem__" and self._is_along_rows()
+
+    def joins_rows(self) -> bool:
+        return self.name == "pad_sequence" or (self.name in _JOINS and self._is_along_rows())
+
+    def joins_end_to_end(self) -> bool:
+        return self.name in _CONCATENATIONS and self._is_along_rows()
+
+    def _is_along_rows(self) -> bool:
+        args = self.args
+        if self.name in _INDEXING:
+            first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+            is_all = isinstance(first, slice) and first.start is first.stop is first.step is None
+            return not (is_all or first is None or first is Ellipsis)
+        position = 2 if self.name in _SPLITS and self.name != "unbind" else 1
+        return bool((args[position] if len(args) > position else self.kwargs.get("dim", 0)) == 0)

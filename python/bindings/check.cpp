@@ -19,12 +19,7 @@ using nlohmann::json;
 struct Follower {
   Follower(const json& settings, int rank)
       : guide(settings.at("candidate"), settings.at("probe"), settings.at("rules"),
-              {.share = settings.at("share").is_null()
-                            ? std::nullopt
-                            : std::optional(settings["share"].get<size_t>()),
-               .keeps_own = settings.at("keeps_own_data"),
-               .takes_rank_order = settings.at("takes_rank_order"),
-               .blocks = settings.at("blocks")}),
+              settings.at("data")),
         rank(rank),
         draws(guide.map, rank) {}
 

@@ -36,10 +36,8 @@ class Settings:
     candidate: str = ""
     probe: str = ""
     rules: dict[str, list[str]] = field(default_factory=dict)
-    share: int | None = None
-    takes_rank_order: bool = False
-    keeps_own_data: bool = False
-    blocks: int = 0
+    data: dict[str, Any] = field(default_factory=dict)
+    """Which of the candidate's rows it gets: a DataChoice, of src/checker/check/data_plan.h."""
     lengths: dict[str, int] = field(default_factory=dict)
     """Of the candidate's DataLoaders, by the line that asks."""
     adaptors: list[str] = field(default_factory=list)
@@ -48,6 +46,10 @@ class Settings:
     @property
     def follows(self) -> bool:
         return self.role in ("reference", "calibration")
+
+    @property
+    def has_one_share(self) -> bool:
+        return len(self.data.get("shares", ())) == 1
 
     def signal(self, name: str, text: str) -> None:
         """Puts a file, whole, where the checker looks for it."""

@@ -57,7 +57,7 @@ class Updates:
             self._first_use = graph.first_use | self._first_use
             if self._settings.role == "candidate":
                 self._terms.watch(graph.leaves, self._models.shards())
-        if self._settings.share is not None and earlier_passes:
+        if self._settings.has_one_share and earlier_passes:
             for held in self._in_backward_order(None):
                 if piece := held.part_of(held.parameter.grad):
                     name = f"{held.name} {earlier_passes}"

@@ -219,7 +219,7 @@ class Aligner {
         found.push_back(i);
       }
     }
-    for (const int i : found) prefer_neighbours_cut(locals, i, nearest_first(locals, i, found));
+    for (const int i : found) prefer_neighbours_cut(locals, i, found);
     for (const int i : constants) {
       if (found.empty()) break;
       const std::vector<int> neighbours = nearest_first(locals, i, found);
@@ -229,11 +229,11 @@ class Aligner {
   }
 
   /// A tensor with constant blocks, as a forget gate's bias, fits in other places than its own.
-  void prefer_neighbours_cut(std::vector<Local>& locals, int index,
-                             const std::vector<int>& neighbours) {
+  void prefer_neighbours_cut(std::vector<Local>& locals, int index, const std::vector<int>& found) {
     Local& local = locals[index];
     const auto& [whole, boxes] = local.places[0];
     if (local.places.size() > 1 || local.shape() == shape_of(whole)) return;
+    const std::vector<int> neighbours = nearest_first(locals, index, found);
     const auto shard = cut_like(cuts_among(locals, neighbours), local.shape(), shape_of(whole));
     if (!shard || shard->ranges == shard_of(shard->whole, boxes).ranges ||
         !resembles(candidate_.values(*local.entry), values_of(whole), *shard, 0))

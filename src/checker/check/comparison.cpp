@@ -120,6 +120,11 @@ void judge_skips(RunComparison& runs, int step) {
   runs.checker.add(std::move(judgement));
 }
 
+bool is_excused_by(const Report& report, std::string_view excuse) {
+  const auto gives_it = [&](const std::string& note) { return note.ends_with(excuse); };
+  return report.findings.empty() && std::ranges::any_of(report.notes, gives_it);
+}
+
 }  // namespace
 
 double RunComparison::settings_rounding(const WholeTensor& whole, int step,
@@ -171,11 +176,9 @@ std::optional<Noise> RunComparison::noise_of(Role role, const Entry& own,
   return Noise{between.distance(), between.reference_norm()};
 }
 
-bool is_near_miss(const Report& report) {
-  return report.findings.empty() && std::ranges::any_of(report.notes, [](const auto& note) {
-           return note.ends_with(kNearTheNoise);
-         });
-}
+bool is_near_miss(const Report& report) { return is_excused_by(report, kNearTheNoise); }
+
+bool depends_on_order(const Report& report) { return is_excused_by(report, kDependsOnOrder); }
 
 DType precision_of(const RunLog& run) {
   DType narrowest = DType::Float64;

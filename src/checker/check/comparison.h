@@ -13,6 +13,11 @@ namespace rankwise::check {
 inline constexpr std::string_view kNearTheNoise =
     "that is too near the rounding noise to be sure of";
 
+inline constexpr std::string_view kDependsOnOrder =
+    "the reference's own change as well when the ranks' rows are joined in another order. It "
+    "reads rows by their place in the batch, or something that belongs to them was not followed, "
+    "as a list or an array. Give the reference the run's global batches";
+
 /// One calibration run is one sample of the noise, from one order of summing.
 inline constexpr double kNoiseMultiple = 8;
 
@@ -30,6 +35,9 @@ struct References {
   std::deque<RunLog> jittered;
   /// With its weights moved by one ulp, each in other directions. Only for a near miss.
   std::deque<RunLog> resampled;
+  /// As `calibration`, with the ranks' rows joined in reverse order. For an alarm that still
+  /// stands.
+  std::optional<RunLog> reversed;
 };
 
 /// The runs of one precision, and the verdict that is being reached on them.
@@ -86,6 +94,8 @@ Report judge_runs(const Guide& guide, const References& references, const Alignm
 
 /// Whether a gradient was further off than allowed, but not so far as to be a finding.
 bool is_near_miss(const Report& report);
+/// Whether gradients differed, and the order of the ranks' rows may be why.
+bool depends_on_order(const Report& report);
 
 /// The narrowest type that the run computed in.
 DType precision_of(const RunLog& run);

@@ -158,6 +158,8 @@ std::set<std::pair<std::string, std::string>> distributions_in(const RunLog& run
 }  // namespace
 
 std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step) {
+  // Ranks may deal out the samples that the reference takes of one batch.
+  if (runs.guide.data.has_same_repeats) return std::nullopt;
   const std::vector<DataRank> shares = data_ranks(runs.candidate(), step);
   for (const DataRank& share : shares) {
     const int first = share.ranks[0];

@@ -156,14 +156,13 @@ bool is_by_pairs(const std::vector<DataRank>& shares, const DataRank& own, size_
 
 class Planner {
  public:
-  Planner(const RunLog& candidate, const RunLog& probe, DataChoice choice)
+  Planner(const RunLog& candidate, const RunLog& probe, const DataChoice& choice)
       : candidate_(candidate), probe_(probe), choice_(choice) {
     std::ranges::set_intersection(constants_of(candidate), constants_of(probe),
                                   std::inserter(constants_, constants_.end()));
   }
 
   DataPlan run() {
-    const std::optional<size_t> share = choice_.share;
     const int first = candidate_.first_step();
     const Contents theirs = contents_of(candidate_, first);
     const Contents own = contents_of(probe_, first);
@@ -173,7 +172,7 @@ class Planner {
                        rows_in(candidate_, first) < rows_in(probe_, first);
     // A resumed run must go on with the batches of the unbroken one, if they are as large.
     const bool is_resumed = probe_.header().at("skipped_steps") > 0;
-    const bool is_forced = share || choice_.takes_rank_order;
+    const bool is_forced = !choice_.shares.empty();
     plan_.is_same_batch = !is_forced && own.count > 0 && (is_resumed || theirs == own) &&
                           theirs.count == own.count && !is_ragged(candidate_) && !is_ragged(probe_);
     for (int step = first; step <= std::min(candidate_.last_step(), probe_.last_step()); ++step) {
@@ -182,13 +181,14 @@ class Planner {
       plan_.is_same_size &= rows > 0 && more_rows == 0;
       plan_.may_have_filler &= 0 <= more_rows && 2 * more_rows < rows;
       plan_.has_same_inputs = plan_.has_same_inputs && has_same_inputs(step);
+      plan_.has_same_repeats = plan_.has_same_repeats && has_same_repeats(step);
       if (choice_.keeps_own) continue;
       if (!plan_.is_same_batch) {
-        if (is_forced || !keeps_own_data(step)) plan_step(step, share);
+        if (is_forced || !keeps_own_data(step)) plan_step(step);
       } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
         // Dropout takes more or fewer numbers from a generator that may also make the batches.
         if (!is_resumed && !candidate_.all(Role::Draw, first).empty()) {
-          plan_step(step, share);
+          plan_step(step);
         } else {
           plan_.steps_with_other_data.insert(step);
         }
@@ -245,6 +245,13 @@ class Planner {
     return fed.count > 0 && fed == inputs_of(candidate_, step);
   }
 
+  bool has_same_repeats(int step) const {
+    const auto fed = [&](const RunLog& run) {
+      return check::contents_of(run, run.all(Role::Input, step));
+    };
+    return probe_.world() == 1 && fed(probe_) == fed(candidate_);
+  }
+
   /// Where the models get the same rows, what is read along with those is not free to differ.
   bool keeps_own_data(int step) {
     if (!has_same_inputs(step) || is_ragged(candidate_) || is_ragged(probe_)) return false;
@@ -268,7 +275,7 @@ class Planner {
       doubt(step,
             fmt::format(
                 "the ranks' batches at {} have the reference's inputs, and other values beside "
-                "them. Unless those are drawn at random, they do not belong to their rows",
+                "them. Either those do not belong to their rows, or they are drawn unseen",
                 lines_of(shares_of(candidate_, step)[0].slots)));
     }
     return true;
@@ -300,9 +307,17 @@ class Planner {
     });
   }
 
-  void plan_step(int step, std::optional<size_t> share) {
-    std::vector<DataRank> theirs = shares_of(candidate_, step);
-    if (share) theirs = {DataRank(theirs.at(*share % theirs.size()))};
+  std::vector<DataRank> chosen_shares(int step) const {
+    const std::vector<DataRank> all = shares_of(candidate_, step);
+    std::vector<DataRank> chosen;
+    chosen.reserve(choice_.shares.size());
+    for (const size_t share : choice_.shares) chosen.push_back(all[share % all.size()]);
+    return chosen.empty() ? all : chosen;
+  }
+
+  void plan_step(int step) {
+    const bool is_one_share = choice_.shares.size() == 1;
+    const std::vector<DataRank> theirs = chosen_shares(step);
     const std::vector<DataRank> own = shares_of(probe_, step);
     const std::vector<Slot>& slots = own[0].slots;
     if (!pair_up(theirs, slots) || !pair_up(own, slots)) {
@@ -312,7 +327,7 @@ class Planner {
                      "no tensor is passed to the model, so its data was neither seen nor followed. "
                      "Pass the batch as tensors");
       }
-      if (has_no_data || (!share && has_same_inputs(step))) return;
+      if (has_no_data || (!is_one_share && has_same_inputs(step))) return;
       const std::string lines = lines_of(theirs[0].slots);
       return doubt(step,
                    fmt::format("the data cannot be followed: the reference makes it at {}, "
@@ -354,7 +369,7 @@ class Planner {
           plan_.doubts.try_emplace(step, std::move(*relative));
       }
       // A share is run in its own microbatches, over again if the reference takes more.
-      const bool repeats = share && places.size() % sources.size() == 0;
+      const bool repeats = is_one_share && places.size() % sources.size() == 0;
       const std::vector<Batch> batches = deal(sources, std::ssize(repeats ? sources : places));
       if (batches.empty()) {
         return doubt(step, fmt::format("the rows made at {} do not divide among the reference's {} "
@@ -437,14 +452,14 @@ class Planner {
 
   const RunLog& candidate_;
   const RunLog& probe_;
-  const DataChoice choice_;
+  const DataChoice& choice_;
   std::set<std::string> constants_;
   DataPlan plan_;
 };
 
 }  // namespace
 
-DataPlan plan_data(const RunLog& candidate, const RunLog& probe, DataChoice choice) {
+DataPlan plan_data(const RunLog& candidate, const RunLog& probe, const DataChoice& choice) {
   return Planner(candidate, probe, choice).run();
 }
 

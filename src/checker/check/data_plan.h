@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "checker/check/batch.h"
 #include "checker/check/doubt.h"
@@ -18,6 +18,8 @@ struct DataPlan {
   bool is_same_batch = false;
   /// Whether it feeds its models the candidate's rows by itself, whatever else it reads.
   bool has_same_inputs = true;
+  /// Whether it also feeds them each row as often as all the ranks together do.
+  bool has_same_repeats = true;
   /// Whether its batches have as many rows, whatever is in them.
   bool is_same_size = true;
   /// Whether the run has no more data-parallel ranks than the reference, and yet fewer rows.
@@ -42,17 +44,17 @@ struct DataPlan {
 
 /// Which of the candidate's rows the reference gets, if not those that it lacks.
 struct DataChoice {
-  /// Only those of this data-parallel rank.
-  std::optional<size_t> share;
+  /// Those of these data-parallel ranks, in this order, even if it has the same in another.
+  std::vector<size_t> shares;
   /// None.
   bool keeps_own = false;
-  /// All, rank after rank, even if it has the same in another order.
-  bool takes_rank_order = false;
   /// How many blocks a batch consists of, if not as many as the reference cuts it into.
   int64_t blocks = 0;
+
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(DataChoice, shares, keeps_own, blocks)
 };
 
 /// `probe` is the reference, run as it is.
-DataPlan plan_data(const RunLog& candidate, const RunLog& probe, DataChoice choice = {});
+DataPlan plan_data(const RunLog& candidate, const RunLog& probe, const DataChoice& choice = {});
 
 }  // namespace rankwise::check

@@ -134,16 +134,28 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
   return doubts;
 }
 
+const Judgement& judgement_of(const Gradient& gradient, const std::vector<Judgement>& judgements) {
+  return *std::ranges::find(judgements, without_wrappers(gradient.own->name),
+                            [](const Judgement& of) { return of.measurement.name; });
+}
+
+/// No run depends on how its ranks are numbered. A reference that does was not followed fairly,
+/// whatever the reason.
+bool shifts_with_order(const Gradient& gradient, const Judgement& judgement) {
+  constexpr double kOfTheError = 0.1;
+  return judgement.finding && gradient.shift > allowance_of(gradient) &&
+         gradient.shift > kOfTheError * judgement.finding->error * gradient.noise.norm;
+}
+
 /// Whether some gradient shows that both runs made the same pass. A second head's says nothing of
 /// an output that differs, and a bias's may only count signs.
 bool has_fitting_gradient(const Forward& forward, const std::vector<Gradient>& gradients,
                           const std::vector<Judgement>& judgements) {
   const auto fits = [&](const Gradient& gradient) {
-    const auto it = std::ranges::find(judgements, without_wrappers(gradient.own->name),
-                                      [](const Judgement& of) { return of.measurement.name; });
-    return gradient.whole->shape().size() > 1 && !it->below_noise && it->measurement.allowed > 0 &&
-           it->measurement.allowed < kBluntest &&
-           (it->passed() || it->finding->cause == Cause::Scaled);
+    const Judgement& it = judgement_of(gradient, judgements);
+    return gradient.whole->shape().size() > 1 && !it.below_noise && it.measurement.allowed > 0 &&
+           it.measurement.allowed < kBluntest &&
+           (it.passed() || it.finding->cause == Cause::Scaled);
   };
   return !forward.first_wrong && std::ranges::any_of(gradients, fits);
 }
@@ -177,7 +189,10 @@ std::string standing_doubt(const RunComparison& runs, int step, const Forward& f
   for (const Doubt& doubt : doubts_in(runs, step, forward, gradients)) {
     if (!holds(doubt.lifted_by)) return doubt.text;
   }
-  return "";
+  const auto shifts = [&](const Gradient& it) {
+    return shifts_with_order(it, judgement_of(it, judgements));
+  };
+  return std::ranges::any_of(gradients, shifts) ? std::string(kDependsOnOrder) : "";
 }
 
 }  // namespace rankwise::check

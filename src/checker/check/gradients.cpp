@@ -89,6 +89,15 @@ double second_difference(const RunComparison& runs, const Gradient& gradient,
   return std::isfinite(length_of(sum)) ? length_of(sum) : 0;
 }
 
+double shift_by_order(const References& references, const Gradient& gradient,
+                      const TensorView& sketch) {
+  if (!references.reversed) return 0;
+  Vector shift = deviation_in(*references.reversed, gradient, sketch);
+  std::ranges::transform(shift, deviation_in(references.calibration, gradient, sketch),
+                         shift.begin(), std::minus());
+  return std::isfinite(length_of(shift)) ? length_of(shift) : 0;
+}
+
 void measure_noises(RunComparison& runs, std::vector<Gradient>& gradients) {
   std::vector<GradientNoise> pooled;
   for (Gradient& gradient : gradients) {
@@ -107,6 +116,7 @@ void measure_noises(RunComparison& runs, std::vector<Gradient>& gradients) {
     }
     noise.distance = std::max(noise.distance, unit_roundoff(runs.precision) * norm);
     gradient.jump = second_difference(runs, gradient, sketch);
+    gradient.shift = shift_by_order(runs.references, gradient, sketch);
     const double resampled = gradient.jump / std::sqrt(3.0);
     if (resampled <= std::max(kMostResampled * noise.distance, kLeastJump * norm))
       noise.distance = std::max(noise.distance, resampled);

@@ -18,6 +18,8 @@ struct Gradient {
   Noise noise;
   /// How far it leaps when the weights move by some ulps, if that was tried.
   double jump = 0;
+  /// How far it moves when the ranks' rows are joined in reverse order, if that was tried.
+  double shift = 0;
   /// What it is allowed beyond its noise, relative, where the runs clip in different ways.
   double slack = 0;
 };

@@ -39,7 +39,7 @@ ShardedTensor with_whole_replicas(const ShardedTensor& tensor) {
 
 Guide::Guide(const std::filesystem::path& candidate_folder,
              const std::filesystem::path& probe_folder, const AlignmentRules& rules,
-             DataChoice choice)
+             const DataChoice& choice)
     : candidate(candidate_folder),
       probe(probe_folder),
       map(align(candidate, probe, rules)),

@@ -15,7 +15,7 @@ class Guide {
  public:
   /// `probe` is the reference, run as it is.
   Guide(const std::filesystem::path& candidate, const std::filesystem::path& probe,
-        const AlignmentRules& rules, DataChoice choice = {});
+        const AlignmentRules& rules, const DataChoice& choice = {});
 
   const RunLog candidate;
   const RunLog probe;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <numeric>
 #include <sstream>
 
 #include "checker/check/blocks.h"
@@ -68,8 +69,24 @@ bool may_lie_in_the_program(const Report& report) {
 
 /// Rows that are joined in the wrong order look like a loss that each rank takes on its own.
 bool may_lie_in_the_order(const Report& report, const DataPlan& data) {
-  return !data.replacements.empty() && !report.findings.empty() && report.findings[0].step > 0 &&
-         report.findings[0].cause == Cause::Unknown;
+  if (report.findings.empty()) return depends_on_order(report);
+  const Finding& first = report.findings[0];
+  return !data.replacements.empty() && first.step > 0 && first.cause == Cause::Unknown &&
+         (first.kind == Kind::Gradient || first.kind == Kind::Activation);
+}
+
+/// The indices of the data-parallel ranks.
+std::vector<size_t> all_shares(const RunLog& candidate) {
+  std::vector<size_t> shares(data_ranks(candidate, candidate.first_step()).size());
+  std::iota(shares.begin(), shares.end(), 0);
+  return shares;
+}
+
+void withhold_verdict(Report& report, std::string why) {
+  report.verdict = Verdict::Inconclusive;
+  report.findings.clear();
+  report.error_map.reset();
+  report.notes.insert(report.notes.begin(), std::move(why));
 }
 
 /// Following replaces only the tensors that it sees. Where the reference has the right rows by
@@ -118,11 +135,9 @@ void doubt_epochs(const Guide& guide, Report& report) {
   if (!may_lie_in_the_program(report) || report.findings[0].step == 1 ||
       !is_in_another_epoch(guide, report.findings[0].step))
     return;
-  const Finding first = std::exchange(report.findings, {})[0];
-  report.verdict = Verdict::Inconclusive;
-  report.error_map.reset();
-  report.notes.insert(
-      report.notes.begin(),
+  const Finding& first = report.findings[0];
+  withhold_verdict(
+      report,
       fmt::format("in step {}, {} {}, but by then the run's epochs have ended at other steps than "
                   "the reference's. Give the reference the global batch size with --reference",
                   first.step, first.name, first.detail));
@@ -190,11 +205,9 @@ Report Phase::follow_and_judge() {
 }
 
 void Phase::second_guess(const Guide& guide, const json& settings, Report& report) {
-  const auto is_equal_with = [&](std::string_view what, DataChoice data, json changes) {
+  const auto is_equal_with = [&](std::string_view what, const DataChoice& data, json changes) {
     options_.progress(fmt::format("trying again with {}", what));
-    changes["keeps_own_data"] = data.keeps_own;
-    changes["takes_rank_order"] = data.takes_rank_order;
-    changes["blocks"] = data.blocks;
+    changes["data"] = data;
     changes.update(settings);
     Report again =
         follow(Guide(folder("candidate"), folder("probe"), options_.rules, data), changes);
@@ -217,18 +230,17 @@ void Phase::second_guess(const Guide& guide, const json& settings, Report& repor
     is_equal_with(fmt::format("the rows in {} blocks", blocks), {.blocks = blocks}, {});
   if (may_lie_in_the_order(report, guide.data) && guide.data.has_blocks &&
       is_equal_with("the rows in the order of the ranks", {.blocks = 1}, {})) {
-    report.verdict = Verdict::Inconclusive;
-    report.notes.insert(
-        report.notes.begin(),
+    withhold_verdict(
+        report,
         "the run is equal only if the reference takes the rows rank after rank, but it cuts them "
         "into blocks. If they are gathered, cut them first; if not, give it the global batch size");
   }
   if (may_lie_in_the_program(report) && guide.data.replacements.empty() &&
       may_draw_positions(RunLog(folder("reference"))) &&
-      is_equal_with("the rows in the order of the ranks", {.takes_rank_order = true}, {})) {
-    report.verdict = Verdict::Inconclusive;
-    report.notes.insert(
-        report.notes.begin(),
+      is_equal_with("the rows in the order of the ranks", {.shares = all_shares(guide.candidate)},
+                    {})) {
+    withhold_verdict(
+        report,
         "the run is equal only if the reference takes the rows rank after rank. That is no fault "
         "if its random numbers pick among gathered rows. To be sure, deal each rank a run of rows");
   }
@@ -258,6 +270,10 @@ Report Phase::follow(const Guide& guide, json settings) {
   if (is_unexplained(report) && run_shares(guide, settings, references)) report = judge();
   const bool needs_jitter = is_unexplained(report) || is_setting_nearly_right(report);
   if (needs_jitter && run_jittered(settings, references)) report = judge();
+  // Another way of following counts only if it gives `equal`.
+  if (!settings.contains("data") && may_lie_in_the_order(report, guide.data) &&
+      run_reversed(guide, settings, references))
+    report = judge();
   return report;
 }
 
@@ -347,56 +363,66 @@ void Phase::calibrate(const Guide& guide, json& settings) {
   require_steps("calibration", "the reference with its weights moved");
 }
 
+std::optional<RunLog> Phase::try_run(const std::string& name, const std::string& what,
+                                     const json& settings) {
+  try {
+    run(name, what, settings);
+    require_steps(name, "the reference");
+  } catch (const RunFailed&) {
+    return std::nullopt;
+  }
+  return RunLog(folder(name));
+}
+
 bool Phase::resample(json settings, References& references) {
   const size_t seed = references.resampled.size() + 1;
   if (seed > kMostSamples) return false;
-  const std::string name = fmt::format("resampled-{}", seed);
   settings.update({{"float64", false}, {"jitter", 1}, {"jitter_seed", seed}});
-  try {
-    run(name, "the reference with its weights moved by an ulp, to sample the rounding again",
-        settings);
-    require_steps(name, "the reference");
-  } catch (const RunFailed&) {
-    return false;
-  }
-  references.resampled.emplace_back(folder(name));
-  return true;
+  auto log = try_run(fmt::format("resampled-{}", seed),
+                     "the reference with its weights moved by an ulp, to sample the rounding again",
+                     settings);
+  if (log) references.resampled.push_back(std::move(*log));
+  return log.has_value();
 }
 
 bool Phase::run_jittered(json settings, References& references) {
-  try {
-    for (const int ulps : {kJitterUlps, -kJitterUlps}) {
-      const std::string name = ulps > 0 ? "jittered-up" : "jittered-down";
-      settings.update({{"float64", false}, {"jitter", ulps}});
-      run(name, "the reference with its weights moved by some ulps, to confirm", settings);
-      require_steps(name, "the reference");
-      references.jittered.emplace_back(folder(name));
-    }
-  } catch (const RunFailed&) {
-    references.jittered.clear();
+  std::deque<RunLog> jittered;
+  for (const int ulps : {kJitterUlps, -kJitterUlps}) {
+    settings.update({{"float64", false}, {"jitter", ulps}});
+    auto log = try_run(ulps > 0 ? "jittered-up" : "jittered-down",
+                       "the reference with its weights moved by some ulps, to confirm", settings);
+    if (!log) return false;
+    jittered.push_back(std::move(*log));
   }
-  return !references.jittered.empty();
+  references.jittered = std::move(jittered);
+  return true;
 }
 
 bool Phase::run_shares(const Guide& guide, json settings, References& references) {
-  const size_t count = data_ranks(guide.candidate, guide.candidate.first_step()).size();
+  const size_t count = all_shares(guide.candidate).size();
   if (count == 1 || guide.probe.world() > 1 ||
-      !plan_data(guide.candidate, guide.probe, {.share = 0}).doubts.empty())
+      !plan_data(guide.candidate, guide.probe, {.shares = {0}}).doubts.empty())
     return false;
   for (size_t share = 0; share < std::min(count, kMostShares); ++share) {
-    const std::string name = fmt::format("share-{}", share);
-    settings["share"] = share;
-    try {
-      run(name,
-          fmt::format("the reference on the rows of data-parallel rank {}, to confirm", share),
-          settings);
-      require_steps(name, "the reference");
-    } catch (const RunFailed&) {
-      return false;
-    }
-    references.shares.emplace_back(folder(name));
+    settings["data"]["shares"] = json::array({share});
+    auto log = try_run(
+        fmt::format("share-{}", share),
+        fmt::format("the reference on the rows of data-parallel rank {}, to confirm", share),
+        settings);
+    if (!log) return false;
+    references.shares.push_back(std::move(*log));
   }
   return true;
+}
+
+bool Phase::run_reversed(const Guide& guide, json settings, References& references) {
+  std::vector<size_t> shares = all_shares(guide.candidate);
+  if (shares.size() == 1) return false;
+  std::ranges::reverse(shares);
+  settings["data"]["shares"] = shares;
+  references.reversed = try_run(
+      "reversed", "the reference on the ranks' rows in reverse order, to confirm", settings);
+  return references.reversed.has_value();
 }
 
 }  // namespace rankwise::check

@@ -41,11 +41,15 @@ class Phase {
   void second_guess(const Guide& guide, const nlohmann::json& settings, Report& report);
   /// In wider types or, failing that, on moved weights. `settings` is left as that run had it.
   void calibrate(const Guide& guide, nlohmann::json& settings);
-  /// Each of these three returns whether it could.
+  /// Nothing if it fails: it would only have confirmed an alarm.
+  std::optional<RunLog> try_run(const std::string& name, const std::string& what,
+                                const nlohmann::json& settings);
+  /// Each of these four returns whether it could.
   bool resample(nlohmann::json settings, References& references);
   bool run_jittered(nlohmann::json settings, References& references);
   /// Runs the reference on each data-parallel rank's rows.
   bool run_shares(const Guide& guide, nlohmann::json settings, References& references);
+  bool run_reversed(const Guide& guide, nlohmann::json settings, References& references);
 
   const CheckOptions& options_;
   const Workspace& workspace_;

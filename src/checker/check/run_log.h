@@ -81,8 +81,8 @@ class RunLog {
  public:
   /// Throws unless every rank of the run left a log. The store lies beside `folder`.
   explicit RunLog(const std::filesystem::path& folder);
-  RunLog(const RunLog&) = delete;
-  RunLog& operator=(const RunLog&) = delete;
+  RunLog(RunLog&&) = default;
+  RunLog& operator=(RunLog&&) = default;
 
   int world() const { return static_cast<int>(headers_.size()); }
   const nlohmann::json& header(int rank = 0) const { return headers_.at(rank); }

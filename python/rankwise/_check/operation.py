@@ -14,6 +14,7 @@ _LOOKUPS = {"__getitem__", "index_select", "narrow", "select"}
 _INDEXING = {"__getitem__", "__setitem__"}
 _CONCATENATIONS = {"cat", "concat", "concatenate"}
 _JOINS = {*_CONCATENATIONS, "stack", "vstack"}
+_ORDERINGS = {"argsort", "sort", "topk", "nonzero", "argwhere"}
 _RESHAPES = {"view", "reshape", "unflatten"}
 _ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
@@ -72,6 +73,9 @@ class Operation:
 
     def reshapes(self) -> bool:
         return self.name in _RESHAPES
+
+    def gives_positions(self) -> bool:
+        return self.name in _ORDERINGS or (self.name == "where" and len(self.args) == 1)
 
     def is_arithmetic(self) -> bool:
         return bool(_ARITHMETIC.fullmatch(self.name))

@@ -43,6 +43,8 @@ class Origin:
     """If it is some rows of its parent, how many parts the operation cut that into."""
     cut_length: int = 0
     """And how many rows that parent has."""
+    is_order: bool = False
+    """Whether it holds positions that were found by sorting or filtering, or some of them."""
     is_arithmetic: bool = False
     is_statistic: bool = False
     """Whether it sums up the rows of some data, as a mean does."""
@@ -62,12 +64,13 @@ class Origin:
     def __post_init__(self) -> None:
         given = self.parents[1:] if self.lookup else self.parents
         self.is_drawn = self.drew or any(parent and parent.is_drawn for parent in given)
-        self.is_from_a_model = self.is_computed
+        self.is_from_a_model = self.is_computed or any(
+            parent and parent.is_from_a_model for parent in self.parents
+        )
         # Indices only choose among data, but they make the values that they take from a schedule.
         picks_rows = self.lookup and self.parents[0] is not CONSTANT
         for parent in filter(None, self.parents[:1] if picks_rows else self.parents):
             self.distributions = parent.distributions | self.distributions
-            self.is_from_a_model |= parent.is_from_a_model
         self.draws = self.draws.union(*(parent.draws for parent in self.parents if parent))
         if len(self.draws) > _MOST_DRAWS:
             self.draws = frozenset({hash(self.draws)})
@@ -132,17 +135,23 @@ def view_rows(parts: list[Origin | None], lengths: list[int]) -> frozenset[int]:
 
 def are_of_one_batch(table: Origin | None, indices: Origin | None) -> bool:
     """Whether rows are looked up by what was computed from them, as hard negatives are."""
-    if table is None or indices is None or indices.is_drawn:
+    if table is None or indices is None or (indices.is_drawn and not indices.is_order):
         return False
-    shared = set(table.within_batch()) & set(indices.within_batch())
-    return any(at.is_loaded or at.is_fresh or at.slices for at in shared)
+    batches = {at for at in table.within_batch() if at.is_loaded or at.is_fresh or at.slices}
+    if not batches.isdisjoint(indices.within_batch()):
+        return True
+    # Part of a table's fixed order is a batch, as in a curriculum. Of any other, it is a choice.
+    ordered = indices.lineage(lambda at: at.is_order or not (at.is_fresh or at.slices))
+    return any(at.is_loaded or indices.is_computed for at in batches.intersection(ordered))
 
 
 def batch_lengths(origin: Origin, rows: int) -> set[int]:
-    """Of a pass's input, and of the batches that it was joined, reshaped or cut from."""
+    """Of a pass's input, and of the batches that it was joined, reshaped, cut or chosen from."""
     lengths = {rows}
     for at in origin.within_batch():
         lengths |= at.view_rows
+        if at.lookup and not at.is_fresh:
+            lengths.add(len(at.lookup[0]))
     return lengths | _loaded_lengths(sources_of(origin, lengths))
 
 

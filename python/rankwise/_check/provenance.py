@@ -147,7 +147,13 @@ class Provenance(TorchFunctionMode):
         self._note([tensor], Origin(place, name, distributions=distributions, **fields))
         return tensor
 
-    def computed(self, result: Any, operands: list[torch.Tensor], drawn_from: str | None) -> Any:
+    def computed(
+        self,
+        result: Any,
+        operands: list[torch.Tensor],
+        drawn_from: str | None,
+        is_order: bool = False,
+    ) -> Any:
         """Takes what a model returned, which is data only if it was sampled."""
         parents = [self.origin_of(tensor) for tensor in operands if tensor.dim() > 0]
 
@@ -159,7 +165,9 @@ class Provenance(TorchFunctionMode):
                     tensor, here(), drawn_from, parents=parents, is_computed=True, is_fresh=True
                 )
             statistics = inherited_from(parents, joins_rows=False)
-            self._origins[tensor] = Origin(parents=parents, is_computed=True, statistics=statistics)
+            self._origins[tensor] = Origin(
+                parents=parents, is_computed=True, is_order=is_order, statistics=statistics
+            )
             return tensor
 
         return map_tensors(note, result)
@@ -194,7 +202,7 @@ class Provenance(TorchFunctionMode):
             result = self._trainer.differentiate(func, args, kwargs)
             with _torch.unobserved():
                 self._pass_on(result, operands, is_random=False)
-                return self.computed(result, operands, None)
+                return self.computed(result, operands, None, operation.gives_positions())
         count = self._draws.count
         result = func(*args, **kwargs)
         with _torch.unobserved():
@@ -256,8 +264,10 @@ class Provenance(TorchFunctionMode):
         parents = [o for o, tensor in zip(origins, operands, strict=True) if tensor.dim() > 0]
         is_computed = any(parent and parent.is_computed for parent in parents)
         cut_length = len(operands[0]) if by_rows and operands[0].dim() > 0 else 0
+        is_of_order = bool(origins and origins[0] and origins[0].is_order)
+        is_cut = cut_length and results[0].dim() == operands[0].dim()
         # Rows of what a model has computed in advance, as for a rollout, are data again.
-        if cut_length and results[0].dim() == operands[0].dim() and len(results[0]) != cut_length:
+        if is_cut and len(results[0]) != cut_length and not is_of_order:
             is_computed = False
         # So are samples that were drawn in one column, once they have a row for each example.
         if operation.reshapes() and origins[0] and origins[0].drew:
@@ -285,10 +295,10 @@ class Provenance(TorchFunctionMode):
             facts = self._statistics.after(
                 name, place.where, tensor, operands, arguments, inherited
             )
+            is_order = tensor.dtype == torch.int64 and (is_of_order or operation.gives_positions())
+            facts |= {"is_order": is_order, "view_rows": views}
             if is_computed and not drew:
-                self._origins[tensor] = Origin(
-                    place, parents=parents, is_computed=True, view_rows=views, **facts
-                )
+                self._origins[tensor] = Origin(place, parents=parents, is_computed=True, **facts)
                 return tensor
             if any(tensor is operand for operand in operands) and tensor in self._origins:
                 self._count(place)  # another run may convert it here
@@ -305,7 +315,6 @@ class Provenance(TorchFunctionMode):
                 cut_length=cut_length,
                 is_arithmetic=operation.is_arithmetic(),
                 is_gathered=name in ("stack", "pad_sequence"),
-                view_rows=views,
                 constant_rows=constant_rows,
                 **facts,
             )

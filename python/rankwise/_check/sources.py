@@ -72,6 +72,7 @@ class Sources:
 
     def _add(self, source: Origin, use: _Use) -> None:
         if source in self._uses:
+            self._uses[source].is_input |= use.is_input
             return
         use.may_be_drawn = not source.is_statistic and any(map(self._may_be_drawn, source.values))
         source.freeze()  # a model may change its input

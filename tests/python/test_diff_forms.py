@@ -60,7 +60,7 @@ def on_a_sampler(offset):
 def test_a_gathered_output_may_have_its_rows_in_the_order_of_the_ranks():
     report = diff_runs(partial(on_a_sampler, 0), 2)
     assert report, report
-    assert diff_runs(partial(on_a_sampler, 1), 2).findings[0].kind == "activation"
+    assert "The loss may hide that" in diff_runs(partial(on_a_sampler, 1), 2).notes[0]
 
 
 def in_autocast(rate=lambda norm: 0.1, gain=1):

@@ -132,8 +132,9 @@ void judge_steps(const Pairing& pairing) {
   }
   if (!unaligned.empty() && !checker.diverged()) {
     checker.note(
-        fmt::format("not aligned, and so checked only through the gradients (add them by name with "
-                    "rankwise.record to check them too): {}",
+        fmt::format("these differ from the reference's or could not be placed, and so were checked "
+                    "only through the gradients (to check them too, add them by name with "
+                    "rankwise.record): {}",
                     some_of(unaligned)));
   }
 }

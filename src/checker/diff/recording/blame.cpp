@@ -104,7 +104,17 @@ bool is_unexplained(const Finding& finding) {
 bool output_is_wrong(const Outputs& outputs) {
   if (outputs.empty()) return false;
   const Output& last = outputs.back();
-  return last.match == Match::Differs && last.is_whole && !ranks_disagree(last);
+  // Unless something divides a factor out again, it shows in the gradients.
+  return last.match == Match::Differs && last.is_whole && !ranks_disagree(last) &&
+         last.judgement->finding->cause != Cause::Scaled;
+}
+
+/// Whether the last output differs in a way that right gradients do not clear.
+bool may_be_hidden(const Forward& forward) {
+  const Output& last = forward.outputs.back();
+  if (forward.may_differ_idly || last.match != Match::Differs) return false;
+  if (forward.is_loss_blind) return !forward.loss->passed();
+  return output_is_wrong(forward.outputs) && last.judgement->finding->cause == Cause::Unknown;
 }
 
 std::string doubt_about(const Forward& forward, const Judgements& judgements,
@@ -199,7 +209,8 @@ StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strange
   const bool loss_differs = forward.loss && !forward.loss->passed();
   std::optional<size_t> fault = first_fault(forward.outputs, loss_differs);
   // Under a loss such as a plain sum, a wrong output leaves every gradient right.
-  const bool is_output_wrong = loss_differs || output_is_wrong(forward.outputs);
+  const bool is_output_wrong = forward.is_loss_blind && output_is_wrong(forward.outputs);
+  const Output* suspect = fault && may_be_hidden(forward) ? &forward.outputs[*fault] : nullptr;
   if (first_gradient == nullptr && (!is_output_wrong || forward.may_differ_idly)) fault.reset();
   // A gradient that is a multiple or a term of the reference's comes from a right forward.
   const bool begins_in_forward = fault || (first_gradient && is_unexplained(*first_gradient));
@@ -228,6 +239,11 @@ StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strange
         doubt_about(forward, outcome.judgements, fault, begins_in_forward, has_strangers);
     if (outcome.doubt.empty())
       outcome.doubt = doubt_about_noise(outcome.judgements, is_uncalibrated);
+  } else if (suspect != nullptr) {
+    outcome.doubt = fmt::format(
+        "the output of {} differs, and no gradient does. The loss may hide that, as a plain sum "
+        "or a softmax hides an offset. If it is meant, record with --no-activations",
+        suspect->module.empty() ? "the model" : suspect->module);
   } else if (forward.twin_drew_others) {
     outcome.doubt = fmt::format(
         "the calibration run drew other random numbers than the reference: {}", kNoDropout);

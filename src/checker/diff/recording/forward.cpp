@@ -206,8 +206,10 @@ class ForwardJudge {
         first.random && target->noise.distance > usual * target->noise.norm;
     std::optional<ShardedTensor> tensor = place(calls, *target);
     if (!tensor) return output;
-    output.is_whole = std::ranges::all_of(
-        calls, [&](const Entry* call) { return call->shape == target->values.shape; });
+    const auto is_whole = [&](const Entry* call) { return call->shape == target->values.shape; };
+    output.is_whole =
+        std::ranges::all_of(calls, is_whole) &&
+        ranks_of(calls).size() >= ranks_of(pairing_.candidate.all(Role::Loss, step_)).size();
     // Rows that are alike, as in a broadcast, are all placed on the first; the rest is not judged.
     const Tiling tiling(*tensor);
     for (const Cell& cell : tiling.cells()) {
@@ -357,6 +359,19 @@ class ForwardJudge {
     });
   }
 
+  bool only_sums_last_output(double loss) const {
+    const Entries outputs = wanted(Role::Activation);
+    // A vector is as a rule of losses that the model has computed.
+    if (outputs.empty() || outputs.back()->shape.size() < 2) return false;
+    const Entries calls = calls_of(pairing_.reference, *outputs.back(), 0, outputs.back()->name);
+    const double sum = to_doubles(sum_of(pairing_.reference, calls))[0];
+    const double rounding = std::sqrt(unit_roundoff(calls[0]->dtype));
+    const int64_t each = element_count(calls[0]->shape);
+    return std::ranges::any_of(Shape{1, each, each * std::ssize(calls)}, [&](int64_t count) {
+      return std::abs(sum / static_cast<double>(count) - loss) <= rounding * std::abs(loss);
+    });
+  }
+
   /// Ranks and microbatches may each hold the loss, a share of it, or a mean over their own data.
   void judge_loss() {
     const Entries& ours = pairing_.candidate.all(Role::Loss, step_);
@@ -366,6 +381,7 @@ class ForwardJudge {
     if (ours.empty() || theirs.empty()) return;
     const TensorView reference = sum_of(pairing_.reference, theirs);
     const double expected = to_doubles(reference)[0];
+    forward_.is_loss_blind = only_sums_last_output(expected);
     const double sum = to_doubles(sum_of(pairing_.candidate, ours))[0];
     double nearest = sum;
     for (const int64_t copies : divisors(std::ssize(ours))) {

@@ -42,6 +42,9 @@ struct Forward {
   std::optional<Judgement> loss;
   /// Those that the user added, which must match.
   Judgements named;
+  /// Whether the loss is the plain sum or mean of the last output, so that no gradient depends on
+  /// that output's values.
+  bool is_loss_blind = false;
   /// Outputs may differ where no gradient does: a rank may have discarded a trial pass, or some
   /// weights have been parted by rounding.
   bool may_differ_idly = false;

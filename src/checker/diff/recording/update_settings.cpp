@@ -84,7 +84,7 @@ std::string differences(const OptimizerSettings* ours, const OptimizerSettings* 
   if (ours->algorithm != theirs->algorithm && algorithm_of(*ours) != algorithm_of(*theirs)) {
     return difference("the optimizer", ours->algorithm, theirs->algorithm);
   }
-  const auto digits = [](double value) { return fmt::format("{:.9g}", value); };
+  const auto digits = [](double value) { return fmt::format("{:.12g}", value); };
   std::string text;
   for (const char* key : kSettings) {
     const auto a = ours->numbers.find(key);

@@ -108,6 +108,7 @@ class Forward:
                 self.passes.drew_array()
         if not self.intake.in_loader and threading.get_ident() == self._thread:
             self._has_drawn = True
+            self.provenance.exports.drew()
             self._scalars.drew(values, self._in_model or self.feeding.is_fed)
 
     def read_drawn(self, values: Any) -> None:

@@ -21,6 +21,7 @@ _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
 _COPIES = {"clone", "detach", "contiguous", "to", "t", "__get__"}
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
+_EXPORTS = {"item", "tolist", "numpy", "__array__", "__float__"}
 _READS = {"item", "tolist", "numpy", "__int__", "__index__"}
 
 
@@ -64,6 +65,9 @@ class Operation:
             return []
         indices = self.args[1] if isinstance(self.args[1], tuple) else self.args[1:2]
         return tensors_among(*(index.start for index in indices if isinstance(index, slice)))
+
+    def exports(self) -> bool:
+        return self.name in _EXPORTS and bool(self.operands)
 
     def makes_from_shapes(self) -> bool:
         return self.name in _FROM_SHAPES

@@ -1,5 +1,6 @@
 """How a tensor outside the models came to be, and the walk from there back to its batch."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -56,6 +57,8 @@ class Origin:
     """The lengths of its parents, if they are whole batches that it joins end to end."""
     constant_rows: frozenset[int] = frozenset()
     """The lengths of its constant operands, which would not grow with the batch."""
+    serial: int = field(default_factory=itertools.count().__next__)
+    """Greater for one that was made later."""
     depth: int = field(init=False)
     is_drawn: bool = field(init=False)
     """Whether torch's random numbers went into it, other than through a table."""

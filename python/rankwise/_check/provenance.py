@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankwise import _torch
 from rankwise._check import batches
 from rankwise._check.draws import Draws
+from rankwise._check.exports import Exports
 from rankwise._check.follower import Follower
 from rankwise._check.loop import Loop
 from rankwise._check.operation import Operation, tensors_among
@@ -56,6 +57,7 @@ class Provenance(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.is_paused = False
+        self.exports = Exports()
         self.unjoined: set[str] = set()
         """Lines whose batch has a tensor that could not be replaced."""
         self.with_numbers: set[str] = set()
@@ -193,6 +195,8 @@ class Provenance(TorchFunctionMode):
             is_training, written = operation.is_differentiated(), operation.written()
             for tensor in filter(self._is_just_drawn, operation.read_as_numbers()):
                 self._trainer.read_drawn(tensor.flatten()[:_MOST_READ].tolist())
+            if operation.exports():
+                self.exports.add(self.origin_of(operands[0]))
             for tensor in written:
                 self._loop.before_write(tensor)
                 self._keep_values(tensor)

@@ -32,6 +32,8 @@ class _Use:
     has_rows: bool = True
     """Whether it has as many as the batch."""
     may_be_drawn: bool = False
+    may_be_derived: bool = False
+    """From the step's other data, outside torch."""
     whole: list[Origin] = field(default_factory=list)
     """The sources of the tensor that it was split from."""
 
@@ -75,6 +77,7 @@ class Sources:
             self._uses[source].is_input |= use.is_input
             return
         use.may_be_drawn = not source.is_statistic and any(map(self._may_be_drawn, source.values))
+        use.may_be_derived = self._provenance.exports.may_have_made(source, self._uses)
         source.freeze()  # a model may change its input
         self._uses[source] = use
         parent = source.parents[0] if source.parents else None
@@ -121,6 +124,7 @@ class Sources:
                     is_drawn=source.is_drawn,
                     draws=sorted(source.draws),
                     may_be_drawn=source.is_drawn or use.may_be_drawn,
+                    may_be_derived=use.may_be_derived,
                     is_from_a_model=source.is_from_a_model,
                     distributions=source.distributions,
                     statistics=source.statistics,

@@ -40,6 +40,16 @@ bool never_changes(const RunLog& run, const Entry& source) {
          std::ranges::all_of(history_of(run, source), is_same);
 }
 
+/// At its first use, since a step's later microbatches come after what the earlier ones logged.
+bool is_derived(const RunLog& run, const Entry& source) {
+  return history_of(run, source).front()->is("may_be_derived");
+}
+
+bool has_derived(const RunLog& run) {
+  return std::ranges::any_of(run.all(Role::Source, run.first_step()),
+                             [&](const Entry* source) { return is_derived(run, *source); });
+}
+
 /// A slice of a tensor that serves other steps too.
 bool is_from_a_table(const RunLog& run, const Entry& source) {
   const auto table = [](const Entry* entry) { return entry->fields.value("table", ""); };
@@ -160,6 +170,7 @@ class Planner {
       : candidate_(candidate), probe_(probe), choice_(choice) {
     std::ranges::set_intersection(constants_of(candidate), constants_of(probe),
                                   std::inserter(constants_, constants_.end()));
+    plan_.leaves_derived = !choice.takes_derived && has_derived(candidate) && has_derived(probe);
   }
 
   DataPlan run() {
@@ -206,6 +217,7 @@ class Planner {
       const int64_t rows = share.slots.empty() ? 0 : rows_of(share.slots[0]);
       std::erase_if(share.slots, [&](const Slot& slot) {
         return constants_.contains(digests_of({slot[0]})) ||
+               (plan_.leaves_derived && is_derived(run, *slot[0])) ||
                (rows_of(slot) != rows && never_changes(run, *slot[0]));
       });
     }

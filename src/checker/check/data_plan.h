@@ -26,6 +26,8 @@ struct DataPlan {
   bool lacks_rows = false;
   /// Whether the run has a few rows more than the reference, as if to fill up its shorter ranks.
   bool may_have_filler = true;
+  /// Whether it was left to compute a tensor that came from NumPy or Python, and may be data.
+  bool leaves_derived = false;
   /// Whether some batch was joined block by block.
   bool has_blocks = false;
   /// The steps in which it should make them, and does not.
@@ -48,10 +50,12 @@ struct DataChoice {
   std::vector<size_t> shares;
   /// None.
   bool keeps_own = false;
+  /// Also what NumPy or Python may have computed from the others.
+  bool takes_derived = false;
   /// How many blocks a batch consists of, if not as many as the reference cuts it into.
   int64_t blocks = 0;
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(DataChoice, shares, keeps_own, blocks)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(DataChoice, shares, keeps_own, takes_derived, blocks)
 };
 
 /// `probe` is the reference, run as it is.

@@ -82,6 +82,13 @@ std::vector<size_t> all_shares(const RunLog& candidate) {
   return shares;
 }
 
+/// An alarm stands if another order of the ranks has shown that all moves with their rows.
+bool may_have_left_out_data(const Report& report, const Guide& guide) {
+  return guide.data.leaves_derived &&
+         (report.verdict == Verdict::Inconclusive ||
+          (may_lie_in_the_program(report) && all_shares(guide.candidate).size() == 1));
+}
+
 void withhold_verdict(Report& report, std::string why) {
   report.verdict = Verdict::Inconclusive;
   report.findings.clear();
@@ -177,7 +184,7 @@ Report Phase::follow_and_judge() {
   const Resumption resumption = probe();
   if (!resumption.doubt.empty()) return {.notes = {resumption.doubt}};
   const int skipped = resumption.skipped_steps;
-  const Guide guide(folder("candidate"), folder("probe"), options_.rules);
+  const Guide guide = guide_with({});
   options_.show_map(guide.map);
   for (const RunLog* run : {&guide.candidate, &guide.probe}) {
     if (const Entries wrong = run->all(Role::Misplaced, 0); !wrong.empty())
@@ -191,7 +198,17 @@ Report Phase::follow_and_judge() {
                    {"skipped_steps", skipped},
                    {"last_step", std::min(guide.candidate.last_step(), guide.probe.last_step())}};
   Report report = follow(guide, settings);
-  second_guess(guide, settings, report);
+  if (may_have_left_out_data(report, guide)) {
+    options_.progress("trying again with what NumPy or Python makes as data");
+    settings["data"] = DataChoice{.takes_derived = true};
+    const Guide fuller = guide_with(settings["data"]);
+    report = follow(fuller, settings);
+    second_guess(fuller, settings, report);
+    report.unchecked.push_back(
+        {"what NumPy or Python computes within a step", "it may be data, and was taken as given"});
+  } else {
+    second_guess(guide, settings, report);
+  }
   if (resumption.is_unreached) {
     report.unchecked.push_back({"the optimizer's first state",
                                 "the run loads weights that the reference does not reach, and was "
@@ -205,17 +222,19 @@ Report Phase::follow_and_judge() {
 }
 
 void Phase::second_guess(const Guide& guide, const json& settings, Report& report) {
-  const auto is_equal_with = [&](std::string_view what, const DataChoice& data, json changes) {
+  const auto is_equal_with = [&](std::string_view what, DataChoice data,
+                                 const json& changes = json::object()) {
     options_.progress(fmt::format("trying again with {}", what));
-    changes["data"] = data;
-    changes.update(settings);
-    Report again =
-        follow(Guide(folder("candidate"), folder("probe"), options_.rules, data), changes);
+    data.takes_derived = !guide.data.leaves_derived;
+    json changed = settings;
+    changed.update(changes);
+    changed["data"] = data;
+    Report again = follow(guide_with(data), changed);
     if (again.verdict == Verdict::Equal) report = std::move(again);
     return report.verdict == Verdict::Equal;
   };
   if (may_come_of_following(report, guide.data))
-    is_equal_with("the reference's own data", {.keeps_own = true}, {});
+    is_equal_with("the reference's own data", {.keeps_own = true});
   if (const json lengths = other_lengths(guide);
       may_lie_in_the_program(report) && !lengths.empty() &&
       is_equal_with("the lengths of the run's DataLoaders", {}, {{"lengths", lengths}})) {
@@ -227,9 +246,9 @@ void Phase::second_guess(const Guide& guide, const json& settings, Report& repor
   if (const int64_t blocks = possible_blocks(guide.probe);
       may_lie_in_the_order(report, guide.data) &&
       plan_data(guide.candidate, guide.probe, {.blocks = blocks}).has_blocks)
-    is_equal_with(fmt::format("the rows in {} blocks", blocks), {.blocks = blocks}, {});
+    is_equal_with(fmt::format("the rows in {} blocks", blocks), {.blocks = blocks});
   if (may_lie_in_the_order(report, guide.data) && guide.data.has_blocks &&
-      is_equal_with("the rows in the order of the ranks", {.blocks = 1}, {})) {
+      is_equal_with("the rows in the order of the ranks", {.blocks = 1})) {
     withhold_verdict(
         report,
         "the run is equal only if the reference takes the rows rank after rank, but it cuts them "
@@ -237,8 +256,8 @@ void Phase::second_guess(const Guide& guide, const json& settings, Report& repor
   }
   if (may_lie_in_the_program(report) && guide.data.replacements.empty() &&
       may_draw_positions(RunLog(folder("reference"))) &&
-      is_equal_with("the rows in the order of the ranks", {.shares = all_shares(guide.candidate)},
-                    {})) {
+      is_equal_with("the rows in the order of the ranks",
+                    {.shares = all_shares(guide.candidate)})) {
     withhold_verdict(
         report,
         "the run is equal only if the reference takes the rows rank after rank. That is no fault "
@@ -270,11 +289,13 @@ Report Phase::follow(const Guide& guide, json settings) {
   if (is_unexplained(report) && run_shares(guide, settings, references)) report = judge();
   const bool needs_jitter = is_unexplained(report) || is_setting_nearly_right(report);
   if (needs_jitter && run_jittered(settings, references)) report = judge();
-  // Another way of following counts only if it gives `equal`.
-  if (!settings.contains("data") && may_lie_in_the_order(report, guide.data) &&
-      run_reversed(guide, settings, references))
+  if (may_lie_in_the_order(report, guide.data) && run_reversed(guide, settings, references))
     report = judge();
   return report;
+}
+
+Guide Phase::guide_with(const DataChoice& data) const {
+  return {folder("candidate"), folder("probe"), options_.rules, data};
 }
 
 fs::path Phase::folder(const std::string& run) const {
@@ -331,7 +352,7 @@ Resumption Phase::probe() {
   }
   require_steps("probe", "the reference");
   if (options_.first_step > 1 || !runner_.has_own_reference()) return {};
-  const Guide guide(folder("candidate"), folder("probe"), options_.rules);
+  const Guide guide = guide_with({});
   const auto weight = loaded_weight(guide);
   if (!weight) return {};
   run("seek", "the reference, to find the step at which the run resumes",
@@ -401,7 +422,9 @@ bool Phase::run_jittered(json settings, References& references) {
 bool Phase::run_shares(const Guide& guide, json settings, References& references) {
   const size_t count = all_shares(guide.candidate).size();
   if (count == 1 || guide.probe.world() > 1 ||
-      !plan_data(guide.candidate, guide.probe, {.shares = {0}}).doubts.empty())
+      !plan_data(guide.candidate, guide.probe,
+                 {.shares = {0}, .takes_derived = !guide.data.leaves_derived})
+           .doubts.empty())
     return false;
   for (size_t share = 0; share < std::min(count, kMostShares); ++share) {
     settings["data"]["shares"] = json::array({share});

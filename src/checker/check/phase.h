@@ -31,6 +31,7 @@ class Phase {
 
  private:
   std::filesystem::path folder(const std::string& run) const;
+  Guide guide_with(const DataChoice& data) const;
   void run(const std::string& name, std::string what, const nlohmann::json& more);
   void require_steps(const std::string& name, std::string_view what) const;
   /// Runs the reference as it is, and on to where the run resumes it, if it does.

@@ -1,0 +1,41 @@
+"""Tensors that NumPy or Python may have computed from a step's own rows.
+
+Those operations are not seen, so only their order tells: rows leave torch, and a tensor comes back.
+"""
+
+from collections import deque
+from collections.abc import Collection
+
+from rankwise._check.origins import CONSTANT, Origin
+
+_MOST_KEPT = 16
+
+
+class Exports:
+    def __init__(self) -> None:
+        self._latest: deque[Origin] = deque(maxlen=_MOST_KEPT)
+
+    def add(self, origin: Origin | None) -> None:
+        if origin is not None and origin is not CONSTANT:
+            self._latest.append(Origin(parents=[origin], is_computed=origin.is_computed))
+
+    def drew(self) -> None:
+        """What comes back now may be random, and so is data."""
+        self._latest.clear()
+
+    def may_have_made(self, source: Origin, used: Collection[Origin]) -> bool:
+        """`used` are the step's earlier sources."""
+        start = min((origin.serial for origin in used), default=source.serial)
+        for export in self._latest:
+            is_of_step = export.is_computed or any(at in used for at in export.within_batch())
+            if export.serial > start and is_of_step:
+                return _is_imported_after(source, export.serial)
+        return False
+
+
+def _is_imported_after(source: Origin, serial: int) -> bool:
+    def is_later(at: Origin) -> bool:
+        return at.serial > serial and not (at.drew or at.is_loaded or at.is_computed)
+
+    later = filter(is_later, source.lineage(is_later))
+    return any(not at.parents or None in at.parents for at in later)

@@ -21,19 +21,40 @@ from rankwise._program.optimizers import parameters_of, state_of
 from rankwise._program.sums import Sums
 from rankwise._program.tensors import map_tensors, tensors_in
 
+_DRAWS = {"rand", "randn", "rand_like", "randn_like"}
 
-def _is_narrow(value: Any) -> bool:
-    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-    return is_float and value.dtype != torch.float64
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.complex128 if tensor.is_complex() else torch.float64
+
+
+def _is_narrow(tensor: torch.Tensor) -> bool:
+    return _is_inexact(tensor) and tensor.dtype != _wide_dtype(tensor)
 
 
 def _mixes_widths(values: Any) -> bool:
-    return len({_is_narrow(t) for _, t in tensors_in(values) if t.is_floating_point()}) > 1
+    return len({_is_narrow(t) for _, t in tensors_in(values) if _is_inexact(t)}) > 1
 
 
 def _widened(values: Any) -> Any:
     with _torch.unobserved():
-        return map_tensors(lambda tensor: tensor.double() if _is_narrow(tensor) else tensor, values)
+        return map_tensors(lambda t: t.to(_wide_dtype(t)) if _is_narrow(t) else t, values)
+
+
+def _in_fp32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """For a kernel that has no wide form, as a grouped product of experts."""
+    args, kwargs = map_tensors(lambda t: t.float() if t.is_floating_point() else t, (args, kwargs))
+    return _widened(func(*args, **kwargs))
+
+
+def _asks_for_float64(args: Any, kwargs: Any) -> bool:
+    return (
+        kwargs.get("dtype") or getattr(args[0] if args else None, "dtype", None)
+    ) is torch.float64
 
 
 def _writes_first_argument(func: Callable[..., Any]) -> bool:
@@ -56,6 +77,7 @@ class _WidenOnConflict(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.has_widened_fp32 = False
         self._sums = Sums()
 
     def __torch_function__(
@@ -68,6 +90,16 @@ class _WidenOnConflict(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "fused_moving_avg_obs_fake_quant":
             return _observed_in_fp32(func, *args, **kwargs)
+        if name in _DRAWS and self.has_widened_fp32 and _asks_for_float64(args, kwargs):
+            # One seed gives other numbers in float64.
+            drawn = func(*args, **kwargs | {"dtype": torch.float32, "requires_grad": False})
+            return drawn.double().requires_grad_(kwargs.get("requires_grad", False))
+        if (
+            name == "softmax"
+            and kwargs.get("dtype") is torch.float32
+            and _asks_for_float64(args, {})
+        ):
+            kwargs = kwargs | {"dtype": None}  # a mask of float64's least number would be infinite
         # Older releases of torch refuse a loss's narrow target only in backward, and DTensor
         # prints its refusals.
         is_strict = name.endswith("_loss") or name == "lerp_"
@@ -77,12 +109,14 @@ class _WidenOnConflict(TorchFunctionMode):
                 if torch.compiler.is_compiling():
                     return result
                 return self._sums.rounded_otherwise(func, args, kwargs, result)
-            except RuntimeError:
+            except RuntimeError as error:
                 if not _mixes_widths((args, kwargs)):
-                    raise
+                    if "Double" not in str(error) or _writes_first_argument(func):
+                        raise
+                    return _in_fp32(func, args, kwargs)
         for _, written in tensors_in(args[:1]) if _writes_first_argument(func) else ():
             if _is_narrow(written):
-                _torch.set_data(written, written.data.double())
+                _torch.set_data(written, _widened(written.data))
         return func(*_widened(args), **_widened(kwargs))
 
 
@@ -94,6 +128,11 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
 
     wide: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
     lazy: dict[int, torch.dtype] = {}
+    mode = _WidenOnConflict()
+
+    def double(model: nn.Module) -> None:
+        mode.has_widened_fp32 |= any(it.dtype == torch.float32 for it in model.parameters())
+        model.double()
 
     def widen(module: nn.Module) -> None:
         model = outermost(module) if has_parameters(module) else module
@@ -101,7 +140,7 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
             for part in model.modules():
                 for weight in filter(nn.parameter.is_lazy, part.parameters(False)):
                     lazy.setdefault(id(part), weight.dtype)
-            model.double()
+            double(model)
         wide.update({id(part): part for part in model.modules()})
 
     def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +154,7 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
         return original(module, *_widened(args), **_widened(kwargs))
 
     def wrap(original: Callable[..., None], ddp: Any, /, module: Any, *a: Any, **k: Any) -> None:
-        module.double()  # DDP sizes its buckets now
+        double(module)  # DDP sizes its buckets now
         original(ddp, module, *a, **k)
 
     def keep_dtypes(original: Callable[..., None], policy: Any, /, *a: Any, **k: Any) -> None:
@@ -132,7 +171,7 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
         intercept(stack, nn.parallel.DistributedDataParallel, "__init__", wrap)
         intercept(stack, MixedPrecisionPolicy, "__init__", keep_dtypes)
         stack.enter_context(register_optimizer_step_pre_hook(widen_state))
-        stack.enter_context(_WidenOnConflict())
+        stack.enter_context(mode)
         yield
 
 

@@ -157,6 +157,8 @@ Report diff_recordings(const std::filesystem::path& reference_folder,
   }
   std::optional<Run> twin;
   if (!options.calibrate.empty()) require_fair_twin(reference, twin.emplace(options.calibrate));
+  const bool twin_overflows = twin && overflows_alone(reference, *twin);
+  if (twin_overflows) twin.reset();
   const Run* calibration = twin ? &*twin : nullptr;
 
   const Alignment alignment = align_weights(reference, candidate, declared);
@@ -164,6 +166,8 @@ Report diff_recordings(const std::filesystem::path& reference_folder,
   Checker checker({allowances.precision(), allowances.degrees()});
   if (std::filesystem::equivalent(reference_folder, candidate_folder))
     checker.note("warning: the recording was compared with itself");
+  if (twin_overflows)
+    checker.note("the calibration run was left out, as its gradients are NaN or infinite");
   for (const Run* run : {&reference, &candidate}) {
     for (const auto& [name, why] : run->unchecked()) checker.unchecked(run->bare(name), why);
   }

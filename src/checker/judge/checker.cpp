@@ -109,9 +109,10 @@ void Checker::add(Judgement judgement) {
         "some replicas differ by rounding, as atomic kernels make them. With "
         "torch.use_deterministic_algorithms(True), they must have the same bits");
   }
-  // Masks put infinities into inputs and activations on purpose.
-  const bool may_be_masked =
-      measurement.kind == Kind::Input || measurement.kind == Kind::Activation;
+  // Masks and running minima hold infinities on purpose.
+  const bool may_be_masked = measurement.kind == Kind::Input ||
+                             measurement.kind == Kind::Activation ||
+                             measurement.kind == Kind::Buffer;
   if (!judgement.reference_is_finite && !may_be_masked && state_->reference_is_finite) {
     state_->reference_is_finite = false;
     inconclusive(
@@ -168,9 +169,13 @@ Report Checker::report() const {
   std::vector<std::string> doubts = state_->doubts;
   if (report.checked == 0 && doubts.empty()) doubts.emplace_back("nothing was compared");
   if (!(report.sensitivity <= kBluntest) && !diverged() && state_->reference_is_finite) {
+    const auto bluntest = std::ranges::find_if(report.measurements, [&](const Measurement& it) {
+      return it.kind == Kind::Gradient && it.allowed == report.sensitivity;
+    });
     doubts.push_back(fmt::format(
-        "the reference is so noisy that a gradient could be {} wrong and pass: "
-        "compare runs in a wider dtype, and seed all that they draw",
+        "the reference is so noisy that {} could be {} wrong and pass: "
+        "compare runs in a wider dtype, and seed anything that they draw",
+        bluntest == report.measurements.end() ? "a gradient" : "the gradient of " + bluntest->name,
         std::isfinite(report.sensitivity) ? fmt::format("{:.0f}%", 100 * report.sensitivity)
                                           : "wholly"));
   }

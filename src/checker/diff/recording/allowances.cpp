@@ -90,6 +90,15 @@ void require_fair_twin(const Run& reference, const Run& twin) {
   }
 }
 
+bool overflows_alone(const Run& reference, const Run& twin) {
+  return std::ranges::any_of(twin.entries(), [&](const Entry& wide) {
+    const Entry* own = reference.find(Role::Gradient, wide.step, 0, wide.name);
+    return wide.role == Role::Gradient && own != nullptr && own->shape == wide.shape &&
+           !std::isfinite(
+               compare(twin.values(wide), reference.values(*own), {.equal_nan = true}).distance());
+  });
+}
+
 Allowances::Allowances(const Run& reference, const Run* twin, const RecordingDiffOptions& options,
                        std::vector<Degree> degrees)
     : reference_(reference),

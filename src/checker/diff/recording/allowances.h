@@ -18,6 +18,9 @@ DType precision_of(const Run& reference);
 /// Throws unless `twin` is the same run as `reference` in the other precision.
 void require_fair_twin(const Run& reference, const Run& twin);
 
+/// Whether `twin` has a gradient that is not finite where the reference's is.
+bool overflows_alone(const Run& reference, const Run& twin);
+
 /// How far each tensor of a step may be from the reference's.
 class Allowances {
  public:

@@ -241,6 +241,10 @@ Judgements judge_gradients(const Pairing& pairing, int step) {
   if (root_of(final) == nullptr && !is_clipped_wrongly) {
     const auto failed = [](const Judgement& judgement) { return !judgement.passed(); };
     const auto is_mended = [&](const Judgement& it) { return is_made_good(it, final); };
+    if (root_of(norms.judgements) != nullptr) {
+      pairing.checker.unchecked("the gradient norm of a clip with another limit",
+                                "it is not the reference's, which shows only where the clip bites");
+    }
     if (std::erase_if(judgements, is_mended) + std::erase_if(norms.judgements, failed) > 0) {
       pairing.checker.note(
           "gradients were scaled or partial where they were clipped, and right at the optimizer");

@@ -1,0 +1,107 @@
+"""Programs that need care to be run in float64."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from free_runs import diff_runs
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+pytestmark = pytest.mark.slow
+
+
+def mine(tensor):
+    return tensor.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+class Net(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.last, self.middle = nn.Linear(16, 16), nn.Linear(16, 16), middle
+
+    def forward(self, x):
+        return self.last(self.middle(self.first(x)))
+
+
+def train(middle, scale=1, optimizer=torch.optim.AdamW):
+    model = DistributedDataParallel(Net(middle()))
+    optimizer = optimizer(model.parameters())
+    for x in torch.randn(3, 32, 16):
+        loss = model(mine(x)).square().mean()
+        (loss * (scale if dist.get_world_size() > 1 else 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def masked_wholly(x, narrowed=torch.clone):
+    return x * narrowed(x + torch.finfo(x.dtype).min).softmax(1, dtype=torch.float32).to(x.dtype)
+
+
+def noisy(x):
+    return x + mine(torch.randn(32, 16, dtype=x.dtype))
+
+
+def grouped(x):
+    weights = torch.eye(16, dtype=x.dtype).flip(0)[None]
+    return torch.nn.functional.grouped_mm(x[None], weights)[0]
+
+
+class Fourier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.modes = nn.Parameter(torch.randn(9, 9, dtype=torch.complex64))
+
+    def forward(self, x):
+        return torch.fft.irfft(torch.fft.rfft(x) @ self.modes)
+
+
+NEEDS_GROUPS = pytest.mark.skipif(torch.__version__ < "2.11", reason="no grouped_mm on the CPU")
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        pytest.param(lambda: masked_wholly, id="mask"),
+        pytest.param(lambda: noisy, id="noise"),
+        pytest.param(lambda: grouped, id="grouped", marks=NEEDS_GROUPS),
+        pytest.param(Fourier, id="complex"),
+    ],
+)
+def test_the_noise_is_measured_all_the_same(middle):
+    report = diff_runs(partial(train, middle), 2)
+    assert report, report
+    assert report.sensitivity < 1e-5
+    assert diff_runs(partial(train, middle, 1.05), 2).verdict == "diverged"
+
+
+def test_a_float64_run_that_overflows_is_left_out():
+    def middle():
+        return partial(masked_wholly, narrowed=torch.Tensor.float)
+
+    report = diff_runs(partial(train, middle), 2)
+    assert report, report
+    assert "the calibration run was left out" in str(report)
+    assert diff_runs(partial(train, middle, 1.05), 2).verdict == "diverged"
+
+
+class InABasis(torch.optim.Optimizer):
+    def __init__(self, weights, shrinks=1):
+        super().__init__(weights, {})
+        self.signs = torch.tensor([1.0, (-1.0) ** dist.get_world_size()]).repeat(8)
+        self.signs[0] = shrinks ** (dist.get_world_size() - 1)
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"][::2]:
+            mean = self.state[weight].setdefault("exp_avg", torch.zeros_like(weight))
+            weight -= 0.1 * mean.lerp_(weight.grad * self.signs, 0.1) / self.signs
+
+
+def test_state_may_lie_in_a_basis_with_other_signs():
+    report = diff_runs(partial(train, nn.Tanh, optimizer=InABasis), 2)
+    assert report, report
+    assert "first.weight.exp_avg" in report.unchecked
+    shrunk = diff_runs(partial(train, nn.Tanh, optimizer=partial(InABasis, shrinks=0.5)), 2)
+    assert shrunk.findings[0].kind == "state"

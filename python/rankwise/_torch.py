@@ -370,6 +370,10 @@ def collectives_issued() -> int:
     return count
 
 
+def modes_see_collectives() -> bool:
+    return not dist.is_available() or hasattr(dist.distributed_c10d, "has_torch_function")
+
+
 def accelerator() -> torch.device | None:
     try:
         return torch.accelerator.current_accelerator()

@@ -24,6 +24,7 @@ from loops import (
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch_releases import FSDP2_ON_CPU
 
 import rankwise
 
@@ -358,6 +359,7 @@ def test_an_optimizer_that_is_not_replayed_must_decay_as_the_reference_does():
     assert "less weight decay" in root_of(diff_runs(wrong, 2)).detail
 
 
+@FSDP2_ON_CPU
 def test_the_float64_run_lifts_fsdps_mixed_precision():
     def program(scale=lambda: 1):
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.overrides import handle_torch_function, has_torch_function
 
 from rankwise import _torch
 from rankwise._check.provenance import Provenance
@@ -29,6 +31,8 @@ class Intake:
         intercept(stack, *_torch.loader_next(), self._load)
         intercept(stack, *_torch.loader_start(), self._start)
         intercept(stack, torch, "from_numpy", self._from_numpy)
+        for name in () if _torch.modes_see_collectives() else ("all_reduce", "reduce", "broadcast"):
+            intercept(stack, dist, name, _through_modes)
         intercept(stack, torch.utils, "swap_tensors", self._swap)
 
     def outside_provenance(self) -> contextlib.AbstractContextManager[None]:
@@ -77,3 +81,9 @@ class Intake:
         self._provenance.forget(t1)
         self._provenance.forget(t2)
         swap(t1, t2)
+
+
+def _through_modes(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if has_torch_function(args[:1]):
+        return handle_torch_function(collective, args[:1], *args, **kwargs)
+    return collective(*args, **kwargs)

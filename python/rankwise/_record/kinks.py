@@ -4,6 +4,7 @@ A straight-through gradient hides a quantiser, and an L1 loss jumps at its targe
 """
 
 import contextlib
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,8 @@ class Kinks:
         self._in_model = in_model
 
     def attach(self, stack: contextlib.ExitStack) -> None:
+        # Our kernels import it when they are first called, and torch 2.6 calls them to import it.
+        importlib.import_module("torch._dynamo")
         watch_operators(stack, _QUANTISERS, self._quantise)
         watch_operators(stack, _JUMPS, self._jump)
 

@@ -31,7 +31,9 @@ std::string subject_of(const Finding& finding) {
     case Kind::State:
       return "the optimizer's " + finding.name;
     case Kind::Buffer:
-      return "the buffer " + finding.name;
+      return (finding.detail.starts_with("did not happen") ? "the update of the buffer "
+                                                           : "the buffer ") +
+             finding.name;
     case Kind::Tensor:
       break;
   }

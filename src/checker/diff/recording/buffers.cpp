@@ -3,36 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
 
 #include "checker/diff/recording/buffer_copies.h"
+#include "checker/diff/recording/buffer_names.h"
 #include "checker/diff/recording/moving_average.h"
 #include "checker/judge/buffer_forms.h"
 #include "checker/judge/tiling.h"
 
 namespace rankwise::recording {
 namespace {
-
-/// A stage that numbers its layers anew has other layers' buffers under the reference's names.
-std::set<int> ranks_with_other_names(const Pairing& pairing) {
-  std::set<int> ranks;
-  for (const Weight& weight : pairing.weights) {
-    for (const Holding& holding : weight.holdings) {
-      if (weight.reference->aliases.empty() &&
-          pairing.candidate.bare(holding.initial->name) != pairing.reference.bare(weight.name()))
-        ranks.insert(holding.initial->rank);
-    }
-  }
-  return ranks;
-}
-
-/// The name of an untrained model's weight in the reference, if it is a copy of a trained stage.
-std::string renamed_as_original(const Pairing& pairing, const Entry& copy) {
-  std::string name = pairing.candidate.bare(copy.name);
-  const Weight* original = original_of(pairing, copy).first;
-  if (original == nullptr) return name;
-  return name.substr(0, name.find('.') + 1) + pairing.reference.bare(original->name());
-}
 
 Entries without(Entries entries, const Entries& others) {
   std::erase_if(entries, [&](const Entry* entry) { return std::ranges::count(others, entry) > 0; });
@@ -189,16 +168,7 @@ class BufferJudge {
 }  // namespace
 
 Judgements judge_buffers(const Pairing& pairing, int step) {
-  const std::set<int> renamed = ranks_with_other_names(pairing);
-  std::map<std::string, Entries> by_name;
-  for (const Entry* first : first_buffers(pairing.candidate)) {
-    if (first->step > step) continue;
-    if (!renamed.contains(first->rank)) {
-      by_name[pairing.candidate.bare(first->name)].push_back(first);
-    } else if (first->is_weight) {
-      by_name[renamed_as_original(pairing, *first)].push_back(first);
-    }
-  }
+  std::map<std::string, Entries> by_name = copies_by_name(pairing, step);
   Judgements judgements;
   for (const Entry* first : first_buffers(pairing.reference)) {
     if (first->step > step) continue;

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "checker/diff/recording/replay.h"
@@ -118,6 +119,17 @@ void note_names(const Run& reference, const Run& candidate, const Alignment& ali
   }
 }
 
+void list_idle_copies(const Run& candidate, const std::vector<Weight>& weights, Checker& checker) {
+  std::map<int, std::vector<std::string>> names;
+  for (const Weight& weight : weights) {
+    for (const Entry* copy : weight.idle) names[copy->rank].push_back(candidate.bare(copy->name));
+  }
+  for (const auto& [rank, idle] : names) {
+    checker.unchecked(fmt::format("{} on rank {}", some_of(idle), rank),
+                      "that rank neither uses nor updates its copy, which goes stale");
+  }
+}
+
 }  // namespace
 
 Start judge_start(const Run& reference, const Run& candidate, const Alignment& alignment,
@@ -162,6 +174,7 @@ Start judge_start(const Run& reference, const Run& candidate, const Alignment& a
         "REGEX=TEXT, or leave them out with --ignore",
         some_of({unknown.begin(), unknown.end()})));
   }
+  list_idle_copies(candidate, start.weights, checker);
   note_names(reference, candidate, alignment, checker);
   return start;
 }

@@ -416,6 +416,7 @@ void drop_idle_copies(const Run& candidate, Weight& weight) {
         return false;
       }
     }
+    used.idle.push_back(&entry);
     return true;
   });
   if (used.holdings.size() == weight.holdings.size() || used.holdings.empty()) return;

@@ -22,6 +22,8 @@ struct Weight {
   std::vector<Holding> holdings;
   /// The candidate's weights that have its name, but that could not be placed in it.
   Entries strays;
+  /// The copies that their ranks neither run nor update, and which are left out of `holdings`.
+  Entries idle;
 
   const std::string& name() const { return reference->name; }
 };

@@ -18,8 +18,8 @@ using nlohmann::json;
 /// What one rank of the reference follows.
 struct Follower {
   Follower(const json& settings, int rank)
-      : guide(settings.at("candidate"), settings.at("probe"), settings.at("rules"),
-              settings.at("data")),
+      : choice(settings.at("data")),
+        guide(settings.at("candidate"), settings.at("probe"), settings.at("rules"), choice),
         rank(rank),
         draws(guide.map, rank) {}
 
@@ -31,6 +31,7 @@ struct Follower {
     });
   }
 
+  check::DataChoice choice;
   check::Guide guide;
   int rank;
   check::DrawJoiner draws;
@@ -121,7 +122,7 @@ Reply rankwise_follower_source(const Follower* follower, const char* name, int i
   return guarded([&] {
     const check::Guide& guide = follower->guide;
     const check::Batch& batch = guide.data.replacements.at({follower->rank, name});
-    return tensor_reply(join(guide.candidate, batch, index));
+    return tensor_reply(join(guide.candidate, batch, index, follower->choice.extra_padding));
   });
 }
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loops import (
+    assert_equal,
     assert_inconclusive,
     classify,
     mine,
@@ -16,6 +17,8 @@ from loops import (
     world,
 )
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, DistributedSampler
 
 import rankwise
 
@@ -69,3 +72,37 @@ def test_ranks_may_deal_out_the_dropout_samples_of_one_batch():
 
     assert rankwise.verify(partial(program, lambda: 2 // world()), 2).verdict != "diverged"
     assert root_of(rankwise.verify(partial(program, lambda: 1), 2)).mistake == "duplicated_data"
+
+
+def padded(rows, side, target):
+    """Each batch is as long as its longest row, as a collator makes it."""
+    data = [torch.randn(2 + row % 7, 12) for row in range(96)]
+
+    def collate(examples):
+        x = pad_sequence(examples, batch_first=True, padding_side=side)
+        mask = x.any(-1)
+        return {"x": x, "attention_mask": mask.long(), "y": x[..., 0].where(mask, target)}
+
+    sampler = DistributedSampler(data)
+    batches = iter(DataLoader(data, rows(), sampler=sampler, collate_fn=collate))
+    return lambda step: next(batches)
+
+
+def at_the_last_token(model, batch):
+    return (model(batch["x"])[:, -1, 0] - batch["y"][:, -1]).square().mean()
+
+
+def where_there_is_a_target(model, batch):
+    errors = (model(batch["x"])[..., 0] - batch["y"]).square()
+    return (errors * (batch["y"] != -100)).sum(1).mean()
+
+
+@pytest.mark.parametrize(
+    ("side", "loss"), [("left", at_the_last_token), ("right", where_there_is_a_target)]
+)
+def test_padding_that_the_program_reads_is_no_alarm(side, loss):
+    def program(rows):
+        train(batch=padded(rows, side, -100), loss=loss)
+
+    assert_inconclusive(rankwise.verify(partial(program, lambda: 2), 2), "padd")
+    assert_equal(rankwise.verify(partial(program, lambda: 4 // world()), 2))

@@ -26,11 +26,12 @@ from rankwise._check.operation import Operation, tensors_among
 from rankwise._check.origins import CONSTANT, Origin, are_of_one_batch, view_rows
 from rankwise._check.places import Place, here
 from rankwise._check.statistics import Statistics, inherited_from
-from rankwise._check.storages import sampled_digest, storage_of
+from rankwise._check.storages import on_this_rank, sampled_digest, storage_of
 from rankwise._check.taint import Taint
 from rankwise._check.trails import Trails
 from rankwise._program.tensors import map_tensors
 
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _MOST_READ = 256
 _MOST_COPIED = 1 << 22
 
@@ -197,6 +198,8 @@ class Provenance(TorchFunctionMode):
                 self._trainer.read_drawn(tensor.flatten()[:_MOST_READ].tolist())
             if operation.exports():
                 self.exports.add(self.origin_of(operands[0]))
+            if func == _SET_DATA and self._is_other_state(*operands):
+                self._loop.before_write(operands[0])
             for tensor in written:
                 self._loop.before_write(tensor)
                 self._keep_values(tensor)
@@ -232,6 +235,14 @@ class Provenance(TorchFunctionMode):
             elif isinstance(result, float) and operands:
                 self._statistics.read(operands[0], result)
         return result
+
+    def _is_other_state(self, old: torch.Tensor, new: torch.Tensor) -> bool:
+        """A framework that gathers, frees or flattens a weight changes none of its values."""
+        if not self._loop.is_state(old) or None in (storage_of(old), storage_of(new)):
+            return False
+        old, new = on_this_rank(old), on_this_rank(new)
+        is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+        return is_alike and not _torch.in_backward() and not torch.equal(old, new)
 
     def _pass_on(self, result: Any, operands: list[torch.Tensor], is_random: bool) -> None:
         results = tensors_among(result)

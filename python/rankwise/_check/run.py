@@ -1,6 +1,7 @@
 """Cuts a training program into steps."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,11 @@ from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
+
+_EVALUATES_AGAIN = (
+    "the optimizer calls its closure again, and magnifies the rounding of those passes, which are "
+    "not followed. Let it evaluate once a step, as LBFGS does with max_iter=1 and no line search"
+)
 
 
 class Run(Observer):
@@ -179,7 +185,11 @@ class Run(Observer):
             self._take_gradients(optimizer)
             return None
 
+        calls = itertools.count(1)
+
         def observed_closure() -> Any:
+            if next(calls) == 2:
+                self._log.fact("noisy_updates", text=_EVALUATES_AGAIN)
             self._provenance.is_paused = was_paused
             loss = closure()
             self._provenance.is_paused = True

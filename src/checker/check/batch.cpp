@@ -72,7 +72,8 @@ std::vector<Batch> deal(const Entries& sources, int64_t count) {
   return batches;
 }
 
-std::optional<TensorView> join(const RunLog& run, const Batch& batch, size_t index) {
+std::optional<TensorView> join(const RunLog& run, const Batch& batch, size_t index,
+                               int64_t extra_padding) {
   ShardedTensor joined{Shape(batch.at(0).source->tensors.at(index).shape.size())};
   for (const auto& [source, range] : batch) {
     const TensorView values = run.values(source->tensors[index]);
@@ -87,6 +88,10 @@ std::optional<TensorView> join(const RunLog& run, const Batch& batch, size_t ind
     joined.shape[0] += range.size();
     for (size_t dim = 1; dim < extent.size(); ++dim)
       joined.shape[dim] = std::max(joined.shape[dim], extent[dim]);
+  }
+  for (size_t dim = 1; dim < joined.shape.size(); ++dim) {
+    const auto is_short = [&](const Piece& it) { return it.values.shape[dim] < joined.shape[dim]; };
+    if (std::ranges::any_of(joined.pieces, is_short)) joined.shape[dim] += extra_padding;
   }
   return read_padded(std::move(joined),
                      needs_padding(batch, index) ? padding_value(run, batch, index) : 0);

@@ -23,8 +23,9 @@ using Batch = std::vector<Rows>;
 std::vector<Batch> deal(const Entries& sources, int64_t count);
 
 /// Tensor `index` of the sources, one below the other, and padded at the end as the program pads
-/// it. Nothing for one that has no row for each example.
-std::optional<TensorView> join(const RunLog& run, const Batch& batch, size_t index);
+/// it, by `extra_padding` more than it must be. Nothing for one that has no row for each example.
+std::optional<TensorView> join(const RunLog& run, const Batch& batch, size_t index,
+                               int64_t extra_padding = 0);
 
 /// Lists beside the tensors that have a value for each row, such as a caption, by their paths.
 using Columns = std::map<std::string, std::vector<std::string>>;

@@ -139,6 +139,18 @@ double RunComparison::settings_rounding(const WholeTensor& whole, int step,
   return std::max(rankwise::settings_rounding(theirs), rankwise::settings_rounding(ours));
 }
 
+bool RunComparison::doubts_update(const Judgement& judgement) {
+  const Entries facts = reference().facts("noisy_updates");
+  const auto fact = std::ranges::find(facts, judgement.measurement.step, &Entry::step);
+  if (judgement.passed() || fact == facts.end() ||
+      judgement.finding->cause == Cause::ReplicasDiffer ||
+      judgement.finding->cause == Cause::NotUpdated)
+    return false;
+  checker.inconclusive("the updates differ, but " + (*fact)->fields.at("text").get<std::string>());
+  has_other_path = true;
+  return true;
+}
+
 bool RunComparison::is_compared(const WholeTensor& whole) const {
   return !whole.locations.empty() && !names.ignores(without_wrappers(whole.start->name));
 }
@@ -207,6 +219,7 @@ Report judge_runs(const Guide& guide, const References& references, const Alignm
     judge_updates(runs, step);
     if (runs.has_other_path) break;
     if (!runs.checker.diverged()) judge_optimizer_state(runs, step);
+    if (runs.has_other_path) break;
   }
   if (last_finite < last) judge_skips(runs, last_finite + 1);
   judge_lengths(runs, last);

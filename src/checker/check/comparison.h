@@ -14,9 +14,9 @@ inline constexpr std::string_view kNearTheNoise =
     "that is too near the rounding noise to be sure of";
 
 inline constexpr std::string_view kDependsOnOrder =
-    "the reference's own change as well when the ranks' rows are joined in another order. It "
-    "reads rows by their place in the batch, or something that belongs to them was not followed, "
-    "as a list or an array. Give the reference the run's global batches";
+    "the reference's own change as well when the ranks' rows are joined in another order, and "
+    "padded further if they are ragged. It reads rows by their place in the batch, or that "
+    "padding, or something of theirs that was not followed. Give it the run's global batches";
 
 /// One calibration run is one sample of the noise, from one order of summing.
 inline constexpr double kNoiseMultiple = 8;
@@ -35,8 +35,8 @@ struct References {
   std::deque<RunLog> jittered;
   /// With its weights moved by one ulp, each in other directions. Only for a near miss.
   std::deque<RunLog> resampled;
-  /// As `calibration`, with the ranks' rows joined in reverse order. For an alarm that still
-  /// stands.
+  /// As `calibration`, with the ranks' rows in reverse order, and any padding longer. For an alarm
+  /// that still stands.
   std::optional<RunLog> reversed;
 };
 
@@ -69,6 +69,9 @@ struct RunComparison {
   bool is_deterministic() const { return candidate().header().value("is_deterministic", false); }
   /// Between the reference's optimizer for `whole` and the candidate's, which has `theirs`.
   double settings_rounding(const WholeTensor& whole, int step, const nlohmann::json& theirs) const;
+  /// Whether `judgement` failed in an update that takes more than was followed, such as noise.
+  /// The check then ends, inconclusive.
+  bool doubts_update(const Judgement& judgement);
   /// Whether it has a place in the candidate, and the user has not left it out.
   bool is_compared(const WholeTensor& whole) const;
   /// Whether an earlier rank of a parallel reference has this same entry.

@@ -54,8 +54,11 @@ struct DataChoice {
   bool takes_derived = false;
   /// How many blocks a batch consists of, if not as many as the reference cuts it into.
   int64_t blocks = 0;
+  /// Beyond the longest row, where batches are padded to be joined.
+  int64_t extra_padding = 0;
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(DataChoice, shares, keeps_own, takes_derived, blocks)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(DataChoice, shares, keeps_own, takes_derived, blocks,
+                                              extra_padding)
 };
 
 /// `probe` is the reference, run as it is.

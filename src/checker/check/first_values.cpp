@@ -48,8 +48,7 @@ void judge_mixed(RunComparison& runs, const Subject& subject, const WholeTensor&
 bool starts_alike(const RunComparison& runs, const WholeTensor& whole, const TensorView& theirs) {
   const StoredTensor& own = whole.start->tensor();
   const StoredTensor& local = whole.locations[0].local->tensor();
-  if (local.dtype != own.dtype || whole.is_guess || whole.start->fields.contains("span"))
-    return true;
+  if (local.dtype != own.dtype || whole.start->fields.contains("span")) return true;
   if (local.shape == own.shape) return local.digest == own.digest;
   return whole.role == Role::Buffer ||
          compare(theirs, runs.guide.probe.values(*whole.start), {.equal_nan = true}).outside == 0;

@@ -58,7 +58,9 @@ class StateJudge {
         known->second.finding->ranks.push_back(theirs->rank);
       }
     }
-    for (const std::string& name : order) runs_.checker.add(std::move(worst.at(name)));
+    for (const std::string& name : order) {
+      if (!runs_.doubts_update(worst.at(name))) runs_.checker.add(std::move(worst.at(name)));
+    }
   }
 
  private:

@@ -239,7 +239,7 @@ class UpdateJudge {
       rule.identical_replicas = runs_.is_deterministic();
     }
     Judgement judgement = judge(subject_, after, expected, rule);
-    if (judgement.finding && doubts_noise(*judgement.finding)) return std::nullopt;
+    if (whole_.role == Role::Weight && runs_.doubts_update(judgement)) return std::nullopt;
     const double noise = runs_.noise_of(role, own, expected).value_or(Noise{}).distance;
     if (judgement.passed() || kNoiseMultiple * noise <= rule.allowed) return judgement;
 
@@ -254,7 +254,7 @@ class UpdateJudge {
         noise * std::max(1.0, kNoiseMultiple / std::sqrt(expected.numel()))) {
       judgement.finding->cause = Cause::Scaled;
       judgement.finding->factor = slope;
-      judgement.finding->detail = fmt::format("is {:.3g} times the reference", slope);
+      judgement.finding->detail = fmt::format("is {:.7g} times the reference", slope);
       return judgement;
     }
     if (rule.allowed > kNotablyBlunt * moved) {
@@ -263,19 +263,6 @@ class UpdateJudge {
                               "direction were compared");
     }
     return blunt;
-  }
-
-  /// Whether the update may differ by random numbers that were not followed.
-  bool doubts_noise(const Finding& finding) const {
-    const Entries facts = runs_.reference().facts("noisy_updates");
-    const auto fact = std::ranges::find(facts, step_, &Entry::step);
-    if (fact == facts.end() || whole_.role != Role::Weight ||
-        finding.cause == Cause::ReplicasDiffer || finding.cause == Cause::NotUpdated)
-      return false;
-    runs_.checker.inconclusive("the updates differ, but " +
-                               (*fact)->fields.at("text").get<std::string>());
-    runs_.has_other_path = true;
-    return true;
   }
 
   /// The ranks of a parallel reference may each hold a part of a tally too.

@@ -71,7 +71,11 @@ bool may_lie_in_the_program(const Report& report) {
 bool may_lie_in_the_order(const Report& report, const DataPlan& data) {
   if (report.findings.empty()) return depends_on_order(report);
   const Finding& first = report.findings[0];
-  return !data.replacements.empty() && first.step > 0 && first.cause == Cause::Unknown &&
+  // Padding that is counted scales the loss.
+  const bool has_no_cause =
+      first.cause == Cause::Unknown ||
+      (first.cause == Cause::Scaled && data.padded_steps.contains(first.step));
+  return !data.replacements.empty() && first.step > 0 && has_no_cause &&
          (first.kind == Kind::Gradient || first.kind == Kind::Activation);
 }
 
@@ -99,7 +103,9 @@ void withhold_verdict(Report& report, std::string why) {
 /// Following replaces only the tensors that it sees. Where the reference has the right rows by
 /// itself, it may do better without.
 bool may_come_of_following(const Report& report, const DataPlan& data) {
-  return (data.has_same_inputs || data.may_have_filler) && !data.replacements.empty() &&
+  const bool may_be_padded_otherwise = data.is_same_size && !data.padded_steps.empty();
+  return (data.has_same_inputs || data.may_have_filler || may_be_padded_otherwise) &&
+         !data.replacements.empty() &&
          (report.verdict == Verdict::Inconclusive || may_lie_in_the_program(report));
 }
 
@@ -442,7 +448,7 @@ bool Phase::run_reversed(const Guide& guide, json settings, References& referenc
   std::vector<size_t> shares = all_shares(guide.candidate);
   if (shares.size() == 1) return false;
   std::ranges::reverse(shares);
-  settings["data"]["shares"] = shares;
+  settings["data"].update({{"shares", shares}, {"extra_padding", 1}});
   references.reversed = try_run(
       "reversed", "the reference on the ranks' rows in reverse order, to confirm", settings);
   return references.reversed.has_value();

@@ -5,7 +5,19 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import assert_equal, classify, gathered, loaded, mine, root_of, shared_batch, train
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    classify,
+    gathered,
+    loaded,
+    mine,
+    rank,
+    root_of,
+    shared_batch,
+    train,
+    world,
+)
 
 import rankwise
 
@@ -75,3 +87,16 @@ def test_an_attack_from_a_random_start_that_all_ranks_share():
         train(batch=loaded(), loss=loss)
 
     assert_equal(rankwise.verify(program, 2))
+
+
+def test_ranks_may_deal_out_the_windows_of_a_table():
+    def program():
+        series = torch.randn(8, 128)
+
+        def batch(step):
+            window = series[:, 13 * (step * world() + rank()) :][:, :13]
+            return window[:, :12], (window[:, 12] > 0).long()
+
+        train(batch=batch)
+
+    assert_inconclusive(rankwise.verify(program, 2), "other windows")

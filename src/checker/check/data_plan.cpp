@@ -203,6 +203,8 @@ class Planner {
         } else {
           plan_.steps_with_other_data.insert(step);
         }
+      } else {
+        doubt_windows(step);
       }
     }
     plan_.may_have_filler &= !plan_.is_same_size;
@@ -404,6 +406,23 @@ class Planner {
                               "to be joined. Pad them to one length",
                               lines_of(slots)));
     }
+  }
+
+  /// Runs that hold the same table may still cut other windows from it.
+  void doubt_windows(int step) {
+    const int other = step == candidate_.first_step() ? step + 1 : step - 1;
+    const Entries sources = sources_of(candidate_, step);
+    const auto is_table = [&](const Entry* it) {
+      return it->is("is_input") && candidate_.find(Role::Source, other, it->rank, it->name);
+    };
+    const auto table = std::ranges::find_if(sources, is_table);
+    if (table == sources.end() || has_same_inputs(step) ||
+        inputs_of(candidate_, step) == inputs_of(candidate_, other))
+      return;
+    doubt(step, fmt::format("the ranks cut other windows than the reference from the table made at "
+                            "{}, and only its rows are followed. Take the windows from a "
+                            "DataLoader, or give the reference the same ones",
+                            lines_of({{*table}})));
   }
 
   void doubt_tables(int step, const Entries& sources) {

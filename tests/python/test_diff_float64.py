@@ -43,6 +43,10 @@ def noisy(x):
     return x + mine(torch.randn(32, 16, dtype=x.dtype))
 
 
+def sampled(x):
+    return x + mine(torch.distributions.Normal(x.new_zeros(32, 16), 1).rsample())
+
+
 def grouped(x):
     weights = torch.eye(16, dtype=x.dtype).flip(0)[None]
     return torch.nn.functional.grouped_mm(x[None], weights)[0]
@@ -65,6 +69,7 @@ RECENT = pytest.mark.skipif(torch.__version__ < "2.11", reason="older CPU builds
     [
         pytest.param(lambda: masked_wholly, id="mask"),
         pytest.param(lambda: noisy, id="noise"),
+        pytest.param(lambda: sampled, id="rsample"),
         pytest.param(lambda: grouped, id="grouped", marks=RECENT),
         pytest.param(Fourier, id="complex", marks=RECENT),
     ],

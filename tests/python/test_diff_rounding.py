@@ -140,3 +140,38 @@ def test_torchs_default_quantiser_can_be_calibrated():
         quantization.prepare_qat(model, inplace=True)(torch.randn(16, 8)).square().mean().backward()
 
     assert diff_runs(train, 2).verdict != "diverged"
+
+
+def warped(shifts):
+    """Where a shift is 0, it samples the middle one of three pixels."""
+    image = torch.tensor([0.0, 1, 3], dtype=shifts.dtype).expand(1, 1, 3, 3)
+    grid = torch.stack([shifts.tanh(), torch.full_like(shifts, 0.3)], -1)
+    return nn.functional.grid_sample(image, grid[None], align_corners=True)
+
+
+def ranked(values):
+    pairs = torch.stack([values, torch.zeros_like(values)], -1)
+    return pairs.sort().values[..., 0]
+
+
+KINKS = {
+    "selu": nn.functional.selu,
+    "hardswish": lambda x: nn.functional.hardswish(x + 3),
+    "softshrink": lambda x: nn.functional.softshrink(x + 0.5),
+    "maximum": lambda x: torch.maximum(x, torch.zeros_like(x)),
+    "sort": ranked,
+    "grid_sample": warped,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kink", KINKS.values(), ids=KINKS)
+def test_a_value_may_round_to_the_other_side_of_a_kink(kink):
+    def train(scale):
+        model = nn.Linear(8, 64)
+        residuals = model(torch.randn(16, 8)) - torch.randn(16, 64)
+        residuals.data[0, 0] = 1e-6 if dist.get_world_size() == 1 else -1e-6
+        (scale() * kink(residuals).mean()).backward()
+
+    assert "another jump" in diff_runs(partial(train, lambda: 1), 2).notes[0]
+    assert diff_runs(partial(train, dist.get_world_size), 2).verdict == "diverged"

@@ -21,7 +21,7 @@ from rankwise._program.optimizers import parameters_of, state_of
 from rankwise._program.sums import Sums
 from rankwise._program.tensors import map_tensors, tensors_in
 
-_DRAWS = {"rand", "randn", "rand_like", "randn_like"}
+_DRAWS = {"rand", "randn", "rand_like", "randn_like", "normal_", "uniform_"}
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:
@@ -49,6 +49,14 @@ def _in_fp32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """For a kernel that has no wide form, as a grouped product of experts."""
     args, kwargs = map_tensors(lambda t: t.float() if t.is_floating_point() else t, (args, kwargs))
     return _widened(func(*args, **kwargs))
+
+
+def _drawn_in_fp32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """One seed gives other numbers in float64."""
+    if _writes_first_argument(func):
+        return args[0].copy_(func(args[0].detach().float(), *args[1:], **kwargs))
+    drawn = func(*args, **kwargs | {"dtype": torch.float32, "requires_grad": False})
+    return drawn.double().requires_grad_(kwargs.get("requires_grad", False))
 
 
 def _asks_for_float64(args: Any, kwargs: Any) -> bool:
@@ -91,9 +99,7 @@ class _WidenOnConflict(TorchFunctionMode):
         if name == "fused_moving_avg_obs_fake_quant":
             return _observed_in_fp32(func, *args, **kwargs)
         if name in _DRAWS and self.has_widened_fp32 and _asks_for_float64(args, kwargs):
-            # One seed gives other numbers in float64.
-            drawn = func(*args, **kwargs | {"dtype": torch.float32, "requires_grad": False})
-            return drawn.double().requires_grad_(kwargs.get("requires_grad", False))
+            return _drawn_in_fp32(func, args, kwargs)
         if (
             name == "softmax"
             and kwargs.get("dtype") is torch.float32

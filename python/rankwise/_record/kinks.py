@@ -23,6 +23,9 @@ _QUANTISERS = (
 _JUMPS = (
     *("abs", "sign", "relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "argmin", "argmax"),
     *("gt.Scalar", "ge.Scalar", "lt.Scalar", "le.Scalar"),
+    *("gt.Tensor", "ge.Tensor", "lt.Tensor", "le.Tensor", "maximum", "minimum", "sort.stable"),
+    *("elu", "elu_", "hardswish", "hardswish_", "hardsigmoid", "hardsigmoid_", "hardtanh_"),
+    *("softshrink", "hardshrink", "grid_sampler_2d", "grid_sampler_3d"),
 )
 _NEAR = 2e-5
 """Of a typical value. Rounding and a few steps' drift move one less far."""
@@ -60,7 +63,7 @@ class Kinks:
             return op.redispatch(keys, *a, **k)
 
     def _look(self, name: str, arguments: dict[str, Any]) -> None:
-        values = arguments.pop("self")
+        values = arguments.pop("grid" if name.startswith("grid") else "self")
         is_plain = type(values) is torch.Tensor and values.layout == torch.strided
         if not is_plain or values.is_nested or not values.is_floating_point() or values.numel() < 2:
             return
@@ -78,11 +81,34 @@ class Kinks:
 
 def _margins(name: str, values: torch.Tensor, arguments: dict[str, Any]) -> list[torch.Tensor]:
     """How far each outcome is from being another."""
-    if not name.startswith("arg"):
-        bounds = [bound for bound in arguments.values() if bound is not None]
-        return [(values - bound).abs() for bound in bounds or [0]]
+    if name.startswith("grid"):
+        return [_from_whole_pixels(values, arguments["input"].shape, arguments["align_corners"])]
+    if name not in ("argmin", "argmax", "sort"):
+        return [(values - _like(values, it)).abs() for it in _bounds(name.rstrip("_"), arguments)]
     dim = arguments["dim"]
     rows = values.flatten() if dim is None else values.movedim(dim, -1)
     if rows.shape[-1] < 2:
         return []
-    return [rows.topk(2, largest=name == "argmax").values.diff().abs()]
+    nearest = rows.sort() if name == "sort" else rows.topk(2, largest=name == "argmax")
+    return [nearest.values.diff().abs()]
+
+
+def _bounds(name: str, arguments: dict[str, Any]) -> list[Any]:
+    if name in ("hardswish", "hardsigmoid"):
+        return [-3, 3]
+    if name.endswith("shrink"):
+        return [-arguments["lambd"], arguments["lambd"]]
+    if name == "elu":
+        return [] if arguments["alpha"] * arguments["input_scale"] == 1 else [0]
+    return [bound for bound in arguments.values() if bound is not None] or [0]
+
+
+def _like(values: torch.Tensor, bound: torch.Tensor | float) -> torch.Tensor | float:
+    return bound.detach().to(values) if isinstance(bound, torch.Tensor) else bound
+
+
+def _from_whole_pixels(grid: torch.Tensor, image: torch.Size, aligns_corners: bool) -> torch.Tensor:
+    sizes = grid.new_tensor(image[:1:-1])
+    pixels_per_unit = (sizes - int(aligns_corners)).clamp(min=1) / 2
+    pixels = grid * pixels_per_unit + (sizes - 1) / 2
+    return (pixels - pixels.round()).abs() / pixels_per_unit

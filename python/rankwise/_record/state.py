@@ -67,7 +67,9 @@ class State:
 
     def list_unseen(self) -> None:
         for name in idle_optimizers(self._optimizers):
-            self._output.list_as_unchecked(f"what an idle {name} holds", "it never stepped")
+            self._output.list_as_unchecked(
+                f"what an idle {name} holds", "it never stepped in the recorded steps: record more"
+            )
         for name in self.buffers.unnamed:
             why = "several cannot be told apart; rankwise check can"
             self._output.list_as_unchecked(f"untrained {name} models", why)

@@ -63,3 +63,13 @@ def test_the_buffers_of_layers_that_are_numbered_anew_are_compared():
 def test_such_a_rank_must_agree_on_the_buffers_that_all_share():
     report = diff_runs(partial(train, False, lambda: 1 + dist.get_rank()), 2)
     assert report.findings[0].name == "steps"
+
+
+def test_a_parameter_outside_the_models_is_listed():
+    def program():
+        model, centre = nn.Linear(8, 3), nn.Parameter(torch.zeros(3))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        (model(torch.ones(2, 8)) - centre).square().mean().backward()
+        optimizer.step()
+
+    assert "a parameter of shape [3]" in diff_runs(program, 2).unchecked

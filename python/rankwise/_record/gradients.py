@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from rankwise._program.graph import Graph
@@ -18,12 +19,25 @@ class Gradients:
         self._models = models
         self._terms = Terms()
         self._first_use: dict[int, int] = {}
+        self._shapes: dict[int, list[int]] = {}
+        """Of the parameters that backward reaches, by their ids."""
         self._unclipped: set[int] = set()
         self._written: set[int] = set()
 
     def watch(self, graph: Graph) -> None:
         self._first_use = graph.first_use | self._first_use
-        self._terms.watch(graph.leaves, self._models.shards())
+        shards = self._models.shards()
+        self._terms.watch(graph.leaves, shards)
+        for leaf in graph.leaves:
+            if isinstance(leaf, nn.Parameter) and id(leaf) not in shards:
+                self._shapes[id(leaf)] = list(leaf.shape)
+
+    def list_strays(self) -> None:
+        known = {id(parameter) for parameter, _ in self._models.parameters()}
+        for key, shape in self._shapes.items():
+            if key not in known:
+                why = "it gets a gradient, but is in no model or optimizer"
+                self._output.list_as_unchecked(f"a parameter of shape {shape}", why)
 
     def unwatch(self) -> None:
         self._terms.clear()

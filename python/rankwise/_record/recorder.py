@@ -321,6 +321,7 @@ class Recorder(Observer):
             self._settling.note_written(written)
         self._state.write_slots_and_buffers(self._step)
         self._state.list_unreadable()
+        self._gradients.list_strays()
         self._write_end_of_step()
         self._gradients.unwatch()
         self._output.step += 1

@@ -1,24 +1,25 @@
 """Tensors for the loss that NumPy or Python makes within a step."""
 
+import random
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import assert_equal, gathered, loaded, mine, rank, root_of, train, world
+from loops import assert_equal, gathered, loaded, mine, own_batch, rank, root_of, train, world
 
 import rankwise
 
 pytestmark = pytest.mark.slow
 
 
-def weighted_by(weights):
+def weighted_by(weights, batches=loaded):
     def loss(model, batch):
         each = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
         return (each * weights(each.detach(), batch[1])).mean()
 
-    return lambda: train(batch=loaded(), loss=loss)
+    return lambda: train(batch=batches(), loss=loss)
 
 
 LOCAL = {
@@ -40,6 +41,24 @@ def test_each_rank_must_take_its_own_part_of_gathered_weights():
 
     assert_equal(rankwise.verify(weighted_by(partial(weights, rank)), 2))
     assert root_of(rankwise.verify(weighted_by(partial(weights, lambda: 0)), 2)).step == 1
+
+
+def test_a_draw_for_the_log_hides_nothing():
+    def weights(each, y):
+        values = each.numpy()
+        random.Random(0).randrange(100)
+        return torch.from_numpy(values / values.max())
+
+    assert not rankwise.verify(weighted_by(weights), 2)
+    assert root_of(rankwise.verify(weighted_by(weights, lambda: own_batch), 2)).step == 1
+
+
+def test_weights_that_numpy_draws_for_the_labels_are_data():
+    def weights(each, y):
+        return torch.from_numpy(np.random.default_rng(rank()).gamma(1.0 + y.numpy())).float()
+
+    assert_equal(rankwise.verify(weighted_by(weights, lambda: own_batch), 2))
+    assert rankwise.verify(weighted_by(weights), 2).verdict != "diverged"
 
 
 def test_weights_may_be_divided_by_the_length_of_the_batch():

@@ -79,3 +79,32 @@ def test_ranks_may_deal_out_the_views_of_one_batch():
         train(batch=lambda step: next(batches), loss=loss)
 
     assert_equal(rankwise.verify(program, 2))
+
+
+def test_a_schedule_in_a_tensor_may_be_shorter_on_more_ranks():
+    def program():
+        ramp = iter(torch.linspace(0, 1, 12 // world()))
+
+        def loss(model, batch):
+            scores = model(batch[0])
+            return F.cross_entropy(scores, batch[1]) + next(ramp) * scores.square().mean()
+
+        train(loss=loss)
+
+    assert_inconclusive(rankwise.verify(program, 2), "another schedule")
+
+
+def test_a_prior_may_be_divided_by_the_rows_of_an_epoch():
+    def program():
+        data = TensorDataset(torch.randn(96, 12), torch.randint(5, (96,)))
+        loader = DataLoader(data, 8, sampler=torch.utils.data.DistributedSampler(data))
+        batches = iter(loader)
+
+        def loss(model, batch):
+            prior = sum(weight.square().sum() for weight in model.parameters())
+            rows = len(loader) * len(batch[0]) * world()
+            return F.cross_entropy(model(batch[0]), batch[1]) + prior / rows
+
+        train(batch=lambda step: next(batches), loss=loss)
+
+    assert_equal(rankwise.verify(program, 2))

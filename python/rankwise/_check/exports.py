@@ -14,14 +14,18 @@ _MOST_KEPT = 16
 class Exports:
     def __init__(self) -> None:
         self._latest: deque[Origin] = deque(maxlen=_MOST_KEPT)
+        self._latest_draw = 0
 
     def add(self, origin: Origin | None) -> None:
         if origin is not None and origin is not CONSTANT:
             self._latest.append(Origin(parents=[origin], is_computed=origin.is_computed))
 
     def drew(self) -> None:
-        """What comes back now may be random, and so is data."""
-        self._latest.clear()
+        self._latest_draw = Origin().serial
+
+    def has_drawn_since(self, used: Collection[Origin]) -> bool:
+        """Whether Python or NumPy has, since the first of these was made."""
+        return any(origin.serial < self._latest_draw for origin in used)
 
     def may_have_made(self, source: Origin, used: Collection[Origin]) -> bool:
         """`used` are the step's earlier sources."""

@@ -1,12 +1,15 @@
 """Logs the plain numbers that steer a step. No rows carry them, so they cannot be followed."""
 
+import math
 import zlib
 from typing import Any
 
 import numpy as np
+import torch
 
 from rankwise._check.log import Log
 from rankwise._check.places import Place, here
+from rankwise._check.storages import storage_of
 from rankwise._check.trails import Trails
 from rankwise._program.tensors import tensors_in
 
@@ -47,9 +50,10 @@ class Scalars:
         """Takes the arguments of a model or of an operation in its loss, as a term's weight."""
         given = (*args, *kwargs.values())
         numbers = [float(n) for n in given if isinstance(n, float) and abs(n) < float("inf")]
-        if numbers and self._log.is_checked:
-            place = here()
-            self._coefficients.setdefault(place.site, {"where": place.where, "values": numbers})
+        held = [it.item() for it in given if self._log.is_checked and _holds_a_number(it)]
+        if (numbers or held) and self._log.is_checked:
+            place, values = here(), [*numbers, *filter(math.isfinite, held)]
+            self._coefficients.setdefault(place.site, {"where": place.where, "values": values})
             if len(factors := self._factors.setdefault(place, set())) < _MOST_DIGESTED:
                 factors.update(numbers)
         for place, number in self._trails.numbers_in([it for _, it in tensors_in(given)]):
@@ -66,6 +70,12 @@ class Scalars:
             of_data={at.where: sorted(all_) for at, all_ in (of_rows | self._reduced).items()},
         )
         self._begin_step()
+
+
+def _holds_a_number(value: object) -> bool:
+    if type(value) is not torch.Tensor or value.dim() > 0 or value.requires_grad:
+        return False
+    return value.is_floating_point() and storage_of(value) is not None
 
 
 def _listed(values: Any) -> list[Any]:

@@ -34,6 +34,7 @@ class _Use:
     may_be_drawn: bool = False
     may_be_derived: bool = False
     """From the step's other data, outside torch."""
+    is_after_plain_draw: bool = False
     whole: list[Origin] = field(default_factory=list)
     """The sources of the tensor that it was split from."""
 
@@ -78,6 +79,7 @@ class Sources:
             return
         use.may_be_drawn = not source.is_statistic and any(map(self._may_be_drawn, source.values))
         use.may_be_derived = self._provenance.exports.may_have_made(source, self._uses)
+        use.is_after_plain_draw = self._provenance.exports.has_drawn_since(self._uses)
         source.freeze()  # a model may change its input
         self._uses[source] = use
         parent = source.parents[0] if source.parents else None
@@ -125,6 +127,7 @@ class Sources:
                     draws=sorted(source.draws),
                     may_be_drawn=source.is_drawn or use.may_be_drawn,
                     may_be_derived=use.may_be_derived,
+                    is_after_plain_draw=use.is_after_plain_draw,
                     is_from_a_model=source.is_from_a_model,
                     distributions=source.distributions,
                     statistics=source.statistics,

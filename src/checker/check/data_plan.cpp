@@ -207,6 +207,7 @@ class Planner {
         doubt_windows(step);
       }
     }
+    if (plan_.leaves_derived && plan_.replacements.empty()) doubt_derived_draws();
     plan_.may_have_filler &= !plan_.is_same_size;
     return std::move(plan_);
   }
@@ -405,6 +406,18 @@ class Planner {
       doubt(step, fmt::format("the ranks' batches at {} have different lengths, and were padded "
                               "to be joined. Pad them to one length",
                               lines_of(slots)));
+    }
+  }
+
+  /// Where no rows are followed, no other order of them can show whether a tensor was drawn.
+  void doubt_derived_draws() {
+    for (int step = candidate_.first_step(); step <= candidate_.last_step(); ++step) {
+      for (const Entry* source : candidate_.all(Role::Source, step)) {
+        if (!is_derived(candidate_, *source) || !source->is("is_after_plain_draw")) continue;
+        doubt(step, fmt::format("the tensor made at {} may have been drawn by Python or NumPy. "
+                                "Draw it with torch",
+                                lines_of({{source}})));
+      }
     }
   }
 

@@ -241,8 +241,11 @@ void Phase::second_guess(const Guide& guide, const json& settings, Report& repor
   };
   if (may_come_of_following(report, guide.data))
     is_equal_with("the reference's own data", {.keeps_own = true});
+  // On one rank's rows, the reference's own length may make up for their number.
+  const bool fits_each_share =
+      !report.findings.empty() && report.findings[0].mistake == "local_loss";
   if (const json lengths = other_lengths(guide);
-      may_lie_in_the_program(report) && !lengths.empty() &&
+      (may_lie_in_the_program(report) || fits_each_share) && !lengths.empty() &&
       is_equal_with("the lengths of the run's DataLoaders", {}, {{"lengths", lengths}})) {
     report.notes.push_back(
         fmt::format("the reference followed the length of the run's DataLoader, which depends on "

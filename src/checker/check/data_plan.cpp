@@ -3,71 +3,15 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
-#include <bit>
 
 #include "checker/check/batch_relative.h"
 #include "checker/check/blocks.h"
+#include "checker/check/contents.h"
 #include "checker/check/data_ranks.h"
-#include "common/numeric/convert.h"
+#include "checker/check/source_history.h"
 
 namespace rankwise::check {
 namespace {
-
-/// The digests of the loss's operands that are the same on all ranks and in all steps.
-std::set<std::string> constants_of(const RunLog& run) {
-  std::map<std::string, std::set<std::string>> digests_by_place;
-  for (int step = run.first_step(); step <= run.last_step(); ++step) {
-    for (const Entry* source : run.all(Role::Source, step)) {
-      // Ranks with one seed draw the same noise for their rows, and a running mean uses it again.
-      // It is a constant only if later steps show that its site draws no more.
-      const bool may_be_noise = source->is("is_drawn") && source->is("has_rows");
-      if (source->is("is_input") || (may_be_noise && run.first_step() == run.last_step())) continue;
-      digests_by_place[source->fields.at(may_be_noise ? "site" : "use")].insert(
-          digests_of({source}));
-    }
-  }
-  std::set<std::string> constants;
-  for (const auto& [place, digests] : digests_by_place) {
-    if (digests.size() == 1) constants.insert(*digests.begin());
-  }
-  return constants;
-}
-
-/// On its own rank, as that rank's part of a fixed mask.
-bool never_changes(const RunLog& run, const Entry& source) {
-  const auto is_same = [&](const Entry* it) { return digests_of({it}) == digests_of({&source}); };
-  return !source.is("is_input") && run.last_step() > run.first_step() &&
-         std::ranges::all_of(history_of(run, source), is_same);
-}
-
-/// At its first use, since a step's later microbatches come after what the earlier ones logged.
-bool is_derived(const RunLog& run, const Entry& source) {
-  return history_of(run, source).front()->is("may_be_derived");
-}
-
-bool has_derived(const RunLog& run) {
-  return std::ranges::any_of(run.all(Role::Source, run.first_step()),
-                             [&](const Entry* source) { return is_derived(run, *source); });
-}
-
-/// A slice of a tensor that serves other steps too.
-bool is_from_a_table(const RunLog& run, const Entry& source) {
-  const auto table = [](const Entry* entry) { return entry->fields.value("table", ""); };
-  for (int step = run.first_step(); step <= run.last_step() && !table(&source).empty(); ++step) {
-    if (step != source.step &&
-        std::ranges::count(run.of_rank(Role::Source, step, source.rank), table(&source), table) > 0)
-      return true;
-  }
-  return false;
-}
-
-/// As the weights that labels look up, where each batch's classes are counted. That is program.
-bool is_from_a_changing_table(const RunLog& run, const Entry& source) {
-  if (source.is("is_input")) return false;
-  const auto& tables = source.fields.at("tables");
-  const auto has_others = [&](const Entry* it) { return it->fields.at("tables") != tables; };
-  return !tables.empty() && std::ranges::any_of(history_of(run, source), has_others);
-}
 
 Shape row_shape(const Entry* source) {
   const Shape& shape = source->tensor().shape;
@@ -94,38 +38,6 @@ Entries interleaved(const std::vector<DataRank>& shares, size_t slot) {
     for (const DataRank& share : shares) sources.push_back(share.slots[slot][microbatch]);
   }
   return sources;
-}
-
-/// A count of the elements of a step's batch, and a checksum that does not depend on their order.
-struct Contents {
-  int64_t count = 0;
-  uint64_t checksum = 0;
-
-  bool operator==(const Contents&) const = default;
-};
-
-Contents contents_of(const RunLog& run, const Entries& entries) {
-  Contents contents;
-  for (const Entry* entry : entries) {
-    for (const StoredTensor& tensor : entry->tensors) {
-      for (const double value : to_doubles(run.values(tensor))) {
-        const auto bits = std::bit_cast<uint64_t>(value);
-        const uint64_t mixed = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
-        contents.checksum += (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
-        ++contents.count;
-      }
-    }
-  }
-  return contents;
-}
-
-/// What all ranks' models were fed, however the batch was cut. Peers' copies count once.
-Contents inputs_of(const RunLog& run, int step) {
-  std::map<std::string, const Entry*> by_digest;
-  for (const Entry* input : run.all(Role::Input, step)) by_digest[input->tensor().digest] = input;
-  Entries distinct;
-  for (const auto& [digest, input] : by_digest) distinct.push_back(input);
-  return contents_of(run, distinct);
 }
 
 int64_t rows_of(const Slot& slot) { return slot[0]->tensor().shape.at(0); }

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "checker/check/run_log.h"
+
+namespace rankwise::check {
+
+/// A count of the elements of a step's batch, and a checksum that does not depend on their order.
+struct Contents {
+  int64_t count = 0;
+  uint64_t checksum = 0;
+
+  bool operator==(const Contents&) const = default;
+};
+
+Contents contents_of(const RunLog& run, const Entries& entries);
+
+/// What all ranks' models were fed, however the batch was cut. Peers' copies count once.
+Contents inputs_of(const RunLog& run, int step);
+
+}  // namespace rankwise::check

@@ -8,12 +8,9 @@ import torch.distributed as dist
 from free_runs import diff_runs
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from zoo.model import my_share
 
 pytestmark = pytest.mark.slow
-
-
-def mine(tensor):
-    return tensor.chunk(dist.get_world_size())[dist.get_rank()]
 
 
 class Net(nn.Module):
@@ -29,7 +26,7 @@ def train(middle, scale=1, optimizer=torch.optim.AdamW):
     model = DistributedDataParallel(Net(middle()))
     optimizer = optimizer(model.parameters())
     for x in torch.randn(3, 32, 16):
-        loss = model(mine(x)).square().mean()
+        loss = model(my_share(x)).square().mean()
         (loss * (scale if dist.get_world_size() > 1 else 1)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -40,11 +37,11 @@ def masked_wholly(x, narrowed=torch.clone):
 
 
 def noisy(x):
-    return x + mine(torch.randn(32, 16, dtype=x.dtype))
+    return x + my_share(torch.randn(32, 16, dtype=x.dtype))
 
 
 def sampled(x):
-    return x + mine(torch.distributions.Normal(x.new_zeros(32, 16), 1).rsample())
+    return x + my_share(torch.distributions.Normal(x.new_zeros(32, 16), 1).rsample())
 
 
 def grouped(x):

@@ -31,8 +31,9 @@ class Exports:
         """`used` are the step's earlier sources."""
         start = min((origin.serial for origin in used), default=source.serial)
         for export in self._latest:
-            is_of_step = export.is_computed or any(at in used for at in export.within_batch())
-            if export.serial > start and is_of_step:
+            if export.serial <= start:
+                continue
+            if export.is_computed or any(at in used for at in export.within_batch()):
                 return _is_imported_after(source, export.serial)
         return False
 

@@ -362,7 +362,7 @@ class ForwardJudge {
   bool only_sums_last_output(double loss) const {
     const Entries outputs = wanted(Role::Activation);
     // A vector is as a rule of losses that the model has computed.
-    if (outputs.empty() || outputs.back()->shape.size() < 2) return false;
+    if (outputs.back()->shape.size() < 2) return false;
     const Entries calls = calls_of(pairing_.reference, *outputs.back(), 0, outputs.back()->name);
     const double sum = to_doubles(sum_of(pairing_.reference, calls))[0];
     const double rounding = std::sqrt(unit_roundoff(calls[0]->dtype));
@@ -381,7 +381,8 @@ class ForwardJudge {
     if (ours.empty() || theirs.empty()) return;
     const TensorView reference = sum_of(pairing_.reference, theirs);
     const double expected = to_doubles(reference)[0];
-    forward_.is_loss_blind = only_sums_last_output(expected);
+    if (!forward_.outputs.empty() && forward_.outputs.back().match == Match::Differs)
+      forward_.is_loss_blind = only_sums_last_output(expected);
     const double sum = to_doubles(sum_of(pairing_.candidate, ours))[0];
     double nearest = sum;
     for (const int64_t copies : divisors(std::ssize(ours))) {

@@ -42,8 +42,8 @@ struct Forward {
   std::optional<Judgement> loss;
   /// Those that the user added, which must match.
   Judgements named;
-  /// Whether the loss is the plain sum or mean of the last output, so that no gradient depends on
-  /// that output's values.
+  /// Whether the last output differs, and the loss is its plain sum or mean, so that no gradient
+  /// depends on its values.
   bool is_loss_blind = false;
   /// Outputs may differ where no gradient does: a rank may have discarded a trial pass, or some
   /// weights have been parted by rounding.

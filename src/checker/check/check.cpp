@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "checker/align/declared.h"
+#include "checker/check/comparison.h"
 #include "checker/check/mistakes.h"
 #include "checker/check/phase.h"
 #include "common/base/fail.h"
@@ -46,9 +47,9 @@ Report combine(Report wide, Report own) {
 }
 
 Report check_wide(const CheckOptions& options, const Workspace& workspace, Runner& runner) {
-  Phase wide(options, workspace, runner, true);
-  const bool stays_narrow = wide.record_candidate();
-  Report report = wide.follow_and_judge();
+  PhaseRuns wide(options, workspace, runner, true);
+  const bool stays_narrow = record_candidate(wide);
+  Report report = follow_and_judge(wide);
   if (stays_narrow)
     report.notes.emplace_back("parts of the run could not be widened, and stayed in 16 bits");
   return report;
@@ -78,8 +79,8 @@ Report check(CheckOptions options, const Workspace& workspace, Runner& runner) {
       options.first_step, options.last_step,
       options.precision == Precision::Both ? " (a 16-bit program twice as often)" : ""));
   if (options.precision == Precision::Wide) return check_wide(options, workspace, runner);
-  Phase own(options, workspace, runner, false);
-  if (!own.record_candidate() || options.precision == Precision::Own) return own.follow_and_judge();
+  PhaseRuns own(options, workspace, runner, false);
+  if (!record_candidate(own) || options.precision == Precision::Own) return follow_and_judge(own);
   Report wide;
   try {
     wide = check_wide(options, workspace, runner);
@@ -87,7 +88,7 @@ Report check(CheckOptions options, const Workspace& workspace, Runner& runner) {
     options.progress(failure.what());
     wide.notes = {failure.summary()};
   }
-  if (wide.verdict != Verdict::Diverged) return combine(std::move(wide), own.follow_and_judge());
+  if (wide.verdict != Verdict::Diverged) return combine(std::move(wide), follow_and_judge(own));
   wide.notes.emplace_back("found with fp32 for 16-bit types, so the fault is one of logic");
   return wide;
 }

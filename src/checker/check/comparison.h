@@ -102,6 +102,7 @@ bool depends_on_order(const Report& report);
 
 /// The narrowest type that the run computed in.
 DType precision_of(const RunLog& run);
+inline bool is_16_bit(const RunLog& run) { return size_of(precision_of(run)) < 4; }
 
 /// The sketch that a calibration run holds in `entry`, after any clipping.
 std::vector<double> sketch_in(const RunLog& run, const Entry& entry);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 namespace rankwise::check {
 namespace {
@@ -95,6 +96,12 @@ std::vector<DataRank> data_ranks(const RunLog& run, int step) {
     same->ranks.insert(same->ranks.end(), pipeline.ranks.begin(), pipeline.ranks.end());
     std::ranges::sort(same->ranks);
   }
+  return shares;
+}
+
+std::vector<size_t> all_shares(const RunLog& run) {
+  std::vector<size_t> shares(data_ranks(run, run.first_step()).size());
+  std::iota(shares.begin(), shares.end(), 0);
   return shares;
 }
 

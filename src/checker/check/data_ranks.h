@@ -19,6 +19,9 @@ struct DataRank {
 
 std::vector<DataRank> data_ranks(const RunLog& run, int step);
 
+/// The indices of those of its first step.
+std::vector<size_t> all_shares(const RunLog& run);
+
 /// The rank of a pipeline's first stage that feeds `rank`; outside a pipeline, `rank` itself.
 int first_stage_of(const RunLog& run, int step, int rank);
 

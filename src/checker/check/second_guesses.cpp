@@ -1,0 +1,158 @@
+#include "checker/check/second_guesses.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+
+#include "checker/check/blocks.h"
+#include "checker/check/data_ranks.h"
+#include "checker/check/following.h"
+
+namespace rankwise::check {
+namespace {
+
+using nlohmann::json;
+
+/// Whether the reference may honestly have computed something else.
+bool may_lie_in_the_program(const Report& report) {
+  return !report.findings.empty() && report.findings[0].step > 0 &&
+         report.findings[0].mistake.empty() && report.findings[0].cause != Cause::Unreduced &&
+         report.findings[0].cause != Cause::ReplicasDiffer;
+}
+
+/// An alarm stands if another order of the ranks has shown that all moves with their rows.
+bool may_have_left_out_data(const Report& report, const Guide& guide) {
+  return guide.data.leaves_derived &&
+         (report.verdict == Verdict::Inconclusive ||
+          (may_lie_in_the_program(report) && all_shares(guide.candidate).size() == 1));
+}
+
+void withhold_verdict(Report& report, std::string why) {
+  report.verdict = Verdict::Inconclusive;
+  report.findings.clear();
+  report.error_map.reset();
+  report.notes.insert(report.notes.begin(), std::move(why));
+}
+
+/// Following replaces only the tensors that it sees. Where the reference has the right rows by
+/// itself, it may do better without.
+bool may_come_of_following(const Report& report, const DataPlan& data) {
+  const bool may_be_padded_otherwise = data.is_same_size && !data.padded_steps.empty();
+  return (data.has_same_inputs || data.may_have_filler || may_be_padded_otherwise) &&
+         !data.replacements.empty() &&
+         (report.verdict == Verdict::Inconclusive || may_lie_in_the_program(report));
+}
+
+/// Whether the reference has the run's rows in another order, and draws more than dropout masks: as
+/// negatives, which name rows by their positions.
+bool may_draw_positions(const RunLog& reference) {
+  const auto may_name_rows = [](const Entry* draw) {
+    const Shape& shape = draw->shape();
+    return draw->fields.at("distribution").at("name") != "bernoulli" ||
+           (shape.size() == 2 && shape[0] == shape[1]);
+  };
+  return std::ranges::any_of(reference.facts("interleaved"), [&](const Entry* fact) {
+    return std::ranges::any_of(reference.all(Role::Draw, fact->step), may_name_rows);
+  });
+}
+
+/// What the run was told by `len(loader)`, at the lines where the reference was told otherwise.
+json other_lengths(const Guide& guide) {
+  json lengths = json::object();
+  const Entries theirs = guide.candidate.facts("lengths");
+  const Entries own = guide.probe.facts("lengths");
+  if (theirs.empty() || own.empty()) return lengths;
+  for (const auto& [line, length] : theirs.back()->fields.at("by_line").items()) {
+    if (own.back()->fields.at("by_line").value(line, length) != length) lengths[line] = length;
+  }
+  return lengths;
+}
+
+/// Whether by the end of `step` the run's DataLoaders have run out more often than the reference's.
+bool is_in_another_epoch(const Guide& guide, int step) {
+  const auto epochs = [&](const RunLog& run) {
+    const Entries steps = run.facts("step");
+    const auto fact = std::ranges::find(steps, step, &Entry::step);
+    return fact == steps.end() ? 0 : (*fact)->fields.value("epochs", 0);
+  };
+  return guide.has_other_global_batch() && epochs(guide.candidate) != epochs(guide.probe);
+}
+
+void doubt_epochs(const Guide& guide, Report& report) {
+  if (!may_lie_in_the_program(report) || report.findings[0].step == 1 ||
+      !is_in_another_epoch(guide, report.findings[0].step))
+    return;
+  const Finding& first = report.findings[0];
+  withhold_verdict(
+      report,
+      fmt::format("in step {}, {} {}, but by then the run's epochs have ended at other steps than "
+                  "the reference's. Give the reference the global batch size with --reference",
+                  first.step, first.name, first.detail));
+}
+
+void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Report& report) {
+  const auto is_equal_with = [&](std::string_view what, DataChoice data,
+                                 const json& changes = json::object()) {
+    runs.options().progress(fmt::format("trying again with {}", what));
+    data.takes_derived = !guide.data.leaves_derived;
+    json changed = settings;
+    changed.update(changes);
+    changed["data"] = data;
+    Report again = follow(runs, runs.guide_with(data), changed, Pursuit::Equality);
+    if (again.verdict == Verdict::Equal) report = std::move(again);
+    return report.verdict == Verdict::Equal;
+  };
+  if (may_come_of_following(report, guide.data))
+    is_equal_with("the reference's own data", {.keeps_own = true});
+  // On one rank's rows, the reference's own length may make up for their number.
+  const bool fits_each_share =
+      !report.findings.empty() && report.findings[0].mistake == "local_loss";
+  if (const json lengths = other_lengths(guide);
+      (may_lie_in_the_program(report) || fits_each_share) && !lengths.empty() &&
+      is_equal_with("the lengths of the run's DataLoaders", {}, {{"lengths", lengths}})) {
+    report.notes.push_back(
+        fmt::format("the reference followed the length of the run's DataLoader, which depends on "
+                    "the world size, at {}",
+                    lengths.begin().key()));
+  }
+  if (const int64_t blocks = possible_blocks(guide.probe);
+      may_lie_in_the_order(report, guide.data) &&
+      plan_data(guide.candidate, guide.probe, {.blocks = blocks}).has_blocks)
+    is_equal_with(fmt::format("the rows in {} blocks", blocks), {.blocks = blocks});
+  if (may_lie_in_the_order(report, guide.data) && guide.data.has_blocks &&
+      is_equal_with("the rows in the order of the ranks", {.blocks = 1})) {
+    withhold_verdict(
+        report,
+        "the run is equal only if the reference takes the rows rank after rank, but it cuts them "
+        "into blocks. If they are gathered, cut them first; if not, give it the global batch size");
+  }
+  if (may_lie_in_the_program(report) && guide.data.replacements.empty() &&
+      may_draw_positions(RunLog(runs.folder("reference"))) &&
+      is_equal_with("the rows in the order of the ranks",
+                    {.shares = all_shares(guide.candidate)})) {
+    withhold_verdict(
+        report,
+        "the run is equal only if the reference takes the rows rank after rank. That is no fault "
+        "if its random numbers pick among gathered rows. To be sure, deal each rank a run of rows");
+  }
+  doubt_epochs(guide, report);
+}
+
+}  // namespace
+
+Report follow_with_second_guesses(PhaseRuns& runs, const Guide& guide, json settings) {
+  Report report = follow(runs, guide, settings, Pursuit::Alarm);
+  if (!may_have_left_out_data(report, guide)) {
+    second_guess(runs, guide, settings, report);
+    return report;
+  }
+  runs.options().progress("trying again with what NumPy or Python makes as data");
+  settings["data"] = DataChoice{.takes_derived = true};
+  const Guide fuller = runs.guide_with(settings["data"]);
+  report = follow(runs, fuller, settings, Pursuit::Alarm);
+  second_guess(runs, fuller, settings, report);
+  report.unchecked.push_back(
+      {"what NumPy or Python computes within a step", "it may be data, and was taken as given"});
+  return report;
+}
+
+}  // namespace rankwise::check

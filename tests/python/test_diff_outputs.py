@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -66,3 +67,34 @@ def test_a_plain_sum_of_each_ranks_wrong_rows_is_not_equal():
     report = diff_runs(program, 2)
     assert report.verdict == "inconclusive", report
     assert "The loss may hide that" in report.notes[0]
+
+
+def with_noise(noise, scale=lambda: 1):
+    layer = nn.Linear(12, 5)
+    scores = noise(layer(mine(torch.randn(8, 12))))
+    F.cross_entropy(scores * scale(), mine(torch.arange(8) % 5)).backward()
+    for weight in layer.parameters():
+        dist.all_reduce(weight.grad)
+        weight.grad /= dist.get_world_size()
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        nn.Dropout(0.3),
+        lambda scores: scores + torch.randn_like(scores),
+        lambda scores: scores * torch.tensor(np.random.default_rng(0).random(scores.shape)).float(),
+    ],
+)
+def test_a_loss_for_which_the_ranks_draw_other_numbers_is_inconclusive(noise):
+    report = diff_runs(partial(with_noise, noise), 2)
+    assert report.verdict == "inconclusive", report
+    assert "from the loss on, for which they drew other random numbers" in report.notes[0]
+
+
+def test_a_loss_for_which_all_draw_the_same_is_judged():
+    def shared(scores):
+        return scores + mine(torch.randn(8, 5))
+
+    assert diff_runs(partial(with_noise, shared), 2)
+    assert diff_runs(partial(with_noise, shared, dist.get_world_size), 2).verdict == "diverged"

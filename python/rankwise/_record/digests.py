@@ -15,7 +15,7 @@ class Digests:
 
     def take(self, name: str, tensor: torch.Tensor) -> bool:
         """Returns whether this rank's part is new or has changed."""
-        then, now = self._taken.get(name), _described(tensor)
+        then, now = self._taken.get(name), described(tensor)
         if now:
             self._taken[name] = now
         return bool(now) and now != then
@@ -27,7 +27,7 @@ class Digests:
         return bool(is_alike) and self.take(name, tensor)
 
 
-def _described(tensor: torch.Tensor) -> dict[str, Any] | None:
+def described(tensor: torch.Tensor) -> dict[str, Any] | None:
     """The digest, dtype and shape of this rank's part."""
     local = local_part(tensor)
     return None if local is None else _core.store_put("", in_host_memory(local.values))

@@ -1,6 +1,7 @@
-"""Tells which modules draw random numbers themselves, rather than in a module that they call."""
+"""Tells which modules draw random numbers themselves, and what a loss draws after them."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 
 from rankwise import _torch
 from rankwise._program.randomness import watch_python, watch_torch
+from rankwise._program.tensors import tensors_in
+from rankwise._record.digests import described
 
 
 @dataclass
@@ -21,17 +24,24 @@ class Draws:
         self._calls: list[Call] = []
         self._states: dict[int, torch.Tensor] = {}
         self._has_drawn = False
+        self._after_pass: list[object] | None = None
+        """What was drawn since a model returned, until backward."""
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         """The default generators show torch's draws, fused ones too. These hooks see the rest."""
 
-        def note(_: object = None) -> None:
+        def note(result: object) -> None:
             self._has_drawn = True
+            if self._after_pass is not None:
+                self._after_pass.append(result)
 
         def draw(name: str, operator: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
             if any(isinstance(value, torch.Generator) for value in (*a, *k.values())):
-                note()
-            return operator.redispatch(operator.read_keys(keys)[0], *a, **k)
+                self._has_drawn = True
+            result = operator.redispatch(operator.read_keys(keys)[0], *a, **k)
+            if self._after_pass is not None:
+                self._after_pass += [described(tensor) for _, tensor in tensors_in(result)]
+            return result
 
         watch_python(stack, note)
         watch_torch(stack, draw)
@@ -40,11 +50,18 @@ class Draws:
     def of_module(self) -> Iterator[Call]:
         self._charge_innermost()
         self._calls.append(Call())
+        self._after_pass = None
         try:
             yield self._calls[-1]
         finally:
             self._charge_innermost()
             self._calls.pop()
+            self._after_pass = None if self._calls else []
+
+    def pop_of_loss(self) -> str:
+        """A digest of what was drawn since the last model returned, or "" if nothing was."""
+        drawn, self._after_pass = self._after_pass, None
+        return hashlib.blake2b(repr(drawn).encode(), digest_size=8).hexdigest() if drawn else ""
 
     def since_last_module(self) -> bool:
         """Whether anything was drawn since a module last began or returned."""

@@ -108,6 +108,7 @@ class Recorder(Observer):
 
     def before_backward(self, roots: Any) -> None:
         self.kinks.in_pass = False
+        drawn = self.draws.pop_of_loss()
         if not self._stepping:
             self._resume_training()
         if not self.is_on or in_shape_inference():
@@ -119,7 +120,9 @@ class Recorder(Observer):
                 graph = graph_behind(root)
                 self._gradients.watch(graph)
                 kinks = sorted(graph.kinks | self.kinks.found)
-                self._output.write("loss", "loss", root, kinks=kinks, random=self._drew_unseen)
+                self._output.write(
+                    "loss", "loss", root, kinks=kinks, random=self._drew_unseen, drawn=drawn
+                )
         self._output.writer.flush()
         trained = [p for p, _ in self._state.models.parameters() if p.requires_grad]
         parts = [local.values for p in trained[-2:] if (local := local_part(p))]
@@ -372,6 +375,7 @@ class Recorder(Observer):
         self._state.list_unseen()
         self._output.end(ending, reason)
         self.kinks.in_pass = False
+        self.draws.pop_of_loss()
         # The program runs on, and may need the memory of its models.
         self._gradients.unwatch()
         self._settling = self._samples = None

@@ -94,6 +94,8 @@ struct Entry {
   int call = 0;
   /// Its module drew random numbers itself or, for a loss, one whose output was not recorded did.
   bool random = false;
+  /// Of a loss: a digest of the random numbers that were drawn after the last module, if any.
+  std::string drawn;
   /// Of a gradient, if an optimizer holds its weight.
   std::optional<OptimizerSettings> optimizer;
   /// Of a norm: what the gradients were clipped to, and the power in which its terms add up.

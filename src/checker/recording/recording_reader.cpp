@@ -70,6 +70,7 @@ Entry parse_entry(const Json& line, int rank, const std::string& where) {
               .slot = line.value("slot", ""),
               .call = line.value("call", 0),
               .random = line.value("random", false),
+              .drawn = line.value("drawn", ""),
               .power = line.value("power", 1.0),
               .terms = line.value("terms", 0.0),
               .is_weight = line.value("is_weight", false),

@@ -134,6 +134,14 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
       return fmt::format("the runs differ, but they drew random numbers: {}", kNoDropout);
     }
   }
+  const auto is_off_between_ranks = [](const Judgement& it) {
+    return it.finding && it.finding->cause == Cause::ReplicasDiffer;
+  };
+  if (root.kind == Kind::Loss && forward.loss_drew_others &&
+      std::ranges::none_of(judgements, is_off_between_ranks)) {
+    return "the runs differ from the loss on, for which they drew other random numbers: draw them "
+           "for the whole batch from one seed, and slice, or use rankwise check";
+  }
   // A scalar that is off by a little fits any cause.
   const bool has_no_cause = std::ranges::all_of(judgements, [](const Judgement& judgement) {
     const auto& finding = judgement.finding;

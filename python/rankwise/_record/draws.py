@@ -24,6 +24,8 @@ class Draws:
         self._calls: list[Call] = []
         self._states: dict[int, torch.Tensor] = {}
         self._has_drawn = False
+        self._of_teachers: list[object] = []
+        """What was drawn in passes without gradients, since the last backward."""
         self._after_pass: list[object] | None = None
         """What was drawn since a model returned, until backward."""
 
@@ -58,9 +60,19 @@ class Draws:
             self._calls.pop()
             self._after_pass = None if self._calls else []
 
+    @contextlib.contextmanager
+    def of_teacher(self) -> Iterator[None]:
+        """Around a pass without gradients, whose output may be a target."""
+        before, self._after_pass = self._after_pass, self._of_teachers
+        try:
+            yield
+        finally:
+            self._after_pass = before
+
     def pop_of_loss(self) -> str:
-        """A digest of what was drawn since the last model returned, or "" if nothing was."""
-        drawn, self._after_pass = self._after_pass, None
+        """A digest of what was drawn by teachers and after the last model, or "" if nothing was."""
+        drawn = self._of_teachers + (self._after_pass or [])
+        self._of_teachers, self._after_pass = [], None
         return hashlib.blake2b(repr(drawn).encode(), digest_size=8).hexdigest() if drawn else ""
 
     def since_last_module(self) -> bool:

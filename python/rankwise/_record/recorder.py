@@ -1,5 +1,6 @@
 """Turns the events of a training loop into the steps of a recording."""
 
+import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -91,7 +92,8 @@ class Recorder(Observer):
         self._in_forward = True
         self.kinks.in_pass |= self._is_watching
         try:
-            output = self._watch(call, module, a, k)
+            with contextlib.nullcontext() if has_gradients else self.draws.of_teacher():
+                output = self._watch(call, module, a, k)
             if is_first_since_step or trains:
                 # A program may leave it to a pass to gather the weights that it updated.
                 self._gathered_late.update(self._rewrite_weights())

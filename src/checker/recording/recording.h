@@ -94,7 +94,7 @@ struct Entry {
   int call = 0;
   /// Its module drew random numbers itself or, for a loss, one whose output was not recorded did.
   bool random = false;
-  /// Of a loss: a digest of the random numbers that were drawn after the last module, if any.
+  /// Of a loss: a digest of what was drawn after the last module, and in passes without gradients.
   std::string drawn;
   /// Of a gradient, if an optimizer holds its weight.
   std::optional<OptimizerSettings> optimizer;

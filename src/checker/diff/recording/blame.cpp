@@ -117,6 +117,16 @@ bool may_be_hidden(const Forward& forward) {
   return output_is_wrong(forward.outputs) && last.judgement->finding->cause == Cause::Unknown;
 }
 
+/// Beside an input that is the reference's, others may count within a rank's rows, as offsets do.
+/// They are then no proof of other data.
+Judgements without_local_inputs(const Judgements& judgements) {
+  const auto is_input = [](const Judgement& it) { return it.measurement.kind == Kind::Input; };
+  const auto is_right_input = [&](const Judgement& it) { return is_input(it) && it.passed(); };
+  Judgements rest;
+  std::ranges::remove_copy_if(judgements, std::back_inserter(rest), is_input);
+  return std::ranges::any_of(judgements, is_right_input) && root_of(rest) ? rest : judgements;
+}
+
 std::string doubt_about(const Forward& forward, const Judgements& judgements,
                         std::optional<size_t> fault, bool begins_in_forward, bool has_strangers) {
   const Finding& root = *root_of(judgements);
@@ -140,7 +150,7 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
   if (root.kind == Kind::Loss && forward.loss_drew_others &&
       std::ranges::none_of(judgements, is_off_between_ranks)) {
     return "the runs differ from the loss on, for which they drew other random numbers: draw them "
-           "for the whole batch from one seed, and slice, or use rankwise check";
+           "for the whole batch from one seed, and slice, or turn them off, as --no-dropout does";
   }
   // A scalar that is off by a little fits any cause.
   const bool has_no_cause = std::ranges::all_of(judgements, [](const Judgement& judgement) {
@@ -243,10 +253,9 @@ StepOutcome assign_blame(Forward forward, Judgements gradients, bool has_strange
   std::ranges::move(gradients, std::back_inserter(outcome.judgements));
 
   if (root_of(outcome.judgements) != nullptr) {
-    outcome.doubt =
-        doubt_about(forward, outcome.judgements, fault, begins_in_forward, has_strangers);
-    if (outcome.doubt.empty())
-      outcome.doubt = doubt_about_noise(outcome.judgements, is_uncalibrated);
+    const Judgements evidence = without_local_inputs(outcome.judgements);
+    outcome.doubt = doubt_about(forward, evidence, fault, begins_in_forward, has_strangers);
+    if (outcome.doubt.empty()) outcome.doubt = doubt_about_noise(evidence, is_uncalibrated);
   } else if (suspect != nullptr) {
     outcome.doubt = fmt::format(
         "the output of {} differs, and no gradient does. The loss may hide that, as a plain sum "

@@ -54,7 +54,7 @@ struct Forward {
   bool has_inexact_inputs = false;
   /// A module whose output was not recorded drew random numbers.
   bool drew_unseen = false;
-  /// After the last module, a rank drew random numbers that the reference did not.
+  /// For its loss, a rank drew random numbers that the reference did not.
   bool loss_drew_others = false;
   /// A module drew other random numbers in the twin than in the reference.
   bool twin_drew_others = false;

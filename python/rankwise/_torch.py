@@ -190,6 +190,17 @@ def dataset_of(batches: Any) -> object:
     return batches._dataset
 
 
+@_needed_to("count the examples in a DataLoader's batch")
+def loader_indices() -> tuple[Any, str]:
+    return _existing(torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index")
+
+
+@_needed_to("count the examples in a DataLoader's batch")
+def collator_of(batches: Any) -> object:
+    """Of a DataLoader's iterator. None if it takes no list of examples."""
+    return batches._collate_fn if batches._auto_collation else None
+
+
 @_needed_to("widen backward")
 def engine_call() -> tuple[Any, str]:
     return _existing(torch.autograd, BACKWARD_FUNCTION)

@@ -245,4 +245,4 @@ def test_a_batch_size_in_the_code_is_inconclusive_with_its_line():
         return F.cross_entropy(model(batch[0].view(8, 12)), batch[1])
 
     report = rankwise.verify(partial(train, loss=loss), 2)
-    assert_inconclusive(report, f"line {loss.__code__.co_firstlineno + 1}", "size of a batch")
+    assert_inconclusive(report, f"line {loss.__code__.co_firstlineno + 1}", "names a batch size")

@@ -106,6 +106,18 @@ def test_noise_on_the_data_that_is_drawn_otherwise_is_inconclusive(draw):
     assert_inconclusive(rankwise.verify(partial(run, 0.81), 2), "0.81", "test_draw_arguments.py")
 
 
+def test_noise_for_the_data_must_be_annealed_on_all_ranks():
+    def run(is_stale):
+        def batch(step):
+            x, y = own_batch(step)
+            return x + torch.normal(0, 0.5 ** (1 if is_stale and rank() else step), x.shape), y
+
+        train(batch=batch)
+
+    assert_equal(rankwise.verify(partial(run, False), 2))
+    assert_inconclusive(rankwise.verify(partial(run, True), 2), "std=0.5) on rank 1", "std=0.25")
+
+
 def test_another_distribution_is_inconclusive():
     def draw(x):
         return torch.rand_like(x) if is_parallel() else torch.randn_like(x)

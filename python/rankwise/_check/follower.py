@@ -18,6 +18,7 @@ class Follower:
 
     def __init__(self, settings: Settings) -> None:
         self.is_on = settings.follows
+        self.store = settings.store
         self._settings = settings
         self._sources: dict[int, dict[str, Columns]] = {}
 

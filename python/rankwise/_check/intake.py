@@ -1,13 +1,17 @@
 """The ways in which data comes into a program that no torch function shows."""
 
 import contextlib
+import numbers
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.overrides import handle_torch_function, has_torch_function
+from torch.utils.data import default_collate
 
 from rankwise import _torch
 from rankwise._check.provenance import Provenance
@@ -26,10 +30,13 @@ class Intake:
         """How often a DataLoader has run out."""
         self._provenance, self._taint, self._trails, self._is_on = provenance, taint, trails, is_on
         self._thread = threading.get_ident()
+        self._indices: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
+        """Of the batches that each DataLoader has asked for, and not yet handed over."""
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         intercept(stack, *_torch.loader_next(), self._load)
         intercept(stack, *_torch.loader_start(), self._start)
+        intercept(stack, *_torch.loader_indices(), self._sample)
         intercept(stack, torch, "from_numpy", self._from_numpy)
         for name in () if _torch.modes_see_collectives() else ("all_reduce", "reduce", "broadcast"):
             intercept(stack, dist, name, _through_modes)
@@ -54,6 +61,12 @@ class Intake:
         with contextlib.nullcontext() if is_busy else self._in_a_loader():
             start(*args)
 
+    def _sample(self, sample: Callable[[Any], Any], loader: Any, /) -> Any:
+        indices = sample(loader)
+        if self._is_on():
+            self._indices.setdefault(loader, deque()).append(indices)
+        return indices
+
     def _load(self, load: Callable[[Any], Any], loader: Any, /) -> Any:
         if not self._is_on() or self.in_loader:
             return load(loader)
@@ -64,8 +77,15 @@ class Intake:
                 self.epochs += 1
                 self._trails.loader_ran_out()
                 raise
+        indices = (self._indices.get(loader) or deque([None])).popleft()
+        is_own_collator = _torch.collator_of(loader) not in (None, default_collate)
         with _torch.unobserved():
-            return self._provenance.loaded(batch, _torch.dataset_of(loader))
+            return self._provenance.loaded(
+                batch,
+                _torch.dataset_of(loader),
+                listed_rows=len(indices) if is_own_collator and isinstance(indices, Sized) else 0,
+                is_one_example=isinstance(indices, numbers.Integral),
+            )
 
     def _from_numpy(self, convert: Callable[[Any], torch.Tensor], array: Any, /) -> torch.Tensor:
         tensor = convert(array)

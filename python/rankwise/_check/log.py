@@ -24,7 +24,7 @@ class Log:
     def __init__(self, settings: Settings) -> None:
         self.step = 1 - settings.skipped_steps
         self._settings = settings
-        self._store = Path(settings.folder).parent / "tensors"
+        self._store = settings.store
         self._lines: dict[tuple[str, int, str], dict[str, Any]] = {}
         self._file: TextIO | None = None
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from rankwise._check.batches import Columns
+from rankwise._check.examples import Examples
 from rankwise._check.places import Place
 
 _DEEPEST = 100
@@ -26,6 +27,7 @@ class Origin:
     """None are kept of what a model computed, which is never followed unless it was drawn."""
     paths: list[str] = field(default_factory=lambda: [""])
     columns: Columns = field(default_factory=dict)
+    examples: Examples | None = None
     parents: list["Origin | None"] = field(default_factory=list)
     """None for a tensor that no operation was seen to make."""
     is_computed: bool = False

@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankwise import _torch
 from rankwise._check import batches
 from rankwise._check.draws import Draws
+from rankwise._check.examples import Examples
 from rankwise._check.exports import Exports
 from rankwise._check.follower import Follower
 from rankwise._check.loop import Loop
@@ -61,6 +62,8 @@ class Provenance(TorchFunctionMode):
         self.exports = Exports()
         self.unjoined: set[str] = set()
         """Lines whose batch has a tensor that could not be replaced."""
+        self.unbatched: set[str] = set()
+        """Lines whose batch was replaced, and may be a single example."""
         self.with_numbers: set[str] = set()
         """Lines whose batch was replaced, but for a single number."""
         self._loop, self._trainer, self._draws, self._follower = loop, trainer, draws, follower
@@ -103,29 +106,40 @@ class Provenance(TorchFunctionMode):
             origin is None or (origin is not CONSTANT and bool(origin.values or origin.parents))
         )
 
-    def loaded(self, batch: Any, dataset: object) -> Any:
-        """Takes a DataLoader's batch, and returns what the program gets."""
+    def loaded(self, batch: Any, dataset: object, listed_rows: int, is_one_example: bool) -> Any:
+        """Takes a DataLoader's batch, and returns what the program gets.
+
+        `listed_rows` counts its examples if they may lie in lists, and is 0 if not.
+        """
         place = Place("DataLoader", here().where)
         name = self._count(place)
+        examples = Examples(batch, listed_rows)
+        folded = examples.folded
         if self._follower.has_source(name):
-            if batches.has_a_number(batch):
+            if batches.has_a_number(folded):
                 self.with_numbers.add(place.where)
-            if batches.has_unreadable(batch):
+            if batches.has_unreadable(batch) or examples.are_left_out:
                 self.unjoined.add(place.where)
-            batch = batches.with_other_rows(
-                batch, partial(self._theirs, name, place=place), self._follower.columns(name)
+            if is_one_example:
+                self.unbatched.add(place.where)
+            folded = batches.with_other_rows(
+                folded, partial(self._theirs, name, place=place), self._follower.columns(name)
             )
-        found = batches.tensors_of(batch)
-        self._trails.loaded([tensor for _, tensor in found])
+            batch = examples.unfold(folded, self._follower.store)
+        tensors = [tensor for _, tensor in batches.tensors_of(batch)]
+        self._trails.loaded(tensors)
+        found = batches.tensors_of(folded)
         origin = Origin(
             place,
             name,
             paths=[path for path, _ in found],
-            columns=batches.columns_of(batch),
+            columns=batches.columns_of(folded),
+            examples=examples,
             is_loaded=True,
             statistics=self._statistics.in_dataset(dataset),
         )
         self._note([tensor for _, tensor in found], origin)
+        self._origins.update((tensor, origin) for tensor in tensors)
         return batch
 
     def imported(self, array: torch.Tensor) -> None:

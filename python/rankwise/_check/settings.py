@@ -48,6 +48,11 @@ class Settings:
         return self.role in ("reference", "calibration")
 
     @property
+    def store(self) -> Path:
+        """The folder of tensors, which all runs share."""
+        return Path(self.folder).parent / "tensors"
+
+    @property
     def has_one_share(self) -> bool:
         return len(self.data.get("shares", ())) == 1
 

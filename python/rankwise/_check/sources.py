@@ -43,6 +43,7 @@ class Sources:
     def __init__(self, settings: Settings, log: Log, provenance: Provenance, taint: Taint) -> None:
         self._log, self._provenance, self._taint = log, provenance, taint
         self._is_logged = not settings.follows
+        self._is_followed, self._store = settings.role == "candidate", settings.store
         self._sites = frozenset(settings.source_sites)
         self._uses: dict[Origin, _Use] = {}
         self._lengths: set[int] = set()
@@ -101,6 +102,8 @@ class Sources:
                 tables = [
                     o.lookup for o in lookups if o.lookup and o.lookup[0].numel() <= _LARGEST_TABLE
                 ]
+                if source.examples and self._is_followed:
+                    source.examples.save(self._store)
                 self._log.add(
                     "source",
                     source.name,
@@ -142,6 +145,12 @@ class Sources:
         self._pieces.clear()
         for where in self._provenance.unjoined:
             text = f"the batch at {where} has a tensor without a row for each example"
+            self._log.fact("doubt", text=text, is_of_data=True)
+        for where in self._provenance.unbatched:
+            text = (
+                f"the DataLoader at {where} may yield single examples, and they were joined as if "
+                "they were batches. Let it make the batches, with batch_size=1 if need be"
+            )
             self._log.fact("doubt", text=text, is_of_data=True)
         for where in self._provenance.with_numbers:
             text = (

@@ -144,13 +144,11 @@ BySite distributions_in(const RunLog& run, const Entry& source) {
   return found;
 }
 
-/// The sites at which `run` draws its data, each with what it draws from there.
-std::set<std::pair<std::string, std::string>> distributions_in(const RunLog& run) {
+/// The sites at which `run` draws a step's data, each with what it draws from there.
+std::set<std::pair<std::string, std::string>> distributions_in(const RunLog& run, int step) {
   std::set<std::pair<std::string, std::string>> found;
-  for (int step = run.first_step(); step <= run.last_step(); ++step) {
-    for (const Entry* source : run.all(Role::Source, step)) {
-      for (const auto& [site, text] : distributions_in(run, *source)) found.emplace(site, text);
-    }
+  for (const Entry* source : run.all(Role::Source, step)) {
+    for (const auto& [site, text] : distributions_in(run, *source)) found.emplace(site, text);
   }
   return found;
 }
@@ -234,8 +232,8 @@ void doubt_local_statistics(RunComparison& runs, int step) {
 
 void doubt_drawn_data(RunComparison& runs, int step) {
   if (runs.guide.data.replacements.empty()) return;
-  const auto own = distributions_in(runs.guide.probe);
-  const auto theirs = distributions_in(runs.candidate());
+  const auto own = distributions_in(runs.guide.probe, step);
+  const auto theirs = distributions_in(runs.candidate(), step);
   const auto lacks = [](const auto& all, const std::string& text) {
     return std::ranges::count(all | std::views::values, text) == 0;
   };

@@ -56,6 +56,17 @@ bool keeps_its_length(const std::vector<DataRank>& shares, const DataRank& own, 
          std::ranges::all_of(shares, is_alike) && rows_of(first[slot]) == rows_of(own.slots[slot]);
 }
 
+/// A global batch that all ranks load, to take a part each.
+bool is_cut_among_ranks(const RunLog& run, const Entries& sources, const Entry& own) {
+  const int64_t rows = rows_of({&own});
+  return sources.size() > 1 && std::ranges::all_of(sources, [&](const Entry* source) {
+           const Entry* input = run.find(Role::Input, source->step, source->rank, "0");
+           return source->is("is_loaded") && rows_of({source}) == rows && input != nullptr &&
+                  rows_of({input}) * std::ssize(sources) == rows &&
+                  digests_of({source}) == digests_of({sources[0]});
+         });
+}
+
 bool has_a_batchs_length(const DataRank& share, const Entry& source) {
   return source.is("is_loaded") || std::ranges::any_of(share.slots, [&](const Slot& slot) {
            return slot[0]->is("is_input") && rows_of(slot) == source.tensor().shape.at(0);
@@ -281,6 +292,10 @@ class Planner {
                                 "is not followed. If it is right, compute it with torch from the "
                                 "batch's tensors, and index it with arange",
                                 lines_of({sources})));
+        continue;
+      }
+      if (places.size() == 1 && is_cut_among_ranks(candidate_, sources, *places[0])) {
+        dealt.emplace_back(places[0], deal({sources[0]}, 1)[0]);
         continue;
       }
       if (!sources[0]->is("is_per_row") || keeps_its_length(theirs, own[0], slot)) {

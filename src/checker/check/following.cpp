@@ -131,9 +131,10 @@ Report follow(PhaseRuns& runs, const Guide& guide, json settings, Pursuit pursui
     runs.options().progress(failure.what());
     std::string summary = failure.summary();
     if (summary.ends_with('.')) summary.pop_back();
-    return {.notes = {summary + ". It ran well as it is, so it may assume the size of a "
-                                "batch or a dtype, or use its rows' indices again: take those from "
-                                "the tensors, or give it the global batch size with --reference"}};
+    return {.notes = {summary + ". It ran well on its own data, so the ranks' rows, as they were "
+                                "joined, do not fit it. Give it the global batch size with "
+                                "--reference or, if its code names a batch size or a dtype, take "
+                                "those from the tensors"}};
   }
   References references(runs.folder("reference"), runs.folder("calibration"));
   const auto judge = [&] {

@@ -66,10 +66,15 @@ def layering_faults(path: str, text: str) -> list[str]:
     return faults
 
 
-def keeps_to_its_layer(file: Path) -> bool:
-    if not file.is_relative_to(ROOT / "src"):
-        return True
-    faults = layering_faults(str(file.relative_to(ROOT / "src")), file.read_text())
+def typedef_faults(text: str) -> list[str]:
+    """clang-tidy's check for this takes a quarter of its time."""
+    return ["write a typedef with `using`"] if re.search(r"^\s*typedef\b", text, re.M) else []
+
+
+def keeps_our_rules(file: Path) -> bool:
+    faults = typedef_faults(text := file.read_text())
+    if file.is_relative_to(ROOT / "src"):
+        faults += layering_faults(str(file.relative_to(ROOT / "src")), text)
     for fault in faults:
         print(f"{file}: {fault}")
     return not faults
@@ -104,7 +109,7 @@ def main() -> int:
         ]
     else:
         results = [
-            *map(keeps_to_its_layer, cpp),
+            *map(keeps_our_rules, cpp),
             not cpp or passes("clang-format", "--dry-run", "--Werror", *cpp),
             not python or passes("ruff", "format", "--check", *python),
             not python or passes("ruff", "check", *python),

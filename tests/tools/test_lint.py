@@ -1,13 +1,11 @@
-"""The lint that keeps the folders of src/ in order."""
+"""The lints that are our own."""
 
 import runpy
 from pathlib import Path
 
 import pytest
 
-layering_faults = runpy.run_path(str(Path(__file__).parents[2] / "tools/lint.py"))[
-    "layering_faults"
-]
+lint = runpy.run_path(str(Path(__file__).parents[2] / "tools/lint.py"))
 
 
 @pytest.mark.parametrize(
@@ -26,5 +24,10 @@ layering_faults = runpy.run_path(str(Path(__file__).parents[2] / "tools/lint.py"
 def test_a_folder_includes_only_what_lies_below_it(
     file: str, header: str, fault: str | None
 ) -> None:
-    faults = layering_faults(file, f"#include {header}\n")
+    faults = lint["layering_faults"](file, f"#include {header}\n")
     assert [fault in text for text in faults] == ([True] if fault else [])
+
+
+def test_a_typedef_is_refused():
+    assert lint["typedef_faults"]("struct A {\n  typedef int Rank;\n};")
+    assert not lint["typedef_faults"]("using Rank = int;  // no typedef")

@@ -248,6 +248,18 @@ def test_a_collator_may_give_positions_in_its_flattened_batch():
     assert_inconclusive(rankwise.verify(program, 2), "positions within itself")
 
 
+def test_labels_that_a_collator_counts_need_an_offset_among_gathered_rows():
+    def loss(offset, model, batch):
+        x, _, labels = batch
+        return nn.functional.cross_entropy(model(x) @ gathered(x[:, :5]).T, labels + offset(x))
+
+    def program(offset):
+        train(batch=collated(lambda y: torch.arange(len(y))), loss=partial(loss, offset))
+
+    assert_equal(rankwise.verify(partial(program, lambda x: rank() * len(x)), 2))
+    assert_inconclusive(rankwise.verify(partial(program, lambda x: 0), 2), "positions within")
+
+
 def test_weights_that_add_up_to_one_are_no_alarm():
     def program(total):
         def loss(model, batch):

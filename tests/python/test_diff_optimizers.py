@@ -84,7 +84,7 @@ def test_a_later_step_that_is_blunt_is_named():
 
     report = diff_runs(converged, 2)
     assert report, report
-    assert any("bluntly" in note and "in step 2" in note for note in report.notes)
+    assert "could pass though wrong" in report.unchecked["the gradients of step 2"]
 
 
 def test_a_setting_of_an_optimizer_that_is_not_replayed():

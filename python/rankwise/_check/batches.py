@@ -13,6 +13,7 @@ Columns = dict[str, list[str]]
 """Lists such as captions or lengths, by their paths, with each row's value as JSON."""
 
 _SCALARS = (str, int, float, bool, type(None))
+_FEWEST_COUNTED = 3  # two labels are 0 and 1 by chance
 
 
 def tensors_of(batch: Any) -> list[tuple[str, torch.Tensor]]:
@@ -33,6 +34,16 @@ def with_other_rows(
         if path in columns:
             new[id(own)] = type(own)(map(json.loads, columns[path]))
     return map_parts(lambda it: new[id(it)], batch, lambda it: id(it) in new, in_objects=True)
+
+
+def renumbered(joined: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+    """A collator's count of its rows, as the labels of a contrastive loss, goes on through all."""
+    if own.dim() != 1 or own.dtype not in (torch.int32, torch.int64) or len(own) < _FEWEST_COUNTED:
+        return joined
+    counted = own[1] * torch.arange(max(len(own), len(joined)), dtype=own.dtype, device=own.device)
+    goes_on = (joined.diff() == own[1]) | (joined[1:] == 0)
+    is_count = own[1] > 0 and own.equal(counted[: len(own)]) and joined[:2].equal(own[:2])
+    return counted[: len(joined)] if is_count and goes_on.all() else joined
 
 
 def has_a_number(batch: Any) -> bool:

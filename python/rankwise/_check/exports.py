@@ -6,7 +6,7 @@ Those operations are not seen, so only their order tells: rows leave torch, and 
 from collections import deque
 from collections.abc import Collection
 
-from rankwise._check.origins import CONSTANT, Origin
+from rankwise._check.origins import CONSTANT, Origin, next_serial
 
 _MOST_KEPT = 16
 
@@ -21,7 +21,7 @@ class Exports:
             self._latest.append(Origin(parents=[origin], is_computed=origin.is_computed))
 
     def drew(self) -> None:
-        self._latest_draw = Origin().serial
+        self._latest_draw = next_serial()
 
     def has_drawn_since(self, used: Collection[Origin]) -> bool:
         """Whether Python or NumPy has, since the first of these was made."""

@@ -16,7 +16,12 @@ _CONCATENATIONS = {"cat", "concat", "concatenate"}
 _JOINS = {*_CONCATENATIONS, "stack", "vstack"}
 _ORDERINGS = {"argsort", "sort", "topk", "nonzero", "argwhere"}
 _RESHAPES = {"view", "reshape", "unflatten"}
-_ARITHMETIC = re.compile(r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|matmul|mm|linear)_{0,2}")
+# Not `isin`, `where` or `searchsorted`, with which a rank finds its own classes or experts.
+_ARITHMETIC = re.compile(
+    r"(__[ri]?)?(add|r?sub|mul|(true_?)?div(ide)?|pow|matmul|\w*mm|mv|\w*dot|einsum|linear|conv\dd"
+    r"|cdist|pairwise_distance|cosine_similarity|m(ax|in)imum|clamp|clip|lerp|addc(mul|div)"
+    r"|bucketize)_{0,2}"
+)
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
 _COPIES = {"clone", "detach", "contiguous", "to", "t", "__get__"}

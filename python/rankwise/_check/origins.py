@@ -15,6 +15,8 @@ _MOST_VIEWS = 8
 _MOST_DRAWS = 64
 _BUFFERS = ("empty_like", "zeros_like", "ones_like")
 
+next_serial = itertools.count().__next__
+
 
 @dataclass(eq=False)
 class Origin:
@@ -59,7 +61,7 @@ class Origin:
     """The lengths of its parents, if they are whole batches that it joins end to end."""
     constant_rows: frozenset[int] = frozenset()
     """The lengths of its constant operands, which would not grow with the batch."""
-    serial: int = field(default_factory=itertools.count().__next__)
+    serial: int = field(default_factory=next_serial)
     """Greater for one that was made later."""
     depth: int = field(init=False)
     is_drawn: bool = field(init=False)

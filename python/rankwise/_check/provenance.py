@@ -7,7 +7,6 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -123,7 +122,9 @@ class Provenance(TorchFunctionMode):
             if is_one_example:
                 self.unbatched.add(place.where)
             folded = batches.with_other_rows(
-                folded, partial(self._theirs, name, place=place), self._follower.columns(name)
+                folded,
+                lambda index, own: batches.renumbered(self._theirs(name, index, own, place), own),
+                self._follower.columns(name),
             )
             batch = examples.unfold(folded, self._follower.store)
         tensors = [tensor for _, tensor in batches.tensors_of(batch)]

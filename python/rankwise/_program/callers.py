@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
 
 from rankwise import _torch
 
@@ -24,6 +25,7 @@ def in_construction() -> bool:
     """Whether a model that is still being built is trying out one of its parts."""
     return any(
         frame.f_code.co_name == "register_parametrization"
+        or frame.f_code is BasePruningMethod.apply.__code__
         or (
             frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module)
         )

@@ -6,6 +6,7 @@
 #include <array>
 #include <set>
 
+#include "checker/check/replicas.h"
 #include "checker/check/sketch.h"
 #include "common/base/text.h"
 #include "common/numeric/compare.h"
@@ -26,6 +27,10 @@ void note_what_was_followed(RunComparison& runs) {
       if (runs.guide.data.lacks_rows) {
         runs.checker.unchecked("whether the ranks are meant to have the same rows",
                                "together they have fewer than the reference, as without a sampler");
+      }
+      for (const std::string& line : runs.guide.data.lines_relative_to_batch) {
+        runs.checker.unchecked("what counts within a rank's batch at " + line,
+                               "it was joined as it is, and may need an offset for each rank");
       }
       for (const std::string& line : runs.guide.data.lines_after_models) {
         runs.checker.unchecked("what a model computed for the data at " + line,
@@ -201,8 +206,10 @@ DType precision_of(const RunLog& run) {
   return narrowest;
 }
 
-Report judge_runs(const Guide& guide, const References& references, const AlignmentRules& rules,
-                  const std::vector<std::string>& accepted) {
+namespace {
+
+Report judge_steps(const Guide& guide, const References& references, const AlignmentRules& rules,
+                   const std::vector<std::string>& accepted) {
   const RunLog& candidate = guide.candidate;
   const DType precision =
       std::ranges::max(precision_of(candidate), precision_of(references.own), {}, unit_roundoff);
@@ -236,6 +243,28 @@ Report judge_runs(const Guide& guide, const References& references, const Alignm
   const Entry* ending = candidate.find(Role::Fact, last, 0, "step");
   report.run_went_on = ending != nullptr && ending->is("goes_on");
   return report;
+}
+
+}  // namespace
+
+Report judge_runs(const Guide& guide, const References& references, const AlignmentRules& rules,
+                  const std::vector<std::string>& accepted) {
+  Report report = judge_steps(guide, references, rules, accepted);
+  const std::vector<std::string> idle = idle_replicas_at_fault(guide.map, report);
+  if (idle.empty()) return report;
+  AlignmentRules without = rules;
+  without.ignore.insert(without.ignore.end(), idle.begin(), idle.end());
+  Report rest = judge_steps(guide, references, without, accepted);
+  if (rest.verdict != Verdict::Equal) return report;
+  rest.verdict = Verdict::Inconclusive;
+  std::erase_if(rest.unchecked,
+                [&](const Unchecked& it) { return std::ranges::count(idle, it.name) > 0; });
+  rest.notes.insert(rest.notes.begin(),
+                    fmt::format("the ranks hold different values in {}, which no checked step "
+                                "changes or depends on. If training never does, leave that out "
+                                "with --ignore; if it does later, broadcast it",
+                                some_of(idle)));
+  return rest;
 }
 
 }  // namespace rankwise::check

@@ -307,8 +307,10 @@ class Planner {
       if (!has_a_batchs_length(theirs[0], *sources[0]))
         plan_.lines_of_other_lengths[step] = lines_of({sources});
       if (sources.size() > places.size()) {
-        if (auto relative = doubt_batch_relative(candidate_, sources))
+        if (auto relative = doubt_batch_relative(candidate_, sources)) {
           plan_.doubts.try_emplace(step, std::move(*relative));
+          plan_.lines_relative_to_batch.insert(lines_of({sources}));
+        }
       }
       // A share is run in its own microbatches, over again if the reference takes more.
       const bool repeats = is_one_share && places.size() % sources.size() == 0;

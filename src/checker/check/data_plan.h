@@ -38,6 +38,8 @@ struct DataPlan {
   std::set<std::string> lines;
   /// Those of them at which a model has had a part in the data, as in sampled labels.
   std::set<std::string> lines_after_models;
+  /// Those at which a batch has positions within itself, or weights that add up to 1.
+  std::set<std::string> lines_relative_to_batch;
   /// By step, one at which a source has several rows for each example, which were joined by rank.
   std::map<int, std::string> lines_of_other_lengths;
   std::set<int> padded_steps;

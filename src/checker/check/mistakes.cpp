@@ -150,7 +150,8 @@ std::optional<SplitTest> test_split(const RunComparison& runs,
     test.mistake = "token_weighting";
     test.explanation =
         "the ranks' losses get equal weights, though they count different numbers of tokens";
-    test.remedy = "Divide each sum by the global count";
+    test.remedy =
+        "Divide each sum by the global count, or share any other statistic that scales it";
   } else {
     test.mistake = "local_loss";
     test.explanation =

@@ -6,6 +6,7 @@
 #include "checker/judge/allowance.h"
 #include "checker/judge/judge.h"
 #include "checker/judge/tiling.h"
+#include "common/weights/names.h"
 
 namespace rankwise::check {
 namespace {
@@ -103,6 +104,28 @@ void sort_out_replicas(StateMap& map, const RunLog& reference) {
     whole.is_gathered_late = is_gathered_late(map, whole);
     whole.is_per_rank = is_per_rank(map, whole, reference);
   }
+}
+
+std::vector<std::string> idle_replicas_at_fault(const StateMap& map, const Report& report) {
+  const RunLog& run = *map.candidate;
+  const auto is_idle = [&](const WholeTensor& whole) {
+    for (int step = run.first_step(); step <= run.last_step(); ++step) {
+      if (map.changes(whole, step) || !map.entries(whole, Role::Gradient, step).empty())
+        return false;
+    }
+    return true;
+  };
+  std::vector<std::string> names;
+  for (const Finding& finding : report.findings) {
+    const auto whole = std::ranges::find(map.tensors, finding.name, [](const WholeTensor& it) {
+      return without_wrappers(it.name());
+    });
+    if (finding.step >= run.first_step() || finding.cause != Cause::ReplicasDiffer ||
+        whole == map.tensors.end() || !is_idle(*whole))
+      return {};
+    names.push_back(finding.name);
+  }
+  return names;
 }
 
 }  // namespace rankwise::check

@@ -87,13 +87,6 @@ std::string core_name(const std::string& name) {
   return bare.substr(0, weight) + core_weight_name(bare.substr(weight));
 }
 
-std::string some_of(std::span<const std::string> names) {
-  constexpr size_t kShown = 3;
-  if (names.size() <= kShown + 1) return fmt::format("{}", fmt::join(names, ", "));
-  return fmt::format("{} and {} more", fmt::join(names.first(kShown), ", "),
-                     with_commas(std::ssize(names) - kShown));
-}
-
 PairedNames pair_names(Names reference, Names candidate, const NameRules& rules) {
   const Key as_stored = [](const std::string& name) { return name; };
   const Key renamed = [&](const std::string& name) { return rules.renamed(name); };

@@ -31,7 +31,4 @@ PairedNames pair_names(std::vector<std::string> reference, std::vector<std::stri
 /// one spelling where libraries have two.
 std::string core_name(const std::string& name);
 
-/// "a, b, c and 9 more"
-std::string some_of(std::span<const std::string> names);
-
 }  // namespace rankwise

@@ -16,6 +16,7 @@
 #include "checker/judge/diagnose.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "common/weights/names.h"
 
 namespace rankwise {
 namespace {

@@ -14,6 +14,7 @@
 #include "checker/diff/recording/updates.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
+#include "common/weights/names.h"
 
 namespace rankwise {
 namespace {

@@ -179,15 +179,12 @@ Report Checker::report() const {
         std::isfinite(report.sensitivity) ? fmt::format("{:.0f}%", 100 * report.sensitivity)
                                           : "wholly"));
   }
-  std::vector<std::string> blunt;
   for (const auto& step : report.steps) {
-    if (step.sensitivity <= kBluntest) continue;
-    blunt.push_back(fmt::format("{:.0f}% in step {}", 100 * step.sensitivity, step.step));
-  }
-  if (!blunt.empty() && report.sensitivity <= kBluntest && !diverged()) {
-    report.notes.push_back(fmt::format(
-        "later steps were checked only bluntly: a gradient could pass though wrong by {}",
-        fmt::join(blunt, ", ")));
+    if (step.sensitivity <= kBluntest || !(report.sensitivity <= kBluntest) || diverged()) continue;
+    report.unchecked.push_back(
+        {fmt::format("the gradients of step {}", step.step),
+         fmt::format("the noise has grown so far that one could pass though wrong by {:.0f}%",
+                     100 * step.sensitivity)});
   }
   report.notes.insert(report.notes.begin(), doubts.begin(), doubts.end());
   report.verdict = diverged()       ? Verdict::Diverged

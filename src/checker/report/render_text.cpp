@@ -31,8 +31,7 @@ std::string subject_of(const Finding& finding) {
     case Kind::State:
       return "the optimizer's " + finding.name;
     case Kind::Buffer:
-      return (finding.detail.starts_with("did not happen") ? "the update of the buffer "
-                                                           : "the buffer ") +
+      return (finding.cause == Cause::NotUpdated ? "the update of the buffer " : "the buffer ") +
              finding.name;
     case Kind::Tensor:
       break;

@@ -1,7 +1,10 @@
 #include "common/weights/names.h"
 
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <array>
+
+#include "common/base/text.h"
 
 namespace rankwise {
 namespace {
@@ -52,6 +55,13 @@ bool is_gpt2_mask(std::string_view name) {
   if (!bare.starts_with("h.") || after_layer == 2 || after_layer == std::string::npos) return false;
   const std::string rest = bare.substr(after_layer);
   return rest == ".attn.bias" || rest == ".attn.masked_bias";
+}
+
+std::string some_of(std::span<const std::string> names) {
+  constexpr size_t kShown = 3;
+  if (names.size() <= kShown + 1) return fmt::format("{}", fmt::join(names, ", "));
+  return fmt::format("{} and {} more", fmt::join(names.first(kShown), ", "),
+                     with_commas(std::ssize(names) - kShown));
 }
 
 }  // namespace rankwise

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,5 +20,8 @@ std::string base_model_name(std::string_view name);
 
 /// Whether `name` is one of the causal masks that old GPT-2 checkpoints store beside the weights.
 bool is_gpt2_mask(std::string_view name);
+
+/// "a, b, c and 9 more"
+std::string some_of(std::span<const std::string> names);
 
 }  // namespace rankwise

@@ -70,11 +70,4 @@ bool is_within(const std::string& name, const std::string& module) {
          (name.starts_with(module) && (name.size() == module.size() || name[module.size()] == '.'));
 }
 
-std::string some_of(const std::vector<std::string>& names) {
-  constexpr size_t kShown = 4;
-  if (names.size() <= kShown + 1) return fmt::format("{}", fmt::join(names, ", "));
-  return fmt::format("{} and {} more", fmt::join(std::span(names).first(kShown), ", "),
-                     names.size() - kShown);
-}
-
 }  // namespace rankwise::recording

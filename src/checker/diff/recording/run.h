@@ -50,7 +50,4 @@ std::string child_of(const std::string& parent, const std::string& leaf);
 /// Whether `name` is `module` or lies inside it. Everything lies inside "".
 bool is_within(const std::string& name, const std::string& module);
 
-/// "a, b, c and 4 more"
-std::string some_of(const std::vector<std::string>& names);
-
 }  // namespace rankwise::recording

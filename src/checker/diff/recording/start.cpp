@@ -172,7 +172,7 @@ Start judge_start(const Run& reference, const Run& candidate, const Alignment& a
     checker.inconclusive(fmt::format(
         "not checked, as the reference has no such weights: {}. Match them with --rename "
         "REGEX=TEXT, or leave them out with --ignore",
-        some_of({unknown.begin(), unknown.end()})));
+        some_of(std::vector(unknown.begin(), unknown.end()))));
   }
   list_idle_copies(candidate, start.weights, checker);
   note_names(reference, candidate, alignment, checker);

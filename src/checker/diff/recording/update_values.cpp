@@ -153,6 +153,10 @@ class ValuesJudge {
       rule.allowed =
           std::max(rule.allowed, replay_allowance(expected.values, nullptr, reference.dtype) / 4);
       if (distance(reference, replayed) <= kBeyondDoubt * rule.allowed) continue;
+      if (reference.dtype == DType::Float16) {
+        return UpdateOutcome{
+            .doubt = "differs, as it may where an optimizer's fp16 state underflows in one run"};
+      }
       if (4 * distance(own->second, replayed) >= distance(own->second, reference)) {
         return UpdateOutcome{.doubt = "seems to lack a change that the reference makes by hand"};
       }

@@ -1,0 +1,83 @@
+"""Tensors that are made once, and that no step changes."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import assert_equal, assert_inconclusive, loaded, mlp, rank, root_of, train
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
+
+import rankwise
+
+pytestmark = pytest.mark.slow
+
+
+def drawn(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+class WithNoise(nn.Linear):
+    def __init__(self, share):
+        super().__init__(12, 5)
+        self.share = share
+        self.register_buffer("noise", drawn(rank(), 12))
+
+    def forward(self, x):
+        return super().forward(x + self.share * self.noise)
+
+
+def test_a_drawn_buffer_may_differ_between_ranks_until_a_step_depends_on_it():
+    def program(share):
+        model = WithNoise(share)
+        wrap = partial(DistributedDataParallel, broadcast_buffers=False)
+        train(lambda: model, wrap=wrap)
+
+    assert_inconclusive(rankwise.verify(partial(program, 0), 2), "noise", "--ignore")
+    assert_equal(rankwise.verify(partial(program, 0), 2, ignore=["noise"]))
+    root = root_of(rankwise.verify(partial(program, 1), 2))
+    assert (root.name, root.cause) == ("noise", "replicas_differ")
+
+
+def test_a_model_that_no_step_calls_may_differ_between_ranks():
+    def program():
+        torch.manual_seed(rank())
+        probe = nn.Linear(5, 2)
+        train()
+        return probe
+
+    assert_inconclusive(rankwise.verify(program, 2), "Linear#2.weight")
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda x, codes: -torch.cdist(x, codes),
+        lambda x, codes: torch.einsum("bd,cd->bc", x, codes),
+        lambda x, codes: F.cosine_similarity(x[:, None], codes, dim=2),
+    ],
+)
+def test_the_codebook_that_makes_the_labels_must_be_the_same_on_all_ranks(scores):
+    def program(seed):
+        codes, batches = drawn(seed(), 5, 12), loaded()
+
+        def batch(step):
+            x, _ = batches(step)
+            return x, scores(x, codes).argmax(1)
+
+        train(batch=batch)
+
+    assert_equal(rankwise.verify(partial(program, lambda: 0), 2))
+    assert root_of(rankwise.verify(partial(program, rank), 2)).mistake == "local_constants"
+
+
+def test_pruning_a_model_begins_no_step():
+    def build():
+        model = mlp()
+        for layer in model[::2]:
+            prune.l1_unstructured(layer, "weight", 0.3)
+        return model
+
+    assert_equal(rankwise.verify(partial(train, build), 2))

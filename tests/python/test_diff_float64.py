@@ -107,3 +107,20 @@ def test_state_may_lie_in_a_basis_with_other_signs():
     assert "first.weight.exp_avg" in report.unchecked
     shrunk = diff_runs(partial(train, nn.Tanh, optimizer=partial(InABasis, shrinks=0.5)), 2)
     assert shrunk.findings[0].kind == "state"
+
+
+class Narrow(nn.Linear):
+    def __init__(self, cast):
+        super().__init__(16, 16)
+        self.cast = cast
+
+    def forward(self, x):
+        return nn.functional.linear(self.cast(x), self.cast(self.weight)).to(x.dtype) + self.bias
+
+
+@pytest.mark.parametrize("cast", [torch.Tensor.half, lambda it: it.to(dtype=torch.bfloat16)])
+def test_the_rounding_of_a_models_own_casts_is_measured(cast):
+    report = diff_runs(partial(train, partial(Narrow, cast)), 2)
+    assert report, report
+    assert report.sensitivity < 0.1
+    assert diff_runs(partial(train, partial(Narrow, cast), 2), 2).findings[0].cause == "scaled"

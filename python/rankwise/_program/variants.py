@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from rankwise import _torch
 from rankwise._intercept import intercept
+from rankwise._program import casts
 from rankwise._program.callers import in_construction
 from rankwise._program.models import has_parameters, outermost
 from rankwise._program.optimizers import parameters_of, state_of
@@ -106,6 +107,8 @@ class _WidenOnConflict(TorchFunctionMode):
             and _asks_for_float64(args, {})
         ):
             kwargs = kwargs | {"dtype": None}  # a mask of float64's least number would be infinite
+        if self.has_widened_fp32 and (narrow := casts.narrowed_to(name, args, kwargs)):
+            args = (casts.dithered(args[0], narrow), *args[1:])
         # Older releases of torch refuse a loss's narrow target only in backward, and DTensor
         # prints its refusals.
         is_strict = name.endswith("_loss") or name == "lerp_"

@@ -108,3 +108,34 @@ def test_a_prior_may_be_divided_by_the_rows_of_an_epoch():
         train(batch=lambda step: next(batches), loss=loss)
 
     assert_equal(rankwise.verify(program, 2))
+
+
+def by_objects(count):
+    counts = [None] * world()
+    dist.all_gather_object(counts, count)
+    return sum(counts)
+
+
+def by_a_copy(count):
+    dist.all_reduce(total := torch.tensor(count).clone().float())
+    return total
+
+
+@pytest.mark.parametrize("summed", [by_objects, by_a_copy, lambda count: by_a_copy(count).item()])
+def test_a_count_of_pythons_may_be_summed_in_any_way(summed):
+    def loss(model, batch):
+        total = F.cross_entropy(model(batch[0]), batch[1], ignore_index=0, reduction="sum")
+        return total * world() / summed(sum(map(bool, batch[2])))
+
+    report = rankwise.verify(partial(train, batch=listed, loss=loss), 2)
+    assert_inconclusive(report, "come from Python or NumPy")
+
+
+def test_counts_of_classes_that_python_takes_are_no_alarm():
+    def loss(model, batch):
+        scores = model(batch[0])
+        dist.all_reduce(counts := scores.new_tensor([batch[2].count(label) for label in range(5)]))
+        return F.cross_entropy(scores + counts.log1p(), batch[1])
+
+    report = rankwise.verify(partial(train, batch=listed, loss=loss), 2)
+    assert_inconclusive(report, "come from Python or NumPy")

@@ -14,6 +14,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.data import default_collate
 
 from rankwise import _torch
+from rankwise._check.places import here
 from rankwise._check.provenance import Provenance
 from rankwise._check.taint import Taint
 from rankwise._check.trails import Trails
@@ -40,6 +41,7 @@ class Intake:
         intercept(stack, torch, "from_numpy", self._from_numpy)
         for name in () if _torch.modes_see_collectives() else ("all_reduce", "reduce", "broadcast"):
             intercept(stack, dist, name, _through_modes)
+        intercept(stack, dist, "all_gather_object", self._gather)
         intercept(stack, torch.utils, "swap_tensors", self._swap)
 
     def outside_provenance(self) -> contextlib.AbstractContextManager[None]:
@@ -95,6 +97,11 @@ class Intake:
         else:
             self._provenance.imported(tensor)
         return tensor.detach()
+
+    def _gather(self, gather: Callable[..., Any], /, object_list: Any, *a: Any, **k: Any) -> Any:
+        result = gather(object_list, *a, **k)
+        self._trails.gathered_objects(object_list, here())
+        return result
 
     def _swap(self, swap: Callable[..., None], /, t1: torch.Tensor, t2: torch.Tensor) -> None:
         """torch refuses to swap a tensor to which anything refers, even weakly."""

@@ -25,6 +25,8 @@ _ARITHMETIC = re.compile(
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 _OUTSIDE_THE_GRAPH = {*_KEEP_VALUES, "__get__", "__set__", "detach"}
 _COPIES = {"clone", "detach", "contiguous", "to", "t", "__get__"}
+_CONVERSIONS = {"float", "double", "long", "int", "cuda", "cpu", *_RESHAPES}
+_FROM_NUMBERS = {"tensor", "as_tensor", "new_tensor"}
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
 _EXPORTS = {"item", "tolist", "numpy", "__array__", "__float__"}
 _READS = {"item", "tolist", "numpy", "__int__", "__index__"}
@@ -43,7 +45,8 @@ def tensors_among(*values: Any) -> list[torch.Tensor]:
 class Operation:
     def __init__(self, name: str, args: Any, kwargs: Any) -> None:
         self.name, self.args, self.kwargs = name, args, kwargs
-        self.operands = tensors_among(*args, *kwargs.values())
+        given = args[1:] if name == "new_tensor" else args  # the first lends only its type
+        self.operands = tensors_among(*given, *kwargs.values())
 
     def arguments(self) -> dict[int | str, Any]:
         """By position or keyword."""
@@ -55,6 +58,12 @@ class Operation:
         # In `view_as` and its like, the second lends only its shape or type.
         computed_from = self.operands[:1] if self.name.endswith("_as") else self.operands
         return any(tensor.requires_grad for tensor in computed_from)
+
+    def takes_plain_numbers(self) -> bool:
+        return self.name in _FROM_NUMBERS and not self.operands
+
+    def keeps_numbers(self) -> bool:
+        return self.name in _COPIES or self.name in _CONVERSIONS
 
     def written(self) -> list[torch.Tensor]:
         name = self.name

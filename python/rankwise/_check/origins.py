@@ -51,6 +51,8 @@ class Origin:
     is_order: bool = False
     """Whether it holds positions that were found by sorting or filtering, or some of them."""
     is_arithmetic: bool = False
+    is_plain: bool = False
+    """Whether it holds numbers of Python's or NumPy's as they came."""
     is_statistic: bool = False
     """Whether it sums up the rows of some data, as a mean does."""
     statistics: dict[str, str] = field(default_factory=dict)

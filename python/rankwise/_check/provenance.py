@@ -236,7 +236,7 @@ class Provenance(TorchFunctionMode):
                 self._after_write(operation, drawn_from)
             elif name == "all_reduce" and operands:
                 origin = self.origin_of(operands[0])
-                if origin is None or origin.place.site.endswith((":tensor", ":as_tensor")):
+                if origin is None or origin.is_plain:
                     self._trails.reduced_number(operands[0], here())
             elif name == "broadcast" and operands:
                 if (origin := self.origin_of(operands[0])) and origin.drew:
@@ -318,6 +318,9 @@ class Provenance(TorchFunctionMode):
             }
         # Indices only choose rows.
         inherited = inherited_from(origins[:1] if by_rows else origins, operation.joins_rows())
+        is_plain = operation.takes_plain_numbers() or (
+            operation.keeps_numbers() and bool(origins) and (not origins[0] or origins[0].is_plain)
+        )
         arguments, is_end_to_end = operation.arguments(), operation.joins_end_to_end()
         views = view_rows(origins, [len(t) for t in operands]) if is_end_to_end else frozenset()
 
@@ -326,7 +329,7 @@ class Provenance(TorchFunctionMode):
                 name, place.where, tensor, operands, arguments, inherited
             )
             is_order = tensor.dtype == torch.int64 and (is_of_order or operation.gives_positions())
-            facts |= {"is_order": is_order, "view_rows": views}
+            facts |= {"is_order": is_order, "view_rows": views, "is_plain": is_plain}
             if is_computed and not drew:
                 self._origins[tensor] = Origin(place, parents=parents, is_computed=True, **facts)
                 return tensor

@@ -1,5 +1,7 @@
 """Follows into later tensors what is never followed itself: early batches, and plain numbers."""
 
+import itertools
+import math
 import weakref
 from typing import Any
 
@@ -19,6 +21,8 @@ class Trails:
         self._of_numbers: weakref.WeakKeyDictionary[Any, tuple[Place, float]]
         self._of_numbers = weakref.WeakKeyDictionary()
         """Those that an all-reduced number of Python's went into, with where and what that was."""
+        self._totals: dict[Place, float] = {}
+        """The latest sum over the ranks of a single such number, which Python may use again."""
 
     def loaded(self, tensors: list[torch.Tensor]) -> None:
         if self.is_setting_up:
@@ -33,7 +37,23 @@ class Trails:
     def reduced_number(self, tensor: torch.Tensor, place: Place) -> None:
         if (storage := storage_of(tensor)) is not None and 0 < tensor.numel() <= _MOST_NUMBERS:
             values = on_this_rank(tensor).flatten().tolist()
-            self._of_numbers[storage] = place, float(sum(map(abs, values)))
+            digest = sum(abs(value) * (1 + at) ** 0.5 for at, value in enumerate(values))
+            self._of_numbers[storage] = place, float(digest)
+            if len(values) == 1:
+                self._totals[place] = float(digest)
+
+    def gathered_objects(self, objects: list[Any], place: Place) -> None:
+        if all(type(it) in (int, float) for it in objects):
+            self._totals[place] = float(sum(objects))
+
+    def totals_among(self, numbers: list[float], world: int) -> list[tuple[Place, float]]:
+        """Those that are one of `numbers` or its inverse, as they are or as the ranks' mean."""
+        return [
+            (place, total)
+            for place, total in self._totals.items()
+            for number, ranks in itertools.product(numbers, (1, world))
+            if math.isclose(number * ranks, total) or math.isclose(number * total, ranks)
+        ]
 
     def numbers_in(self, tensors: list[torch.Tensor]) -> list[tuple[Place, float]]:
         storages = map(storage_of, tensors if self._of_numbers else ())

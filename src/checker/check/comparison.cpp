@@ -261,8 +261,8 @@ Report judge_runs(const Guide& guide, const References& references, const Alignm
                 [&](const Unchecked& it) { return std::ranges::count(idle, it.name) > 0; });
   rest.notes.insert(rest.notes.begin(),
                     fmt::format("the ranks hold different values in {}, which no checked step "
-                                "changes or depends on. If training never does, leave that out "
-                                "with --ignore; if it does later, broadcast it",
+                                "changes or reads. If that prepares the data, or is used in later "
+                                "steps, broadcast it; if not, leave it out with --ignore",
                                 some_of(idle)));
   return rest;
 }

@@ -65,10 +65,11 @@ void PhaseRuns::require_steps(const std::string& name, std::string_view what) co
   if (std::ranges::any_of(names_in(folder(name)), is_log) &&
       RunLog(folder(name)).last_step() >= options_.first_step)
     return;
-  throw RunFailed(fmt::format(
-      "{} ended before step {}. A step is a backward pass and an update, counted from the "
-      "program's start, in a Python that keeps the PYTHONPATH that it is given",
-      what, options_.first_step));
+  throw RunFailed(
+      fmt::format("{} ended before step {}. A step is a backward pass and an update, so updates "
+                  "without gradients do not count. It is seen only in a Python that keeps the "
+                  "PYTHONPATH that it is given",
+                  what, options_.first_step));
 }
 
 std::optional<RunLog> PhaseRuns::try_run(const std::string& name, const std::string& what,

@@ -201,7 +201,8 @@ std::optional<RestatedBuffer> restate(const BufferHistory& history, const Tensor
     return unreduced(*least, "minimum");
   if (auto queue = as_queue(history, reference, allowed)) {
     return RestatedBuffer{std::move(*queue), "'s order",
-                          "it holds the reference's rows in another order, as a queue may"};
+                          "it holds the reference's rows in another order, as a queue may, and a "
+                          "table with a row for each example may not"};
   }
   return std::nullopt;
 }

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -67,68 +66,3 @@ def test_a_plain_sum_of_each_ranks_wrong_rows_is_not_equal():
     report = diff_runs(program, 2)
     assert report.verdict == "inconclusive", report
     assert "The loss may hide that" in report.notes[0]
-
-
-def with_noise(noise, scale=lambda: 1):
-    layer = nn.Linear(12, 5)
-    scores = noise(layer(mine(torch.randn(8, 12))))
-    F.cross_entropy(scores * scale(), mine(torch.arange(8) % 5)).backward()
-    averaged(layer)
-
-
-@pytest.mark.parametrize(
-    "noise",
-    [
-        nn.Dropout(0.3),
-        lambda scores: scores + torch.randn_like(scores),
-        lambda scores: scores * torch.tensor(np.random.default_rng(0).random(scores.shape)).float(),
-    ],
-)
-def test_a_loss_for_which_the_ranks_draw_other_numbers_is_inconclusive(noise):
-    report = diff_runs(partial(with_noise, noise), 2)
-    assert report.verdict == "inconclusive", report
-    assert "from the loss on, for which they drew other random numbers" in report.notes[0]
-
-
-def test_a_loss_for_which_all_draw_the_same_is_judged():
-    def shared(scores):
-        return scores + mine(torch.randn(8, 5))
-
-    assert diff_runs(partial(with_noise, shared), 2)
-    assert diff_runs(partial(with_noise, shared, dist.get_world_size), 2).verdict == "diverged"
-
-
-def averaged(model):
-    for weight in model.parameters():
-        dist.all_reduce(weight.grad)
-        weight.grad /= dist.get_world_size()
-
-
-def test_a_teacher_with_dropout_is_inconclusive():
-    def program():
-        student, teacher = nn.Linear(12, 5), nn.Sequential(nn.Dropout(0.3), nn.Linear(12, 5))
-        x = mine(torch.randn(8, 12))
-        with torch.no_grad():
-            target = teacher.requires_grad_(False)(x)
-        F.mse_loss(student(x), target).backward()
-        averaged(student)
-
-    report = diff_runs(program, 2)
-    assert report.verdict == "inconclusive", report
-    assert "--no-dropout" in report.notes[0]
-    assert diff_runs(program, 2, dropout=False)
-
-
-class Bags(nn.EmbeddingBag):
-    def forward(self, words, offsets):
-        return F.dropout(super().forward(words, offsets), 0.3)
-
-
-@pytest.mark.parametrize(("shift", "verdict"), [(0, "inconclusive"), (1, "diverged")])
-def test_offsets_within_a_ranks_rows_are_no_proof_of_other_data(shift, verdict):
-    def program():
-        model, words = Bags(40, 5), mine(torch.randint(30, (24,))) + shift * dist.get_rank()
-        model(words, torch.arange(0, len(words), 3)).square().mean().backward()
-        averaged(model)
-
-    assert diff_runs(program, 2).verdict == verdict

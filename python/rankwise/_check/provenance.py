@@ -326,7 +326,7 @@ class Provenance(TorchFunctionMode):
 
         def note(tensor: torch.Tensor) -> torch.Tensor:
             facts = self._statistics.after(
-                name, place.where, tensor, operands, arguments, inherited
+                name, place.where, tensor, operands, arguments, inherited, drew
             )
             is_order = tensor.dtype == torch.int64 and (is_of_order or operation.gives_positions())
             facts |= {"is_order": is_order, "view_rows": views, "is_plain": is_plain}
@@ -385,7 +385,9 @@ class Provenance(TorchFunctionMode):
         place = here()
         whole = origins[:1] if operation.sets_rows() else origins
         inherited = inherited_from(whole, joins_rows=False)
-        facts = self._statistics.after(name, place.where, tensor, operands, arguments, inherited)
+        facts = self._statistics.after(
+            name, place.where, tensor, operands, arguments, inherited, drew
+        )
         if not drew and any(origin and origin.is_computed for origin in origins):
             self._origins[tensor] = Origin(parents=origins, is_computed=True, **facts)
             return

@@ -56,6 +56,7 @@ class Statistics:
         operands: list[torch.Tensor],
         arguments: dict[int | str, Any],
         inherited: Applied,
+        drew: bool,
     ) -> dict[str, Any]:
         """The fields for the origin of `result`. `arguments` are by position or name."""
         origins = [(t, o) for t in operands if (o := self._origin_of(t)) is not CONSTANT]
@@ -69,7 +70,10 @@ class Statistics:
             return {"is_statistic": True}
         taken = [tensor for tensor, origin in origins if origin and origin.is_statistic]
         rows = [t.numel() for t, origin in origins if not (origin and origin.is_statistic)]
-        if taken and min(result.numel(), max(rows, default=0)) <= max(map(torch.numel, taken)):
+        has_no_rows = min(result.numel(), max(rows, default=0)) <= max(
+            map(torch.numel, taken), default=-1
+        )
+        if has_no_rows and not drew:
             return {"is_statistic": True}
         numbers = [
             repr(n) for n in arguments.values() if isinstance(n, float) and n in self._numbers

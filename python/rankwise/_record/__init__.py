@@ -70,7 +70,7 @@ def recording(
         stack.callback(setattr, Recorder, "current", Recorder.current)
         Recorder.current = recorder
         hooks.attach(recorder, stack)
-        recorder.draws.attach(stack)
+        recorder.draws.attach(stack, lambda: recorder.is_on)
         recorder.kinks.attach(stack)
         try:
             yield Recording(recorder)

@@ -1,16 +1,19 @@
-"""Tells which modules draw random numbers themselves, and what a loss draws after them."""
+"""Tells which modules draw random numbers themselves, and what a loop draws outside them."""
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from rankwise import _torch
+from rankwise._intercept import intercept
+from rankwise._program.optimizers import all_optimizers
 from rankwise._program.randomness import watch_python, watch_torch
-from rankwise._program.tensors import tensors_in
+from rankwise._program.tensors import local_part, tensors_in
 from rankwise._record.digests import described
 
 
@@ -21,30 +24,40 @@ class Call:
 
 class Draws:
     def __init__(self) -> None:
+        self.is_in_loop = False
+        """Before the first optimizer or pass, what is drawn makes the weights."""
         self._calls: list[Call] = []
         self._states: dict[int, torch.Tensor] = {}
         self._has_drawn = False
-        self._of_teachers: list[object] = []
-        """What was drawn in passes without gradients, since the last backward."""
-        self._after_pass: list[object] | None = None
-        """What was drawn since a model returned, until backward."""
+        self._outside: list[object] = []
+        """What was drawn outside the recorded modules, since the last backward."""
 
-    def attach(self, stack: contextlib.ExitStack) -> None:
+    def attach(self, stack: contextlib.ExitStack, is_on: Callable[[], bool]) -> None:
         """The default generators show torch's draws, fused ones too. These hooks see the rest."""
+
+        def is_outside() -> bool:
+            return self.is_in_loop and not self._calls and not _torch.in_backward() and is_on()
 
         def note(result: object) -> None:
             self._has_drawn = True
-            if self._after_pass is not None:
-                self._after_pass.append(result)
+            if is_outside():
+                self._outside.append(repr(result))
 
         def draw(name: str, operator: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
             if any(isinstance(value, torch.Generator) for value in (*a, *k.values())):
                 self._has_drawn = True
             result = operator.redispatch(operator.read_keys(keys)[0], *a, **k)
-            if self._after_pass is not None:
-                self._after_pass += [described(tensor) for _, tensor in tensors_in(result)]
+            is_a_loaders_seed = name == "random_" and result.dim() == 0
+            if is_outside() and not is_a_loaders_seed:
+                self._outside += [described(tensor) for _, tensor in tensors_in(result)]
             return result
 
+        def build(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            self.is_in_loop, self._outside = True, []
+
+        self.is_in_loop = bool(all_optimizers())
+        intercept(stack, Optimizer, "__init__", build)
         watch_python(stack, note)
         watch_torch(stack, draw)
 
@@ -52,28 +65,23 @@ class Draws:
     def of_module(self) -> Iterator[Call]:
         self._charge_innermost()
         self._calls.append(Call())
-        self._after_pass = None
         try:
             yield self._calls[-1]
         finally:
             self._charge_innermost()
             self._calls.pop()
-            self._after_pass = None if self._calls else []
-
-    @contextlib.contextmanager
-    def of_teacher(self) -> Iterator[None]:
-        """Around a pass without gradients, whose output may be a target."""
-        before, self._after_pass = self._after_pass, self._of_teachers
-        try:
-            yield
-        finally:
-            self._after_pass = before
 
     def pop_of_loss(self) -> str:
-        """A digest of what was drawn by teachers and after the last model, or "" if nothing was."""
-        drawn = self._of_teachers + (self._after_pass or [])
-        self._of_teachers, self._after_pass = [], None
-        return hashlib.blake2b(repr(drawn).encode(), digest_size=8).hexdigest() if drawn else ""
+        """A digest of what was drawn since the last backward, or "" if nothing was."""
+        drawn, self._outside = self._outside, []
+        return _digest(drawn)
+
+    def of_update(self, weights: Iterable[torch.Tensor]) -> str:
+        """The same, of what is shaped as one of these, as noise for it or its gradient is."""
+        shapes = [list(local.values.shape) for local in map(local_part, weights) if local]
+        return _digest(
+            [it for it in self._outside if isinstance(it, dict) and it["shape"] in shapes]
+        )
 
     def since_last_module(self) -> bool:
         """Whether anything was drawn since a module last began or returned."""
@@ -86,3 +94,7 @@ class Draws:
     def _charge_innermost(self) -> None:
         if self.since_last_module() and self._calls:
             self._calls[-1].drew = True
+
+
+def _digest(drawn: list[object]) -> str:
+    return hashlib.blake2b(repr(drawn).encode(), digest_size=8).hexdigest() if drawn else ""

@@ -1,6 +1,5 @@
 """Turns the events of a training loop into the steps of a recording."""
 
-import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -90,10 +89,10 @@ class Recorder(Observer):
         if self._is_watching:
             self._before_forward(module, a, k)
         self._in_forward = True
+        self.draws.is_in_loop = self.draws.is_in_loop or not in_construction()
         self.kinks.in_pass |= self._is_watching
         try:
-            with contextlib.nullcontext() if has_gradients else self.draws.of_teacher():
-                output = self._watch(call, module, a, k)
+            output = self._watch(call, module, a, k)
             if is_first_since_step or trains:
                 # A program may leave it to a pass to gather the weights that it updated.
                 self._gathered_late.update(self._rewrite_weights())
@@ -110,9 +109,9 @@ class Recorder(Observer):
 
     def before_backward(self, roots: Any) -> None:
         self.kinks.in_pass = False
-        drawn = self.draws.pop_of_loss()
         if not self._stepping:
             self._resume_training()
+        drawn = self.draws.pop_of_loss()
         if not self.is_on or in_shape_inference():
             return
         self.settle_start()
@@ -314,13 +313,15 @@ class Recorder(Observer):
         if not self.is_on:
             return
         written = []
+        drawn = self.draws.of_update(weight for weight, _ in self._state.models.parameters())
+        noise = {"drawn": drawn} if drawn else {}
         for parameter, (name, *_) in self._state.models.parameters():
             if name in self._gathered_late and not is_before_forward:
                 self.list_as_unchecked(
                     f"the update of {name} in step {self._step}",
                     "the next forward pass would have gathered it, and none came",
                 )
-            elif self._output.write("weight", name, parameter):
+            elif self._output.write("weight", name, parameter, **noise):
                 written.append((name, parameter))
         if self._settling and is_before_forward:
             self._settling.note_written(written)
@@ -377,7 +378,6 @@ class Recorder(Observer):
         self._state.list_unseen()
         self._output.end(ending, reason)
         self.kinks.in_pass = False
-        self.draws.pop_of_loss()
         # The program runs on, and may need the memory of its models.
         self._gradients.unwatch()
         self._settling = self._samples = None

@@ -72,6 +72,22 @@ std::map<std::string, double> terms_in(const Pairing& pairing, int step) {
   return terms;
 }
 
+/// Noise on gradients or weights excuses a difference with no cause, but not replicas that part.
+std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements& judgements) {
+  const Finding* root = root_of(judgements);
+  const auto have_parted = [](const Judgement& it) { return it.finding && it.replicas_differ; };
+  if (root == nullptr || (root->kind != Kind::Gradient && root->kind != Kind::Update) ||
+      root->cause != Cause::Unknown || !root->mistake.empty() ||
+      std::ranges::any_of(judgements, have_parted) ||
+      !drew_others(pairing.candidate.all(Role::Weight, step),
+                   pairing.reference.all(Role::Weight, step)))
+    return "";
+  return fmt::format(
+      "{} differs, but the ranks drew other noise for their gradients or weights than the "
+      "reference: turn it off for the recordings",
+      root->name);
+}
+
 Judgements judge_state(const Pairing& pairing, int step) {
   Judgements judgements = judge_updates(pairing, step);
   std::ranges::move(judge_buffers(pairing, step), std::back_inserter(judgements));
@@ -111,6 +127,7 @@ void judge_steps(const Pairing& pairing) {
     if (step == 1) std::ranges::move(outcome.unaligned, std::back_inserter(unaligned));
     if (outcome.doubt.empty())
       outcome.doubt = doubt_from_weights(pairing, step, outcome.judgements);
+    if (outcome.doubt.empty()) outcome.doubt = doubt_from_noise(pairing, step, outcome.judgements);
     if (!outcome.doubt.empty()) {
       checker.inconclusive(fmt::format("step {}: {}", step, outcome.doubt));
       std::erase_if(outcome.judgements, [](const Judgement& j) { return !j.passed(); });
@@ -122,7 +139,11 @@ void judge_steps(const Pairing& pairing) {
     }
     for (Judgement& judgement : outcome.judgements) checker.add(std::move(judgement));
     if (!goes_on) continue;
-    for (Judgement& judgement : judge_state(pairing, step)) checker.add(std::move(judgement));
+    Judgements state = judge_state(pairing, step);
+    if (const std::string doubt = doubt_from_noise(pairing, step, state);
+        !doubt.empty() && !checker.diverged())
+      return checker.inconclusive(fmt::format("step {}: the update of {}", step, doubt));
+    for (Judgement& judgement : state) checker.add(std::move(judgement));
     if (const auto drift = pairing.allowances.runaway_drift(); drift && !checker.diverged()) {
       checker.inconclusive(
           fmt::format("step {} leaves the weights {:.0f}% apart, far more than rounding moves the "

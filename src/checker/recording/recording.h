@@ -94,7 +94,8 @@ struct Entry {
   int call = 0;
   /// Its module drew random numbers itself or, for a loss, one whose output was not recorded did.
   bool random = false;
-  /// Of a loss: a digest of what was drawn after the last module, and in passes without gradients.
+  /// Of a loss: a digest of what was drawn outside the modules since the last backward. Of an
+  /// updated weight: of what was drawn since then in the shape of some weight.
   std::string drawn;
   /// Of a gradient, if an optimizer holds its weight.
   std::optional<OptimizerSettings> optimizer;

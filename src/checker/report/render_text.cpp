@@ -86,7 +86,9 @@ std::string root_and_consequences(const std::vector<Finding>& findings, const Pa
       fmt::format("\n  {}\n  {}", palette.bold(printable(describe(root))), fmt::join(names, ", "));
   if (!root.where.empty()) text += ", at " + printable(root.where);
   if (!root.ranks.empty()) text += ", on " + list_ranks(root.ranks);
-  if (std::isfinite(root.error)) {
+  if (root.cause == Cause::ReplicasDiffer && root.error <= root.allowed) {
+    text += fmt::format("; error {:.2g}, and replicas must have the same bits", root.error);
+  } else if (std::isfinite(root.error)) {
     text += fmt::format("; error {:.2g}, allowed {:.2g}", root.error, root.allowed);
   }
   text += "\n";

@@ -213,7 +213,7 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
       })) {
     return fmt::format(
         "{} is off by {:.2g}, as it may be by TF32, a narrow kernel or terms that cancel. Measure "
-        "the noise with --calibrate",
+        "the noise with --calibrate or, for a program in fp64, with rankwise check",
         root.name, root.error);
   }
   return "";

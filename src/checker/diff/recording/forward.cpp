@@ -379,9 +379,7 @@ class ForwardJudge {
     forward_.drew_unseen =
         std::ranges::any_of(ours, &Entry::random) || std::ranges::any_of(theirs, &Entry::random);
     if (ours.empty() || theirs.empty()) return;
-    forward_.loss_drew_others = std::ranges::any_of(ours, [&](const Entry* loss) {
-      return !loss->drawn.empty() && std::ranges::count(theirs, loss->drawn, &Entry::drawn) == 0;
-    });
+    forward_.loss_drew_others = drew_others(ours, theirs);
     const TensorView reference = sum_of(pairing_.reference, theirs);
     const double expected = to_doubles(reference)[0];
     if (!forward_.outputs.empty() && forward_.outputs.back().match == Match::Differs)

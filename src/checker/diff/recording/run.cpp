@@ -70,4 +70,10 @@ bool is_within(const std::string& name, const std::string& module) {
          (name.starts_with(module) && (name.size() == module.size() || name[module.size()] == '.'));
 }
 
+bool drew_others(const Entries& ours, const Entries& theirs) {
+  return std::ranges::any_of(ours, [&](const Entry* it) {
+    return !it->drawn.empty() && std::ranges::count(theirs, it->drawn, &Entry::drawn) == 0;
+  });
+}
+
 }  // namespace rankwise::recording

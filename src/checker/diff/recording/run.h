@@ -50,4 +50,7 @@ std::string child_of(const std::string& parent, const std::string& leaf);
 /// Whether `name` is `module` or lies inside it. Everything lies inside "".
 bool is_within(const std::string& name, const std::string& module);
 
+/// Whether one of `ours` comes of random numbers that none of the reference's entries does.
+bool drew_others(const Entries& ours, const Entries& theirs);
+
 }  // namespace rankwise::recording

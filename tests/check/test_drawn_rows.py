@@ -1,0 +1,52 @@
+"""Random numbers that are drawn outside the model, and shaped into rows afterwards."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import assert_equal, assert_inconclusive, loaded, rank, train
+
+import rankwise
+
+pytestmark = pytest.mark.slow
+
+
+def with_negatives(draw, corpus=lambda: torch.arange(40) % 7 % 5):
+    frequencies = torch.bincount(corpus()) ** 0.75
+
+    def loss(model, batch):
+        scores = model(batch[0])
+        negatives = draw(frequencies, len(scores))
+        return F.cross_entropy(scores, batch[1]) + scores.gather(1, negatives).sigmoid().mean()
+
+    train(batch=loaded(), loss=loss)
+
+
+def flat(frequencies, rows):
+    return frequencies.multinomial(3 * rows, replacement=True).view(rows, 3)
+
+
+def categorical(frequencies, rows):
+    return torch.distributions.Categorical(frequencies).sample((rows, 3))
+
+
+@pytest.mark.parametrize("draw", [flat, categorical])
+def test_negatives_may_be_drawn_by_counted_frequencies(draw):
+    assert_equal(rankwise.verify(partial(with_negatives, draw), 2))
+
+
+def test_frequencies_that_each_rank_counts_in_its_shard_are_not_equal():
+    def shard():
+        return torch.arange(40) % (7 + rank()) % 5
+
+    assert not rankwise.verify(partial(with_negatives, flat, shard), 2)
+
+
+def test_a_draw_that_is_summed_up_before_it_is_used_is_no_alarm():
+    def loss(model, batch):
+        center = torch.randn(100, 5).mean(0)
+        return (model(batch[0]) - center).square().mean()
+
+    report = rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2)
+    assert_inconclusive(report, "the numbers drawn at", "test_drawn_rows.py")

@@ -103,3 +103,11 @@ def test_offsets_within_a_ranks_rows_are_no_proof_of_other_data(shift, verdict):
         return model(words, torch.arange(0, len(words), 12)).square().mean()
 
     assert diff_runs(partial(train, loss, lambda: Bags(3, 5)), 2).verdict == verdict
+
+
+def test_a_batch_that_is_shaped_as_a_weight_is_not_taken_for_noise():
+    def spoil(model):
+        torch.randn(5, 12)
+        model.module.weight.grad[0] *= dist.get_world_size()
+
+    assert diff_runs(partial(train, before_step=spoil), 2).verdict == "diverged"

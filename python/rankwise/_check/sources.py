@@ -10,7 +10,6 @@ from rankwise._check.origins import (
     Origin,
     batch_lengths,
     lookups_of,
-    next_serial,
     operands_of,
     sources_of,
     unique,
@@ -47,10 +46,6 @@ class Sources:
         self._is_followed, self._store = settings.role == "candidate", settings.store
         self._sites = frozenset(settings.source_sites)
         self._uses: dict[Origin, _Use] = {}
-        self._drawn: list[Origin] = []
-        """The data of this step that random numbers went into."""
-        self._first_serial = self._last_serial = 0
-        """When the last step last used data, and when this one did."""
         self._lengths: set[int] = set()
         """Of the batches behind the latest pass."""
         self._pieces: dict[tuple[str, int], list[int]] = {}
@@ -75,9 +70,6 @@ class Sources:
             found = sources_of(origin, self._lengths | {rows}, self._sites)
             if not found and origin.values and not origin.is_derived():
                 self._add(origin, _Use(label, is_input, len(tensor) % max(rows, 1) == 0, False))
-            self._last_serial = next_serial()
-            if origin.is_drawn:
-                self._drawn.append(origin)
             for i, source in enumerate(found):
                 self._add(source, _Use(f"{label}:{i}", is_input))
         return tensor
@@ -147,7 +139,6 @@ class Sources:
                     is_per_row=use.is_per_row,
                     has_rows=use.has_rows,
                 )
-        self._log_stray_draws()
         self._uses.clear()
         for (label, rows), lengths in self._pieces.items():
             self._log.fact("pieces", use=label, rows=rows, lengths=lengths)
@@ -168,14 +159,6 @@ class Sources:
                 "batch size"
             )
             self._log.fact("doubt", text=text, is_firm=True)
-
-    def _log_stray_draws(self) -> None:
-        """Those of this step that reach a pass or its loss by way of no source."""
-        for origin in self._drawn:
-            for at in origin.lineage(lambda at: at.is_drawn and at not in self._uses):
-                if at.drew and at not in self._uses and at.serial > self._first_serial:
-                    self._log.fact("stray_draw", where=at.place.where, draws=sorted(at.draws))
-        self._drawn, self._first_serial = [], self._last_serial
 
     def _join_microbatches(self) -> bool:
         """Where this rank used all the pieces of a tensor, the source lies behind that."""

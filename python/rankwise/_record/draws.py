@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,11 +77,12 @@ class Draws:
         return _digest(drawn)
 
     def of_update(self, weights: Iterable[torch.Tensor]) -> str:
-        """The same, of what is shaped as one of these, as noise for it or its gradient is."""
-        shapes = [list(local.values.shape) for local in map(local_part, weights) if local]
-        return _digest(
-            [it for it in self._outside if isinstance(it, dict) and it["shape"] in shapes]
-        )
+        """The same, of noise for these or their gradients. A batch may have one's shape too."""
+        trained = (local_part(weight) for weight in weights if weight.requires_grad)
+        shapes = [list(local.values.shape) for local in trained if local]
+        noise = [it for it in self._outside if isinstance(it, dict) and it["shape"] in shapes]
+        is_for_most = len(noise) >= max(len(shapes) / 2, min(len(shapes), 2))
+        return _digest(noise if is_for_most else [])
 
     def since_last_module(self) -> bool:
         """Whether anything was drawn since a module last began or returned."""
@@ -96,5 +97,5 @@ class Draws:
             self._calls[-1].drew = True
 
 
-def _digest(drawn: list[object]) -> str:
+def _digest(drawn: Sequence[object]) -> str:
     return hashlib.blake2b(repr(drawn).encode(), digest_size=8).hexdigest() if drawn else ""

@@ -128,6 +128,8 @@ void judge_steps(const Pairing& pairing) {
     if (outcome.doubt.empty())
       outcome.doubt = doubt_from_weights(pairing, step, outcome.judgements);
     if (outcome.doubt.empty()) outcome.doubt = doubt_from_noise(pairing, step, outcome.judgements);
+    if (outcome.doubt.empty())
+      outcome.doubt = doubt_from_flat_norm(pairing, step, outcome.judgements);
     if (!outcome.doubt.empty()) {
       checker.inconclusive(fmt::format("step {}: {}", step, outcome.doubt));
       std::erase_if(outcome.judgements, [](const Judgement& j) { return !j.passed(); });

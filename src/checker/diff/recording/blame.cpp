@@ -198,7 +198,10 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
     });
   };
   if (all([](const Finding& finding, const Judgement&) {
-        return finding.cause == Cause::Unknown && finding.error < kClearExcess * finding.allowed;
+        // Rounding in a number that scales all gradients, such as their norm, fits that cause.
+        const bool may_be_rounding = finding.cause == Cause::Unknown ||
+                                     (finding.cause == Cause::Scaled && finding.error < kTf32);
+        return may_be_rounding && finding.error < kClearExcess * finding.allowed;
       })) {
     return fmt::format(
         "{} is off by {:.2g}, where {:.2g} is allowed, which is too near the rounding noise to be "

@@ -132,6 +132,12 @@ double guard_share_in(const Run& run, int step) {
   return greatest;
 }
 
+bool bites(const Run& run, int step) {
+  return std::ranges::any_of(clips_of(run, step, 0), [&](const Entry* norm) {
+    return element_count(norm->shape) == 1 && value_of(run, *norm) > norm->limit;
+  });
+}
+
 /// Each rank's norm of clip `number`; a DTensor's partial norm is completed.
 ShardedTensor norms_of(const Run& run, int step, size_t number) {
   ShardedTensor norms{.dtype = DType::Float64};
@@ -233,6 +239,10 @@ Judgements judge_gradients(const Pairing& pairing, int step) {
   const double slack = norms.share_limits ? 0
                                           : std::max(guard_share_in(pairing.reference, step),
                                                      guard_share_in(pairing.candidate, step));
+  if (!norms.share_limits && !bites(pairing.reference, step)) {
+    pairing.checker.unchecked("the gradient clipping",
+                              "the runs do not clip alike, which shows only where a clip bites");
+  }
   Judgements final = judge_role(pairing, Role::Gradient, step, slack);
   drop_copies_of_masters(pairing, step, final);
   // Gradients on their way to the optimizer may be scaled or partial. But the same clip of another
@@ -258,6 +268,29 @@ Judgements judge_gradients(const Pairing& pairing, int step) {
   std::ranges::move(norms.judgements, std::back_inserter(judgements));
   std::ranges::move(final, std::back_inserter(judgements));
   return judgements;
+}
+
+std::string doubt_from_flat_norm(const Pairing& pairing, int step, const Judgements& judgements) {
+  // torch's norm on a CPU adds up the squares in order: 6e-5 too low for 2 million, 5e-4 for 8.
+  constexpr double kPerElement = 1.0 / 256;
+  constexpr double kMost = 1e-2;
+  double elements = 0;
+  for (const Entry* gradient : pairing.reference.all(Role::Gradient, step))
+    elements += static_cast<double>(element_count(gradient->shape));
+  const double bound = std::min(kPerElement * elements * unit_roundoff(DType::Float32), kMost);
+  const auto may_be_so = [&](const Judgement& it) {
+    return it.passed() ||
+           ((it.finding->kind == Kind::GradNorm || it.finding->cause == Cause::Scaled) &&
+            it.finding->error <= bound);
+  };
+  const Finding* root = root_of(judgements);
+  if (!root || !bites(pairing.reference, step) || !std::ranges::all_of(judgements, may_be_so))
+    return "";
+  return fmt::format(
+      "the clipped gradients are off by a share of {:.1e}, as they may be where their norm is "
+      "taken "
+      "over one flat bucket in fp32. Take that in float64, or tensor by tensor",
+      root->error);
 }
 
 }  // namespace rankwise::recording

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import assert_equal, assert_inconclusive, loaded, rank, train
+from loops import assert_equal, assert_inconclusive, gathered, loaded, rank, train, world
+from torch.distributed.nn.functional import all_gather
 
 import rankwise
 
@@ -50,3 +51,26 @@ def test_a_draw_that_is_summed_up_before_it_is_used_is_no_alarm():
 
     report = rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2)
     assert_inconclusive(report, "the numbers drawn at", "test_drawn_rows.py")
+
+
+def test_a_task_may_be_drawn_after_rows_whose_number_depends_on_the_world_size():
+    def program():
+        generator = torch.Generator().manual_seed(0)
+        table = torch.randn(96, 12, generator=generator)
+
+        def batch(step):
+            rows = torch.randint(96, (world(), 8), generator=generator)[rank()]
+            return table[rows], int(torch.randint(5, (), generator=generator))
+
+        train(batch=batch, loss=lambda model, b: model(b[0])[:, b[1]].square().mean())
+
+    assert_inconclusive(rankwise.verify(program, 2), "the random number drawn at")
+
+
+def test_a_loss_on_gathered_rows_may_break_ties_by_their_order():
+    def loss(model, batch):
+        risks = torch.cat(all_gather(model(batch[0]).sum(1)))
+        return risks[gathered(batch[1]).argsort(stable=True)].logcumsumexp(0).mean()
+
+    report = rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2)
+    assert_inconclusive(report, "their order breaks ties")

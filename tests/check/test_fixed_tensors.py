@@ -5,7 +5,17 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import assert_equal, assert_inconclusive, loaded, mlp, rank, root_of, train
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    gathered,
+    loaded,
+    mlp,
+    rank,
+    root_of,
+    train,
+    world,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
@@ -81,3 +91,31 @@ def test_pruning_a_model_begins_no_step():
         return model
 
     assert_equal(rankwise.verify(partial(train, build), 2))
+
+
+class Fourier(nn.Linear):
+    def __init__(self, frequencies):
+        super().__init__(12, 5)
+        self.frequencies = frequencies
+
+    def forward(self, x):
+        return super().forward((x @ self.frequencies).sin())
+
+
+def test_a_drawn_attribute_may_differ_from_the_references_but_not_between_ranks():
+    def program(seed):
+        torch.manual_seed(seed())
+        torch.randn(64 * world())
+        train(partial(Fourier, torch.randn(12, 12)))
+
+    assert_inconclusive(rankwise.verify(partial(program, lambda: 0), 2), "Make it a buffer")
+    assert root_of(rankwise.verify(partial(program, rank), 2))
+
+
+def test_a_scale_may_be_taken_from_the_first_gathered_batch():
+    def program():
+        batches = loaded(8 * world())
+        scale = gathered(batches(0)[0]).std().item()
+        train(batch=batches, loss=lambda model, b: F.mse_loss(model(b[0]), b[0][:, :5] / scale))
+
+    assert_inconclusive(rankwise.verify(program, 2), "from a batch before training")

@@ -26,6 +26,7 @@ from rankwise._check.provenance import Provenance
 from rankwise._check.scalars import Scalars
 from rankwise._check.settings import Settings
 from rankwise._check.sources import Sources
+from rankwise._check.strays import Strays
 from rankwise._check.taint import Taint
 from rankwise._check.trails import Trails
 from rankwise._program.callers import in_construction, in_shape_inference
@@ -44,7 +45,8 @@ class Forward:
         self._draws = Draws(self._drew)
         self.provenance = Provenance(loop, self, self._draws, taint, trails, follower)
         self.intake = Intake(self.provenance, taint, trails, lambda: loop.is_on)
-        self._sources = Sources(settings, log, self.provenance, taint)
+        strays = Strays(log, self.provenance, self.trails)
+        self._sources = Sources(settings, log, self.provenance, taint, strays)
         self._scalars = Scalars(log, trails)
         self._lots = Lots(log)
         self.noise = Noise(settings, log, follower, self._lots)

@@ -33,6 +33,7 @@ from rankwise._program.tensors import map_tensors
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _MOST_READ = 256
+_MOST_PLAIN = 2
 _MOST_COPIED = 1 << 22
 
 
@@ -96,6 +97,14 @@ class Provenance(TorchFunctionMode):
             return Origin(is_computed=True)
         is_state = isinstance(tensor, nn.Parameter) or self._loop.is_state(tensor)
         return CONSTANT if is_state else None
+
+    def drawn_and_kept(self) -> list[Origin]:
+        """Of the tensors with random numbers that the program holds, other than as its state."""
+        return [
+            origin
+            for tensor, origin in list(self._origins.items())
+            if origin.is_drawn and not origin.is_from_a_model and not self._loop.is_state(tensor)
+        ]
 
     def is_data(self, tensor: torch.Tensor) -> bool:
         if self._loop.is_state(tensor):
@@ -271,6 +280,8 @@ class Provenance(TorchFunctionMode):
             return False
         if storage_of(tensor) is None or _torch.is_dtensor(tensor):
             return False
+        if origin.drew and tensor.numel() <= _MOST_PLAIN:
+            return False  # it was told of when it was drawn
         return any(at.drew for at in origin.lineage(lambda at: not at.is_fresh))
 
     def _after_operation(self, operation: Operation, result: Any, drawn_from: str | None) -> Any:
@@ -330,6 +341,8 @@ class Provenance(TorchFunctionMode):
             )
             is_order = tensor.dtype == torch.int64 and (is_of_order or operation.gives_positions())
             facts |= {"is_order": is_order, "view_rows": views, "is_plain": is_plain}
+            if facts.get("is_statistic") and not is_computed:
+                self._trails.took_statistic(place, operands, parents)
             if is_computed and not drew:
                 self._origins[tensor] = Origin(place, parents=parents, is_computed=True, **facts)
                 return tensor
@@ -351,7 +364,12 @@ class Provenance(TorchFunctionMode):
                 constant_rows=constant_rows,
                 **facts,
             )
-            if drew and made is tensor and 0 < tensor.numel() <= 2 and not tensor.is_complex():
+            if (
+                drew
+                and made is tensor
+                and 0 < tensor.numel() <= _MOST_PLAIN
+                and not tensor.is_complex()
+            ):
                 self._trainer.drew_plain(tensor.flatten()[0].item() if not tensor.is_meta else 0)
             return made
 

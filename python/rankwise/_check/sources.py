@@ -17,6 +17,7 @@ from rankwise._check.origins import (
 from rankwise._check.places import Place, here
 from rankwise._check.provenance import Provenance
 from rankwise._check.settings import Settings
+from rankwise._check.strays import Strays
 from rankwise._check.taint import Taint
 
 _MOST_MICROBATCHES = 256
@@ -40,8 +41,10 @@ class _Use:
 
 
 class Sources:
-    def __init__(self, settings: Settings, log: Log, provenance: Provenance, taint: Taint) -> None:
-        self._log, self._provenance, self._taint = log, provenance, taint
+    def __init__(
+        self, settings: Settings, log: Log, provenance: Provenance, taint: Taint, strays: Strays
+    ) -> None:
+        self._log, self._provenance, self._taint, self._strays = log, provenance, taint, strays
         self._is_logged = not settings.follows
         self._is_followed, self._store = settings.role == "candidate", settings.store
         self._sites = frozenset(settings.source_sites)
@@ -70,6 +73,7 @@ class Sources:
             found = sources_of(origin, self._lengths | {rows}, self._sites)
             if not found and origin.values and not origin.is_derived():
                 self._add(origin, _Use(label, is_input, len(tensor) % max(rows, 1) == 0, False))
+            self._strays.use(origin)
             for i, source in enumerate(found):
                 self._add(source, _Use(f"{label}:{i}", is_input))
         return tensor
@@ -139,6 +143,7 @@ class Sources:
                     is_per_row=use.is_per_row,
                     has_rows=use.has_rows,
                 )
+        self._strays.finish_step(self._uses)
         self._uses.clear()
         for (label, rows), lengths in self._pieces.items():
             self._log.fact("pieces", use=label, rows=rows, lengths=lengths)

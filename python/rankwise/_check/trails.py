@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rankwise._check.origins import Origin
 from rankwise._check.places import Place
 from rankwise._check.storages import on_this_rank, storage_of
 
@@ -16,6 +17,8 @@ _MOST_NUMBERS = 64
 class Trails:
     def __init__(self) -> None:
         self.is_setting_up = True
+        self.early_statistics: dict[Place, list[Origin | None]] = {}
+        """What each was taken of, before training and before the DataLoader had run out."""
         self._of_batches: weakref.WeakSet[Any] = weakref.WeakSet()
         """The storages that a DataLoader's batches went into, unless it has run out since."""
         self._of_numbers: weakref.WeakKeyDictionary[Any, tuple[Place, float]]
@@ -30,6 +33,13 @@ class Trails:
 
     def loader_ran_out(self) -> None:
         self._of_batches.clear()
+        self.early_statistics.clear()
+
+    def took_statistic(
+        self, place: Place, operands: list[torch.Tensor], origins: list[Origin | None]
+    ) -> None:
+        if self.is_setting_up and any(map(self.is_of_batches, operands)):
+            self.early_statistics[place] = origins
 
     def is_of_batches(self, tensor: torch.Tensor) -> bool:
         return storage_of(tensor) in self._of_batches

@@ -238,8 +238,12 @@ Report judge_steps(const Guide& guide, const References& references, const Align
   }
   for (const StepSensitivity& step : report.steps)
     report.sensitivity = std::max(report.sensitivity, step.sensitivity);
-  if (report.verdict == Verdict::Equal && !(report.sensitivity <= kBluntest))
+  if (report.verdict == Verdict::Equal && !(report.sensitivity <= kBluntest)) {
     report.verdict = Verdict::Inconclusive;
+    report.notes.insert(
+        report.notes.begin(),
+        "a later step's gradients are too near their noise, or zero: check others with --steps");
+  }
   const Entry* ending = candidate.find(Role::Fact, last, 0, "step");
   report.run_went_on = ending != nullptr && ending->is("goes_on");
   return report;

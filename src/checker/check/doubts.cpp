@@ -8,6 +8,7 @@
 #include "checker/check/blocks.h"
 #include "checker/check/draws.h"
 #include "checker/check/plain_numbers.h"
+#include "checker/check/strays.h"
 #include "checker/judge/permutation.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
@@ -70,18 +71,6 @@ bool may_mistake_rows(const RunComparison& runs, int step) {
   return std::ranges::count(runs.reference().facts("repeated_rows"), step, &Entry::step) > 0;
 }
 
-/// One of the run's that went into no source, and that the reference does not make by itself.
-const Entry* other_stray_draw(const RunComparison& runs, int step) {
-  const Entries own = runs.guide.probe.facts("stray_draw");
-  for (const Entry* draw : runs.candidate().facts("stray_draw")) {
-    const auto is_same = [&](const Entry* it) {
-      return it->fields.at("draws") == draw->fields.at("draws");
-    };
-    if (draw->step == step && std::ranges::none_of(own, is_same)) return draw;
-  }
-  return nullptr;
-}
-
 std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward,
                              const std::vector<Gradient>& gradients) {
   std::vector<Doubt> doubts = runs.doubts;
@@ -111,13 +100,6 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
                         : is_of_data || fact->is("is_small") ? Proof::Gradient
                                                              : Proof::Forward;
     doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
-  }
-  if (const Entry* draw = other_stray_draw(runs, step)) {
-    doubts.push_back(
-        {fmt::format("the numbers drawn at {} are not the reference's, and have no row for each "
-                     "example. Draw them with the examples first, or from one seed",
-                     draw->fields.at("where").get<std::string>()),
-         Proof::Gradient});
   }
   const Entry* first_input = runs.candidate().find(Role::Input, step, 0, "0");
   for (const Entry* fact : runs.reference().facts("time_first")) {
@@ -150,6 +132,7 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
         {"the run reduces them in its update or after it, and was taken to average them"});
   }
   std::ranges::move(doubts_about_numbers(runs, step), std::back_inserter(doubts));
+  std::ranges::move(doubts_about_strays(runs.guide, step), std::back_inserter(doubts));
   return doubts;
 }
 

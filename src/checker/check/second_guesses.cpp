@@ -42,19 +42,6 @@ bool may_come_of_following(const Report& report, const DataPlan& data) {
          (report.verdict == Verdict::Inconclusive || may_lie_in_the_program(report));
 }
 
-/// Whether the reference has the run's rows in another order, and draws more than dropout masks: as
-/// negatives, which name rows by their positions.
-bool may_draw_positions(const RunLog& reference) {
-  const auto may_name_rows = [](const Entry* draw) {
-    const Shape& shape = draw->shape();
-    return draw->fields.at("distribution").at("name") != "bernoulli" ||
-           (shape.size() == 2 && shape[0] == shape[1]);
-  };
-  return std::ranges::any_of(reference.facts("interleaved"), [&](const Entry* fact) {
-    return std::ranges::any_of(reference.all(Role::Draw, fact->step), may_name_rows);
-  });
-}
-
 /// What the run was told by `len(loader)`, at the lines where the reference was told otherwise.
 json other_lengths(const Guide& guide) {
   json lengths = json::object();
@@ -126,13 +113,14 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
         "into blocks. If they are gathered, cut them first; if not, give it the global batch size");
   }
   if (may_lie_in_the_program(report) && guide.data.replacements.empty() &&
-      may_draw_positions(RunLog(runs.folder("reference"))) &&
+      !RunLog(runs.folder("reference")).facts("interleaved").empty() &&
       is_equal_with("the rows in the order of the ranks",
                     {.shares = all_shares(guide.candidate)})) {
     withhold_verdict(
         report,
         "the run is equal only if the reference takes the rows rank after rank. That is no fault "
-        "if its random numbers pick among gathered rows. To be sure, deal each rank a run of rows");
+        "if its random numbers pick among gathered rows, or their order breaks ties. To be sure, "
+        "deal each rank a run of rows");
   }
   doubt_epochs(guide, report);
 }

@@ -183,7 +183,7 @@ Report Checker::report() const {
     if (step.sensitivity <= kBluntest || !(report.sensitivity <= kBluntest) || diverged()) continue;
     report.unchecked.push_back(
         {fmt::format("the gradients of step {}", step.step),
-         fmt::format("the noise has grown so far that one could pass though wrong by {:.0f}%",
+         fmt::format("their noise is so great that one could pass though wrong by {:.0f}%",
                      100 * step.sensitivity)});
   }
   report.notes.insert(report.notes.begin(), doubts.begin(), doubts.end());

@@ -1,0 +1,52 @@
+"""Logs tensors that are free to differ between runs, but are neither rows nor state."""
+
+from collections.abc import Collection
+
+from rankwise._check.log import Log
+from rankwise._check.origins import Origin, next_serial
+from rankwise._check.provenance import Provenance
+from rankwise._check.trails import Trails
+
+
+class Strays:
+    def __init__(self, log: Log, provenance: Provenance, trails: Trails) -> None:
+        self._log, self._provenance, self._trails = log, provenance, trails
+        self._data: list[Origin] = []
+        """What this step has used."""
+        self._latest_use = self._end_of_last_step = 0
+        """As serials. A step's batch is made before the step before it is finished."""
+
+    def use(self, origin: Origin) -> None:
+        self._data.append(origin)
+        self._latest_use = next_serial()
+
+    def finish_step(self, sources: Collection[Origin]) -> None:
+        if self._data and not self._end_of_last_step:
+            self._log_kept_draws(sources)
+            self._log_early_statistics(sources)
+        self._log_draws(sources)
+        self._data, self._end_of_last_step = [], self._latest_use
+
+    def _log_draws(self, sources: Collection[Origin]) -> None:
+        """Those of this step that reach a pass or its loss by way of no source."""
+        for origin in self._data:
+            for at in origin.lineage(lambda at: at.is_drawn and at not in sources):
+                if at.drew and at not in sources and at.serial > self._end_of_last_step:
+                    self._log.fact("stray_draw", where=at.place.where, draws=sorted(at.draws))
+
+    def _log_kept_draws(self, sources: Collection[Origin]) -> None:
+        followed = {digest for source in sources for digest in source.draws}
+        for origin in self._provenance.drawn_and_kept():
+            if origin.draws.isdisjoint(followed):
+                shapes = [list(values.shape) for values in origin.values]
+                self._log.fact(
+                    "kept_draw", where=origin.place.where, shapes=shapes, draws=sorted(origin.draws)
+                )
+
+    def _log_early_statistics(self, sources: Collection[Origin]) -> None:
+        """Those of batches that the first step does not train on."""
+        for place, origins in self._trails.early_statistics.items():
+            behind = (at for it in filter(None, origins) for at in it.lineage(lambda at: True))
+            if not any(at in sources for at in behind):
+                self._log.fact("early_statistic", where=place.where)
+        self._trails.early_statistics.clear()

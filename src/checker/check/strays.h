@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "checker/check/guide.h"
+
+// Tensors that are free to differ between the runs, but are neither rows nor state, and so are not
+// followed.
+namespace rankwise::check {
+
+std::vector<Doubt> doubts_about_strays(const Guide& guide, int step);
+
+}  // namespace rankwise::check

@@ -180,9 +180,11 @@ def test_a_value_may_round_to_the_other_side_of_a_kink(kink):
 @pytest.mark.slow
 def test_a_clip_may_take_the_norm_of_one_flat_bucket_but_not_of_a_part():
     def program(counted):
-        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
+        model = nn.Sequential(
+            *(nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512)) for _ in range(12))
+        )
         wrapped, optimizer = DistributedDataParallel(model), optim.SGD(model.parameters(), 0.1)
-        wrapped(my_share(torch.randn(16, 1024))).square().sum(1).mean().backward()
+        wrapped(my_share(torch.randn(16, 512)))[:, 0].mean().backward()
         gradients = [weight.grad for weight in model.parameters()]
         norm = nn.utils.get_total_norm(gradients)
         if dist.get_world_size() > 1:
@@ -190,5 +192,5 @@ def test_a_clip_may_take_the_norm_of_one_flat_bucket_but_not_of_a_part():
         nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, norm)
         optimizer.step()
 
-    assert "one flat bucket" in diff_runs(partial(program, 16), 2).notes[0]
-    assert diff_runs(partial(program, 14), 2).verdict == "diverged"
+    assert "one flat bucket" in diff_runs(partial(program, None), 2).notes[0]
+    assert diff_runs(partial(program, 40), 2).verdict == "diverged"

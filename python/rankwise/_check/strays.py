@@ -37,7 +37,7 @@ class Strays:
     def _log_kept_draws(self, sources: Collection[Origin]) -> None:
         followed = {digest for source in sources for digest in source.draws}
         for origin in self._provenance.drawn_and_kept():
-            if origin.draws.isdisjoint(followed):
+            if origin.serial < self._latest_use and origin.draws.isdisjoint(followed):
                 shapes = [list(values.shape) for values in origin.values]
                 self._log.fact(
                     "kept_draw", where=origin.place.where, shapes=shapes, draws=sorted(origin.draws)

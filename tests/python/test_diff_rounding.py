@@ -194,3 +194,18 @@ def test_a_clip_may_take_the_norm_of_one_flat_bucket_but_not_of_a_part():
 
     assert "one flat bucket" in diff_runs(partial(program, None), 2).notes[0]
     assert diff_runs(partial(program, 40), 2).verdict == "diverged"
+
+
+@pytest.mark.slow
+def test_an_update_that_is_not_replayed_and_a_little_off_is_listed():
+    def program(excess):
+        model = DistributedDataParallel(nn.Linear(64, 64, bias=False))
+        weight = model.module.weight
+        optimizer = optim.Adagrad([weight], 1e-3)
+        model(my_share(torch.randn(16, 64))).square().mean().backward()
+        optimizer.step()
+        weight.data[0] += excess * (dist.get_world_size() - 1)
+
+    assert "the update of weight" not in diff_runs(partial(program, 0), 2).unchecked
+    report = diff_runs(partial(program, 4e-6), 2)
+    assert "off by more than its noise" in report.unchecked["the update of weight"]

@@ -77,6 +77,12 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
   const auto is_drowned = [](const Gradient& it) { return it.noise.dominates(); };
   if (!gradients.empty() && std::ranges::all_of(gradients, is_drowned) && !forward.first_wrong)
     doubts.push_back({std::string(kAllZero)});
+  if (has_uneven_steps(runs)) {
+    doubts.push_back(
+        {"the runs take other numbers of batches from step to step, as where the data decides "
+         "which are skipped or when a step ends. Give the reference the run's global batches",
+         Proof::Gradient});
+  }
   const DataPlan& data = runs.guide.data;
   if (const auto found = data.doubts.find(step); found != data.doubts.end())
     doubts.push_back(found->second);
@@ -163,6 +169,22 @@ bool has_fitting_gradient(const Forward& forward, const std::vector<Gradient>& g
 }
 
 }  // namespace
+
+bool has_uneven_steps(const RunComparison& runs) {
+  if (runs.guide.data.replica_ratio == 1) return false;
+  const auto passes = [](const RunLog& run, int step) {
+    return run.of_rank(Role::Input, step, 0).size();
+  };
+  const RunLog& run = runs.candidate();
+  const RunLog& probe = runs.guide.probe;
+  const int first = run.first_step();
+  for (int step = first; step <= runs.reference().last_step(); ++step) {
+    if (passes(runs.reference(), step) != passes(probe, step) ||
+        passes(run, step) * passes(probe, first) != passes(run, first) * passes(probe, step))
+      return true;
+  }
+  return false;
+}
 
 void doubt_pairing(RunComparison& runs) {
   doubt_blind_cuts(runs);

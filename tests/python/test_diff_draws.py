@@ -111,3 +111,15 @@ def test_a_batch_that_is_shaped_as_a_weight_is_not_taken_for_noise():
         model.module.weight.grad[0] *= dist.get_world_size()
 
     assert diff_runs(partial(train, before_step=spoil), 2).verdict == "diverged"
+
+
+class Imputing(nn.Linear):
+    def forward(self, x):
+        return super().forward(F.dropout(x.nan_to_num(), 0.3))
+
+
+def test_missing_values_in_an_input_are_no_other_data():
+    def loss(model, x):
+        return scored(model, x.masked_fill(x > 1, torch.nan))
+
+    assert_inconclusive(diff_runs(partial(train, loss, lambda: Imputing(12, 5)), 2), "--no-dropout")

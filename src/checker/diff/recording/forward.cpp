@@ -85,6 +85,14 @@ bool holds_all(const ShardedTensor& parts, const TensorView& whole, double toler
   return Tiling(parts).gap() == nullptr && judge({}, parts, whole, rule).passed();
 }
 
+/// NaN may mark a missing value in an input, and would match nothing.
+TensorView imputed(const TensorView& input) {
+  if (compare(input, input).reference_nonfinite == 0) return input;
+  std::vector<double> values = to_doubles(input);
+  std::ranges::replace_if(values, [](double value) { return std::isnan(value); }, 0);
+  return view_of_doubles(std::move(values), input.shape);
+}
+
 class ForwardJudge {
  public:
   ForwardJudge(const Pairing& pairing, int step)
@@ -291,9 +299,9 @@ class ForwardJudge {
   void judge_input(const Entry& first, double tolerance) {
     const bool is_positional = first.name.find_first_of("0123456789") == 0;
     const Subject subject{step_, Kind::Input, (is_positional ? "args." : "") + first.name};
-    const auto whole =
-        joined(pairing_.reference, calls_of(pairing_.reference, first, 0, first.name));
+    auto whole = joined(pairing_.reference, calls_of(pairing_.reference, first, 0, first.name));
     if (!whole || whole->numel() == 0) return;
+    whole = imputed(*whole);
     ShardedTensor tensor{whole->shape, whole->dtype};
     std::set<int> with_others;
     ShardedTensor without_filler = tensor;
@@ -302,7 +310,7 @@ class ForwardJudge {
           is_floating(entry->dtype) != is_floating(first.dtype)) {
         continue;
       }
-      const TensorView local = pairing_.candidate.values(*entry);
+      const TensorView local = imputed(pairing_.candidate.values(*entry));
       const auto shard = locate(local, *whole, {.tolerance = tolerance, .reorders = true});
       if (shard && shard->local_shape() == local.shape) {
         remember(*entry, *shard);

@@ -209,3 +209,18 @@ def test_an_update_that_is_not_replayed_and_a_little_off_is_listed():
     assert "the update of weight" not in diff_runs(partial(program, 0), 2).unchecked
     report = diff_runs(partial(program, 4e-6), 2)
     assert "off by more than its noise" in report.unchecked["the update of weight"]
+
+
+@pytest.mark.slow
+def test_a_clip_that_one_rank_lacks_is_listed_where_it_does_not_bite():
+    def program(clips):
+        model = DistributedDataParallel(nn.Linear(8, 4))
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        model(my_share(torch.randn(16, 8))).square().mean().backward()
+        if clips():
+            nn.utils.clip_grad_norm_(model.parameters(), 10)
+        optimizer.step()
+
+    assert "the gradient clipping" not in diff_runs(partial(program, lambda: True), 2).unchecked
+    report = diff_runs(partial(program, lambda: dist.get_rank() == 0), 2)
+    assert "do not clip alike" in report.unchecked["the gradient clipping"]

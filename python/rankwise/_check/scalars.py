@@ -12,7 +12,6 @@ from rankwise._check.places import Place, here
 from rankwise._check.storages import storage_of
 from rankwise._check.trails import Trails
 from rankwise._program.tensors import tensors_in
-from rankwise._rank import rank_and_world
 
 _MOST_DIGESTED = 256
 _FEWEST_OF_ROWS = 3
@@ -58,7 +57,7 @@ class Scalars:
             if len(factors := self._factors.setdefault(place, set())) < _MOST_DIGESTED:
                 factors.update(numbers)
         counts = [float(n) for n in given if type(n) is int and 1 < n < 2**53]
-        reduced = self._trails.totals_among(numbers + counts, (rank_and_world() or (0, 1))[1])
+        reduced = self._trails.totals_among(numbers + counts)
         for place, number in reduced + self._trails.numbers_in([t for _, t in tensors_in(given)]):
             if number < float("inf"):
                 self._reduced.setdefault(place, set()).add(number)

@@ -70,10 +70,8 @@ class Statistics:
             return {"is_statistic": True}
         taken = [tensor for tensor, origin in origins if origin and origin.is_statistic]
         rows = [t.numel() for t, origin in origins if not (origin and origin.is_statistic)]
-        has_no_rows = min(result.numel(), max(rows, default=0)) <= max(
-            map(torch.numel, taken), default=-1
-        )
-        if has_no_rows and not drew:
+        size = min(result.numel(), max(rows, default=0))
+        if not drew and any(size <= statistic.numel() for statistic in taken):
             return {"is_statistic": True}
         numbers = [
             repr(n) for n in arguments.values() if isinstance(n, float) and n in self._numbers

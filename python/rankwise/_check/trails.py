@@ -10,6 +10,7 @@ import torch
 from rankwise._check.origins import Origin
 from rankwise._check.places import Place
 from rankwise._check.storages import on_this_rank, storage_of
+from rankwise._rank import rank_and_world
 
 _MOST_NUMBERS = 64
 
@@ -56,8 +57,11 @@ class Trails:
         if all(type(it) in (int, float) for it in objects):
             self._totals[place] = float(sum(objects))
 
-    def totals_among(self, numbers: list[float], world: int) -> list[tuple[Place, float]]:
+    def totals_among(self, numbers: list[float]) -> list[tuple[Place, float]]:
         """Those that are one of `numbers` or its inverse, as they are or as the ranks' mean."""
+        if not self._totals:
+            return []
+        world = (rank_and_world() or (0, 1))[1]
         return [
             (place, total)
             for place, total in self._totals.items()

@@ -78,6 +78,8 @@ class Draws:
 
     def of_update(self, weights: Iterable[torch.Tensor]) -> str:
         """The same, of noise for these or their gradients. A batch may have one's shape too."""
+        if not self._outside:
+            return ""
         trained = (local_part(weight) for weight in weights if weight.requires_grad)
         shapes = [list(local.values.shape) for local in trained if local]
         noise = [it for it in self._outside if isinstance(it, dict) and it["shape"] in shapes]

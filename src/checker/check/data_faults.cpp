@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "checker/check/data_ranks.h"
+#include "checker/check/doubts.h"
 
 namespace rankwise::check {
 namespace {
@@ -180,7 +181,8 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
 }
 
 std::optional<Judgement> find_other_data(const RunComparison& runs, int step) {
-  if (!runs.guide.data.steps_with_other_data.contains(step)) return std::nullopt;
+  if (!runs.guide.data.steps_with_other_data.contains(step) || has_uneven_steps(runs))
+    return std::nullopt;
   const bool is_resumed = runs.reference().header().at("skipped_steps") > 0;
   return failure({step, Kind::Input, "batch"}, Cause::Unknown,
                  is_resumed ? "is not the one that the unbroken run has at this step"

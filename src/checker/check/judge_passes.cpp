@@ -173,8 +173,7 @@ void judge_passes(RunComparison& runs, int step) {
   std::ranges::move(find_extra_gradients(runs, step), std::back_inserter(judgements));
   // Other data that changes no gradient is not trained on, as in a validation without no_grad.
   if (!std::ranges::all_of(judgements, &Judgement::passed) &&
-      ((!has_uneven_steps(runs) && report(runs, find_other_data(runs, step))) ||
-       report(runs, find_eval_mode(runs, step))))
+      (report(runs, find_other_data(runs, step)) || report(runs, find_eval_mode(runs, step))))
     return;
   if (const auto factor = shared_factor(judgements);
       factor && is_divided_out(runs, gradients, *factor)) {

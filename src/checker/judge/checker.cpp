@@ -179,8 +179,9 @@ Report Checker::report() const {
         std::isfinite(report.sensitivity) ? fmt::format("{:.0f}%", 100 * report.sensitivity)
                                           : "wholly"));
   }
+  const bool is_sharp_at_first = report.sensitivity <= kBluntest && !diverged();
   for (const auto& step : report.steps) {
-    if (step.sensitivity <= kBluntest || !(report.sensitivity <= kBluntest) || diverged()) continue;
+    if (!is_sharp_at_first || step.sensitivity <= kBluntest) continue;
     report.unchecked.push_back(
         {fmt::format("the gradients of step {}", step.step),
          fmt::format("their noise is so great that one could pass though wrong by {:.0f}%",

@@ -288,8 +288,7 @@ std::string doubt_from_flat_norm(const Pairing& pairing, int step, const Judgeme
     return "";
   return fmt::format(
       "the clipped gradients are off by a share of {:.1e}, as they may be where their norm is "
-      "taken "
-      "over one flat bucket in fp32. Take that in float64, or tensor by tensor",
+      "taken over one flat bucket in fp32. Take that in float64, or tensor by tensor",
       root->error);
 }
 

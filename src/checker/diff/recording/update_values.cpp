@@ -15,7 +15,7 @@ namespace {
 
 /// So many allowances, or so many elements that all round the same way, are no chance.
 constexpr int kBeyondDoubt = 16;
-/// Of a weight's noise, for a difference that lies along it.
+/// Of a weight's noise, for a difference that lies along it, or is worth listing.
 constexpr double kClearMultiple = 8;
 
 /// What the optimizer alone makes of one slot.
@@ -217,14 +217,14 @@ class ValuesJudge {
     if (!judgement.passed() && !this->is_noise()) {
       if (auto rest = judge_beside_rounding(reference, rule)) judgement = std::move(*rest);
     }
+    const double clear = kClearMultiple * noise + rounding;
     if (judgement.passed() && !is_noise) {
-      if (auto decay = other_decay(before, kClearMultiple * noise + rounding))
-        return {{std::move(*decay)}};
+      if (auto decay = other_decay(before, clear)) return {{std::move(*decay)}};
     }
     list_if_blunt(pairing_, "the update of " + pairing_.reference.bare(entry_.name), judgement,
                   Tiling(theirs_.before.at("")).read_all(), reference);
     const double error = judgement.measurement.error * norm_of(reference);
-    if (judgement.passed() && !is_noise && error > kClearMultiple * noise + rounding) {
+    if (judgement.passed() && !is_noise && error > clear) {
       pairing_.checker.unchecked(
           "the update of " + pairing_.reference.bare(entry_.name),
           "it is not replayed, and is off by more than its noise, as where "

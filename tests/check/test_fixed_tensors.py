@@ -119,3 +119,14 @@ def test_a_scale_may_be_taken_from_the_first_gathered_batch():
         train(batch=batches, loss=lambda model, b: F.mse_loss(model(b[0]), b[0][:, :5] / scale))
 
     assert_inconclusive(rankwise.verify(program, 2), "from a batch before training")
+
+
+def test_a_count_of_the_first_steps_own_batch_excuses_nothing():
+    def loss(model, batch):
+        is_counted = batch[1] > 0
+        count = is_counted.sum().clamp(min=1)
+        losses = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        return (losses * is_counted).sum() / count
+
+    report = rankwise.verify(lambda: train(batch=loaded(8 * world()), loss=loss), 2)
+    assert root_of(report).mistake == "token_weighting"

@@ -342,7 +342,7 @@ class Provenance(TorchFunctionMode):
             is_order = tensor.dtype == torch.int64 and (is_of_order or operation.gives_positions())
             facts |= {"is_order": is_order, "view_rows": views, "is_plain": is_plain}
             if facts.get("is_statistic") and not is_computed:
-                self._trails.took_statistic(place, operands, parents)
+                self._trails.took_statistic(place, operands, origins)
             if is_computed and not drew:
                 self._origins[tensor] = Origin(place, parents=parents, is_computed=True, **facts)
                 return tensor

@@ -39,8 +39,16 @@ class Trails:
     def took_statistic(
         self, place: Place, operands: list[torch.Tensor], origins: list[Origin | None]
     ) -> None:
-        if self.is_setting_up and any(map(self.is_of_batches, operands)):
-            self.early_statistics[place] = origins
+        if not self.is_setting_up:
+            return
+        # One of other statistics, as a total of token counts, is of the batches that those are of.
+        rows = [
+            origin
+            for tensor, origin in zip(operands, origins, strict=True)
+            if self.is_of_batches(tensor) and not (origin and origin.is_statistic)
+        ]
+        if rows:
+            self.early_statistics[place] = rows
 
     def is_of_batches(self, tensor: torch.Tensor) -> bool:
         return storage_of(tensor) in self._of_batches

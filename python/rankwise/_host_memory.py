@@ -50,6 +50,11 @@ def in_host_memory(tensor: torch.Tensor) -> _core.Tensor:
     return _core.Tensor(tensor, _name_of(tensor.dtype), address, tensor.shape, tensor.stride())
 
 
+def fingerprint(tensor: torch.Tensor) -> dict[str, Any]:
+    """A plain tensor's digest, dtype and shape."""
+    return _core.store_put("", in_host_memory(tensor))
+
+
 def from_host_memory(reply: dict[str, Any]) -> torch.Tensor:
     """A copy of the values that the core has replied with."""
     tensor = torch.empty(reply["shape"], dtype=getattr(torch, reply["dtype"]), device="cpu")

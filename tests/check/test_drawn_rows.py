@@ -1,5 +1,6 @@
 """Random numbers that are drawn outside the model, and shaped into rows afterwards."""
 
+import random
 from functools import partial
 
 import pytest
@@ -61,6 +62,20 @@ def test_a_task_may_be_drawn_after_rows_whose_number_depends_on_the_world_size()
         def batch(step):
             rows = torch.randint(96, (world(), 8), generator=generator)[rank()]
             return table[rows], int(torch.randint(5, (), generator=generator))
+
+        train(batch=batch, loss=lambda model, b: model(b[0])[:, b[1]].square().mean())
+
+    assert_inconclusive(rankwise.verify(program, 2), "the random number drawn at")
+
+
+def test_rows_and_a_task_may_be_drawn_on_one_line():
+    def program():
+        table = torch.randn(96, 12)
+        lots = random.Random(rank())
+
+        def batch(step):
+            rows, task = lots.sample(range(96), 8), lots.randrange(5)
+            return table[rows], task
 
         train(batch=batch, loss=lambda model, b: model(b[0])[:, b[1]].square().mean())
 

@@ -146,7 +146,9 @@ def test_replicas_may_differ_by_an_ulp_unless_determinism_was_asked_for(judge):
         by_hand(before_step=as_atomics_do)
 
     assert_equal(judge(partial(run, False), 2))
-    assert root_of(judge(partial(run, True), 2)).cause == "replicas_differ"
+    report = judge(partial(run, True), 2)
+    assert root_of(report).cause == "replicas_differ"
+    assert "and replicas must have the same bits" in str(report)
 
 
 @JUDGES

@@ -257,7 +257,9 @@ def test_labels_that_a_collator_counts_need_an_offset_among_gathered_rows():
         train(batch=collated(lambda y: torch.arange(len(y))), loss=partial(loss, offset))
 
     assert_equal(rankwise.verify(partial(program, lambda x: rank() * len(x)), 2))
-    assert_inconclusive(rankwise.verify(partial(program, lambda x: 0), 2), "positions within")
+    report = rankwise.verify(partial(program, lambda x: 0), 2)
+    assert_inconclusive(report, "positions within")
+    assert "may need an offset for each rank" in str(report)
 
 
 def test_weights_that_add_up_to_one_are_no_alarm():

@@ -125,6 +125,15 @@ def test_a_replica_that_leaves_out_the_last_step():
     assert (root.step, root.cause, root.ranks) == (3, "not_updated", [1])
 
 
+def test_fp16_state_may_underflow_in_the_reference_alone():
+    def run(fused):
+        train(optim.Adam, dtype=torch.float16, eps=1e-4, fused=fused)
+
+    report = diff_runs(partial(run, True), 2, reference=partial(run, False))
+    assert report.verdict == "inconclusive", str(report)
+    assert "fp16 state underflows" in report.notes[0]
+
+
 def test_a_gradient_that_only_the_candidate_has():
     def gradients(frozen):
         model = regressor()

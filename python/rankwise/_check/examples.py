@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
-from rankwise import _core
 from rankwise._check import batches
-from rankwise._host_memory import in_host_memory
+from rankwise._host_memory import fingerprint
 from rankwise._program.tensors import map_parts, map_tensors, parts_in
 
 _KEY_BYTES = 6  # a double holds it
@@ -75,7 +74,7 @@ def _key_of(part: Any) -> int:
         def persistent_id(self, value: Any) -> str | None:
             if not isinstance(value, torch.Tensor):
                 return None
-            return repr(_core.store_put("", in_host_memory(value.detach())))
+            return repr(fingerprint(value.detach()))
 
     pickler = ByDigests(pickled := io.BytesIO())
     pickler.fast = True  # or the bytes would depend on which equal values are one object

@@ -11,7 +11,7 @@ import torch
 from rankwise import _core
 from rankwise._check.held import Piece
 from rankwise._check.settings import Settings
-from rankwise._host_memory import from_host_memory, in_host_memory
+from rankwise._host_memory import fingerprint, from_host_memory, in_host_memory
 
 _VERSION = 1
 _OF_STATE = ("weight", "buffer", "master", "misplaced", "state", "sketch")
@@ -38,9 +38,6 @@ class Log:
         except _core.Error as error:
             self._settings.refuse(str(error))
 
-    def describe(self, tensor: torch.Tensor) -> Stored:
-        return _core.store_put("", in_host_memory(tensor))
-
     def keep(
         self, piece: Piece, theirs: torch.Tensor | None = None, role: str = ""
     ) -> dict[str, Any]:
@@ -53,7 +50,7 @@ class Log:
             return {"tensors": [self.store(values)]} | fields
         values, fields = piece.in_its_shape()
         if self._settings.role == "probe":
-            return {"tensors": [self.describe(values)]} | fields
+            return {"tensors": [fingerprint(values)]} | fields
         if self._settings.role == "calibration":
             return {"tensors": [self.store(sketch_of(values))]} | fields
         if theirs is not None and (excess := _small_excess(values, theirs)) is not None:
@@ -66,7 +63,7 @@ class Log:
             return self.keep(piece)
         values, fields = piece.in_its_shape()
         is_stored = is_needed and self._settings.role == "probe"
-        return {"tensors": [self.store(values) if is_stored else self.describe(values)]} | fields
+        return {"tensors": [self.store(values) if is_stored else fingerprint(values)]} | fields
 
     def candidates_whole_weights(self) -> dict[str, list[int]]:
         """The shapes of those that its rank 0 begins with, by name."""

@@ -23,6 +23,7 @@ from rankwise._check.noise import Noise
 from rankwise._check.places import here
 from rankwise._check.plain_rows import has_plain_rows
 from rankwise._check.settings import Settings
+from rankwise._host_memory import fingerprint
 from rankwise._program.tensors import local_part, tensors_in
 
 _KEYED = 4096
@@ -81,7 +82,7 @@ class Passes:
             return
         keys = _row_keys(inputs[1:], len(local.values)) if local and inputs[1:] else []
         if local is not None:
-            stored = (self._log.describe if self._follower.is_on else self._log.store)(local.values)
+            stored = (fingerprint if self._follower.is_on else self._log.store)(local.values)
             line = self._log.add("input", str(number), tensors=[stored])
             if keys:
                 line["keys"] = keys

@@ -25,8 +25,8 @@ class Scalars:
 
     def _begin_step(self) -> None:
         self._free: dict[str, list[float]] = {}
-        self._picks: dict[str, list[int]] = {}
-        """By line, how many values were drawn there, and their digest."""
+        self._picks: dict[str, dict[str, Any]] = {}
+        """By site, how many values were drawn there, and their digest."""
         self._coefficients: dict[str, dict[str, Any]] = {}
         self._factors: dict[Place, set[float]] = {}
         self._reduced: dict[Place, set[float]] = {}
@@ -42,9 +42,13 @@ class Scalars:
             if abs(number) < float("inf"):
                 self._free.setdefault(here().where, []).append(number)
             return
-        picks = self._picks.setdefault(where := here().where, [0, 0])
+        place = here()
+        picks = self._picks.setdefault(
+            " ".join(place), {"where": place.where, "count": 0, "digest": 0}
+        )
         plain = [it if isinstance(it, int | float | str) else None for it in many[:_MOST_DIGESTED]]
-        self._picks[where] = [picks[0] + len(many), zlib.crc32(ascii(plain).encode(), picks[1])]
+        picks["count"] += len(many)
+        picks["digest"] = zlib.crc32(ascii(plain).encode(), picks["digest"])
 
     def used(self, args: Any, kwargs: Any) -> None:
         """Takes the arguments of a model or of an operation in its loss, as a term's weight."""

@@ -19,6 +19,7 @@ from rankwise._check.provenance import Provenance
 from rankwise._check.settings import Settings
 from rankwise._check.strays import Strays
 from rankwise._check.taint import Taint
+from rankwise._host_memory import fingerprint
 
 _MOST_MICROBATCHES = 256
 _LARGEST_TABLE = 1 << 22
@@ -121,10 +122,10 @@ class Sources:
                     is_broadcast=source.is_broadcast,
                     table=source.table(),
                     operands=[
-                        self._log.describe(operand)["digest"]
+                        fingerprint(operand)["digest"]
                         for operand in operands_of(source, len(source.values[0]))
                     ],
-                    tables=[self._log.describe(table.detach())["digest"] for table, _ in tables],
+                    tables=[fingerprint(table.detach())["digest"] for table, _ in tables],
                     # A table that has a row for each of the rank's examples is rightly its own.
                     may_be_by_example=all(
                         len(torch.unique(ids)) == ids.numel() for _, ids in tables

@@ -17,6 +17,7 @@ from rankwise._check.models import Models
 from rankwise._check.settings import Settings
 from rankwise._check.taint import Taint
 from rankwise._check.trails import Trails
+from rankwise._host_memory import fingerprint
 from rankwise._rank import rank_and_world
 
 _MISPLACED = (
@@ -159,7 +160,7 @@ class State:
             piece = held.values() if held.role == "weight" and not held.is_fsdp else None
             if piece is None or held.name not in self._digests:
                 continue
-            if self._log.describe(piece.values)["digest"] != self._digests[held.name]:
+            if fingerprint(piece.values)["digest"] != self._digests[held.name]:
                 self._log.add("gathered", held.name, step, **self._log.keep(piece))
         self._log.add("fact", "next_pass", step)
 

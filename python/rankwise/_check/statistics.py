@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from rankwise import _core
 from rankwise._check.origins import CONSTANT, Origin
-from rankwise._host_memory import in_host_memory
+from rankwise._host_memory import fingerprint
 from rankwise._program.tensors import local_part
 
 _REDUCTIONS = re.compile(
@@ -118,4 +117,4 @@ def _parts_of(value: object, name: str) -> Iterable[tuple[str, object]]:
 
 def _digest(tensor: torch.Tensor) -> str:
     local = local_part(tensor)
-    return str(_core.store_put("", in_host_memory(local.values))["digest"]) if local else ""
+    return str(fingerprint(local.values)["digest"]) if local else ""

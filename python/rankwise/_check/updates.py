@@ -15,6 +15,7 @@ from rankwise._check.models import Models
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
 from rankwise._check.storages import storage_of
+from rankwise._host_memory import fingerprint
 from rankwise._program.graph import graph_behind
 from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of
 from rankwise._program.terms import Terms
@@ -83,7 +84,7 @@ class Updates:
     def after_clipping(self) -> None:
         for held in self._clipping:
             if (piece := self._gradient_of(held)) is not None:
-                self._clipped[held.name].digest_after = self._log.describe(piece.values)["digest"]
+                self._clipped[held.name].digest_after = fingerprint(piece.values)["digest"]
         self._clipping = []
 
     def before_update(self, optimizer: Optimizer | None) -> None:
@@ -172,7 +173,7 @@ class Updates:
         assert gradient is not None
         theirs, their_scale = self._follower.gradient(held.name, log.step)
         clipped = self._clipped.get(held.name)
-        if clipped and clipped.digest_after == log.describe(piece.values)["digest"]:
+        if clipped and clipped.digest_after == fingerprint(piece.values)["digest"]:
             scales = {"scale": clipped.scale / loss_scale, "clipping": clipped.scale}
             fields: dict[str, Any] = clipped.fields | scales
         else:

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from rankwise import _core
-from rankwise._host_memory import in_host_memory
+from rankwise._host_memory import fingerprint
 from rankwise._program.tensors import local_part
 
 
@@ -30,4 +29,4 @@ class Digests:
 def described(tensor: torch.Tensor) -> dict[str, Any] | None:
     """The digest, dtype and shape of this rank's part."""
     local = local_part(tensor)
-    return None if local is None else _core.store_put("", in_host_memory(local.values))
+    return None if local is None else fingerprint(local.values)

@@ -73,9 +73,10 @@ std::vector<Doubt> doubts_about_numbers(const RunComparison& runs, int step) {
   for_other_numbers(runs, step, "by_line", [&](const std::string& line, int rank, const json&) {
     doubts.push_back({drawn_otherwise(line, rank)});
   });
-  for_other_numbers(runs, step, "picks", [&](const std::string& line, int rank, const json& picks) {
+  for_other_numbers(runs, step, "picks", [&](const std::string&, int rank, const json& picks) {
+    const std::string line = picks.at("where");
     // One for each pass, of this step and the next, may be a task. More pick rows, or change them.
-    if (picks[0] <= 2 * runs.candidate().of_rank(Role::Input, step, rank).size()) {
+    if (picks.at("count") <= 2 * runs.candidate().of_rank(Role::Input, step, rank).size()) {
       doubts.push_back({drawn_otherwise(line, rank), Proof::Gradient});
     } else if (runs.guide.data.replacements.empty() && !runs.guide.data.has_same_inputs) {
       doubts.push_back(

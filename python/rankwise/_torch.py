@@ -267,13 +267,18 @@ def creation_order(node: Any) -> int:
 def shapes_around(node: Any) -> tuple[list[int], list[int]]:
     """Of an operation's first input and output. Saved tensors are not read, as that recomputes."""
     parent, index = node.next_functions[0]
-    before, after = parent._input_metadata[index], node._input_metadata[0]
-    return ([], []) if before.is_nested_tensor else (list(before.shape), list(after.shape))
+    ends = parent and parent._input_metadata[index], node._input_metadata[0]
+    before, after = (list(end.shape) if end and not end.is_nested_tensor else [] for end in ends)
+    return before, after
+
+
+def saved_argument(node: Any, name: str) -> Any:
+    return getattr(node, f"_saved_{name}", None)
 
 
 def saved_numbers(node: Any, name: str) -> list[int]:
     """An argument such as `dim`. Negative ones come back as 64 bits without a sign."""
-    saved = getattr(node, f"_saved_{name}", None)
+    saved = saved_argument(node, name)
     if saved is None:
         return []
     return [n - (n >> 63 << 64) * (n > 0) for n in ([saved] if isinstance(saved, int) else saved)]

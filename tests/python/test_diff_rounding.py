@@ -84,6 +84,10 @@ JUMPS = {
     "clamp": lambda values: (values + 1).clamp(max=1),
     "sign": lambda values: values * values.detach().sign(),
     "argmax": lambda values: values * torch.stack([-values, values]).argmax(0),
+    "max": lambda values: torch.stack([-values, values], -1).max(-1).values,
+    "amin": lambda values: torch.stack([-values, values])[None].amin((0, 1)),
+    "topk": lambda values: torch.stack([-values, values, values + 9], -1).topk(2).values,
+    "norm": lambda values: values.norm(p=1, dim=1),
 }
 
 
@@ -142,6 +146,27 @@ def test_torchs_default_quantiser_can_be_calibrated():
     assert diff_runs(train, 2).verdict != "diverged"
 
 
+class Hidden(nn.Linear):
+    """Neither the input of its ReLU nor the result is a module's output."""
+
+    def forward(self, x, margin):
+        hidden = F.linear(x, self.weight, self.bias)
+        hidden.data[0, 0] = margin if dist.get_world_size() == 1 else -margin
+        return hidden.relu().sum(1) + 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("margin", "verdict"), [(1e-7, "inconclusive"), (0.1, "diverged")])
+def test_a_relu_may_flip_inside_a_module(margin, verdict):
+    report = diff_runs(lambda: Hidden(8, 64)(torch.randn(16, 8), margin).mean().backward(), 2)
+    assert report.verdict == verdict, str(report)
+
+
+def greatest_of_each(values):
+    places = torch.arange(values.numel())
+    return values.new_zeros(len(places)).scatter_reduce(0, places, values.flatten(), "amax")
+
+
 def warped(shifts):
     """Where a shift is 0, it samples the middle one of three pixels."""
     image = torch.tensor([0.0, 1, 3], dtype=shifts.dtype).expand(1, 1, 3, 3)
@@ -161,6 +186,9 @@ KINKS = {
     "maximum": lambda x: torch.maximum(x, torch.zeros_like(x)),
     "sort": ranked,
     "grid_sample": warped,
+    "scatter_reduce": greatest_of_each,
+    "cdist": lambda x: torch.cdist(x, torch.zeros_like(x[:1]), p=1),
+    "median": lambda x: torch.stack([x, torch.zeros_like(x), x - 9]).median(0).values,
 }
 
 

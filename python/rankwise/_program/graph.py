@@ -12,7 +12,12 @@ from rankwise import _torch
 
 _JUMP_AT_ZERO = ("Relu", "LeakyRelu", "Threshold", "Prelu", "Hardtanh", "Abs", "Clamp")
 _CHOOSE = ("Topk", "Max", "Min", "Sort", "Amax", "Amin")
-_POOL = -2
+_UNSEEN = (
+    *("Median", "Nanmedian", "Kthvalue", "Mode", "Cummax", "Cummin", "Renorm", "Copysign"),
+    *("MultiMarginLoss", "MultilabelMarginLoss"),
+)
+_POOL, _UNSEEN_JUMP = -2, -4
+_BAG_MAX = 2
 
 
 @dataclass
@@ -46,6 +51,9 @@ def graph_behind(loss: torch.Tensor, rows: int = 0) -> Graph:
         name = node.name().partition("Backward")[0]
         if name.startswith(_JUMP_AT_ZERO):
             graph.kinks.add((0, 0))
+        elif _jumps_unseen(name, node):
+            # The fewer outcomes it has, the more a flip of one moves the gradients.
+            graph.kinks.add((_UNSEEN_JUMP, math.prod(_torch.shapes_around(node)[1])))
         elif (name in _CHOOSE or "MaxPool" in name) and (choice := _choice(name, node)):
             graph.kinks.add(choice)
         elif rows and _torch.saved_numbers(node, "self_sym_sizes")[:1] == [rows]:
@@ -53,6 +61,17 @@ def graph_behind(loss: torch.Tensor, rows: int = 0) -> Graph:
             if name == "View" and (after := _torch.shapes_around(node)[1]) and 1 < after[0] < rows:
                 graph.folds.add(after[0])
     return graph
+
+
+def _jumps_unseen(name: str, node: Any) -> bool:
+    """Whether its gradient jumps, and nothing measures how near the values come to that."""
+    if name.endswith("Reduce"):
+        return _torch.saved_argument(node, "reduce") in ("amax", "amin", "max", "min")
+    if name in ("Cdist", "Pdist", "Dist", "Norm"):
+        return not 1 < (_torch.saved_argument(node, "p") or 2) < math.inf
+    if name == "EmbeddingBag":
+        return bool(_torch.saved_argument(node, "mode") == _BAG_MAX)
+    return name in _UNSEEN
 
 
 def _cuts(name: str, node: Any, rows: int) -> Iterable[int]:

@@ -5,27 +5,26 @@ A straight-through gradient hides a quantiser, and an L1 loss jumps at its targe
 
 import contextlib
 import importlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rankwise import _torch
+from rankwise._host_memory import has_memory
 from rankwise._program.hooks import watch_operators
 from rankwise._rank import rank_and_world
+from rankwise._record.margins import AT_ZERO, JUMPS, margins_of
+
+Kink = tuple[int, int]
+"""The manifest's (width, kept)."""
 
 _QUANTISER, _NEAR_JUMP = -1, -3
 _QUANTISERS = (
     *("round", "round_", "floor", "floor_", "_fused_moving_avg_obs_fq_helper"),
     *("fake_quantize_per_tensor_affine_cachemask", "fake_quantize_per_channel_affine_cachemask"),
     "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
-)
-_JUMPS = (
-    *("abs", "sign", "relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "argmin", "argmax"),
-    *("gt.Scalar", "ge.Scalar", "lt.Scalar", "le.Scalar"),
-    *("gt.Tensor", "ge.Tensor", "lt.Tensor", "le.Tensor", "maximum", "minimum", "sort.stable"),
-    *("elu", "elu_", "hardswish", "hardswish_", "hardsigmoid", "hardsigmoid_", "hardtanh_"),
-    *("softshrink", "hardshrink", "grid_sampler_2d", "grid_sampler_3d"),
 )
 _NEAR = 2e-5
 """Of a typical value. Rounding and a few steps' drift move one less far."""
@@ -35,80 +34,70 @@ _MOST_TIES = 4
 
 class Kinks:
     def __init__(self, in_model: Callable[[], bool]) -> None:
-        self.found: set[tuple[int, int]] = set()
-        """As the manifest's (width, kept)."""
         self.in_pass = False
         """From a call of a model until backward."""
         self._in_model = in_model
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._found: set[Kink] = set()
+        self._shown: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The storages of the recorded outputs, whose signs show where a ReLU has flipped."""
+        self._unless_shown: list[tuple[weakref.ref[Any], set[Kink]]] = []
+        """Those of a ReLU whose input is no such output, with the storage of its result."""
+
+    def recorded(self, output: torch.Tensor) -> None:
+        if _is_plain(output) and has_memory(output):
+            self._shown.add(storage := output.untyped_storage())
+            self._unless_shown = [it for it in self._unless_shown if it[0]() is not storage]
+
+    def found(self) -> set[Kink]:
+        return self._found.union(*(kinks for _, kinks in self._unless_shown))
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         # Our kernels import it when they are first called, and torch 2.6 calls them to import it.
         importlib.import_module("torch._dynamo")
         watch_operators(stack, _QUANTISERS, self._quantise)
-        watch_operators(stack, _JUMPS, self._jump)
+        watch_operators(stack, JUMPS, self._jump)
 
     def _quantise(self, _: str, op: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
         if self._in_model():
-            self.found.add((_QUANTISER, 0))
+            self._found.add((_QUANTISER, 0))
         with _torch.unobserved():
             return op.redispatch(op.read_keys(keys)[0], *a, **k)
 
     def _jump(self, name: str, op: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
         keys, is_meta, _ = op.read_keys(keys)
-        # Only a reference's kinks are read, and outputs show where a model's ReLUs have flipped.
-        is_wanted = self.in_pass and (rank_and_world() or (0, 1))[1] == 1
+        # Only a reference's kinks are read.
+        is_wanted = self.in_pass and not is_meta and (rank_and_world() or (0, 1))[1] == 1
+        arguments = op.defaults | dict(zip(op.argument_names, a, strict=False)) | k
         with _torch.unobserved():
-            if is_wanted and not is_meta and not (name == "relu" and self._in_model()):
-                self._look(name, op.defaults | dict(zip(op.argument_names, a, strict=False)) | k)
-            return op.redispatch(keys, *a, **k)
+            values = arguments.pop("grid" if name.startswith("grid") else "self")
+            is_wanted = is_wanted and _is_plain(values)
+            if name in AT_ZERO and is_wanted and values.untyped_storage() in self._shown:
+                is_wanted = False
+            near = self._near_jumps(name, values, arguments) if is_wanted else set()
+            result = op.redispatch(keys, *a, **k)
+            if near and name in AT_ZERO:
+                self._unless_shown.append((weakref.ref(result.untyped_storage()), near))
+            else:
+                self._found |= near
+            return result
 
-    def _look(self, name: str, arguments: dict[str, Any]) -> None:
-        values = arguments.pop("grid" if name.startswith("grid") else "self")
-        is_plain = type(values) is torch.Tensor and values.layout == torch.strided
-        if not is_plain or values.is_nested or not values.is_floating_point() or values.numel() < 2:
-            return
+    def _near_jumps(self, name: str, values: torch.Tensor, arguments: dict[str, Any]) -> set[Kink]:
         self.in_pass = False
         try:
-            values = values.detach()
-            limit = _NEAR * values.nan_to_num(0, 0, 0).abs().mean()
-            for margins in _margins(name, values, arguments):
+            found = set()
+            for margins in margins_of(name, values, arguments):
+                limit = _NEAR * values.detach().nan_to_num(0, 0, 0).abs().mean()
                 near, ties = int((margins <= limit).sum()), int((margins == 0).sum())
                 if near := near - ties * (ties > _MOST_TIES or not limit):
-                    self.found.add((_NEAR_JUMP, margins.numel() // near))
+                    found.add((_NEAR_JUMP, margins.numel() // near))
+            return found
         finally:
             self.in_pass = True
 
 
-def _margins(name: str, values: torch.Tensor, arguments: dict[str, Any]) -> list[torch.Tensor]:
-    """How far each outcome is from being another."""
-    if name.startswith("grid"):
-        return [_from_whole_pixels(values, arguments["input"].shape, arguments["align_corners"])]
-    if name not in ("argmin", "argmax", "sort"):
-        return [(values - _like(values, it)).abs() for it in _bounds(name.rstrip("_"), arguments)]
-    dim = arguments["dim"]
-    rows = values.flatten() if dim is None else values.movedim(dim, -1)
-    if rows.shape[-1] < 2:
-        return []
-    nearest = rows.sort() if name == "sort" else rows.topk(2, largest=name == "argmax")
-    return [nearest.values.diff().abs()]
-
-
-def _bounds(name: str, arguments: dict[str, Any]) -> list[Any]:
-    if name in ("hardswish", "hardsigmoid"):
-        return [-3, 3]
-    if name.endswith("shrink"):
-        return [-arguments["lambd"], arguments["lambd"]]
-    if name == "elu":
-        return [] if arguments["alpha"] * arguments["input_scale"] == 1 else [0]
-    return [bound for bound in arguments.values() if bound is not None] or [0]
-
-
-def _like(values: torch.Tensor, bound: torch.Tensor | float) -> torch.Tensor | float:
-    return bound.detach().to(values) if isinstance(bound, torch.Tensor) else bound
-
-
-def _from_whole_pixels(grid: torch.Tensor, image: torch.Size, aligns_corners: bool) -> torch.Tensor:
-    sizes = grid.new_tensor(image[:1:-1])
-    pixels_per_unit = (sizes - int(aligns_corners)).clamp(min=1) / 2
-    pixels = grid * pixels_per_unit + (sizes - 1) / 2
-    return (pixels - pixels.round()).abs() / pixels_per_unit
+def _is_plain(values: torch.Tensor) -> bool:
+    is_dense = type(values) is torch.Tensor and values.layout == torch.strided
+    return is_dense and not values.is_nested and values.is_floating_point() and values.numel() > 1

@@ -60,7 +60,7 @@ class Recorder(Observer):
         self._is_updated = False
         self._has_work = False
         self._drew_unseen = False
-        self.kinks.found.clear()
+        self.kinks.begin_step()
         self._weights_at_backward: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @property
@@ -120,7 +120,7 @@ class Recorder(Observer):
             if root.numel() == 1:
                 graph = graph_behind(root)
                 self._gradients.watch(graph)
-                kinks = sorted(graph.kinks | self.kinks.found)
+                kinks = sorted(graph.kinks | self.kinks.found())
                 self._output.write(
                     "loss", "loss", root, kinks=kinks, random=self._drew_unseen, drawn=drawn
                 )
@@ -277,9 +277,11 @@ class Recorder(Observer):
         floats = [t for _, t in tensors_in(output) if t.is_floating_point() and t.dim() > 0]
         self._output_dtypes.update(tensor.dtype for tensor in floats[:1])
         values = floats[0] if floats and self._activations else None
-        if not self._output.write(
+        if self._output.write(
             "activation", name, values, call=self._calls[name], random=draws.drew
         ):
+            self.kinks.recorded(floats[0])
+        else:
             self._drew_unseen |= draws.drew
         self._calls[name] += 1
         return output

@@ -75,6 +75,9 @@ inline constexpr int64_t kQuantiser = -1;
 inline constexpr int64_t kPool = -2;
 /// That of any jump that one in `kept` of its values lies very near.
 inline constexpr int64_t kNearJump = -3;
+/// That of a jump in the gradient alone, of an operation with `kept` results, however near they
+/// lie.
+inline constexpr int64_t kUnseenJump = -4;
 
 /// One line of a manifest that describes a tensor.
 struct Entry {

@@ -86,14 +86,16 @@ double explained_by_choices(const std::vector<double>& ours, const std::vector<d
 
 }  // namespace
 
-double explained_by_unseen_flips(const std::vector<Kink>& kinks) {
-  double explained = 0;
+Flips unseen_flips(const std::vector<Kink>& kinks) {
+  Flips flips;
   for (const Kink& kink : kinks) {
-    if (kink.width == kQuantiser) return kBluntest;
-    if (kink.width == kNearJump && kink.kept > 0)
-      explained = std::max(explained, explained_by(1, kink.kept));
+    if (kink.width == kQuantiser) return {.in_backward = kBluntest, .in_forward = kBluntest};
+    if ((kink.width != kNearJump && kink.width != kUnseenJump) || kink.kept <= 0) continue;
+    const double explained = std::min(explained_by(1, kink.kept), kBluntest);
+    flips.in_backward = std::max(flips.in_backward, explained);
+    if (kink.width == kNearJump) flips.in_forward = std::max(flips.in_forward, explained);
   }
-  return std::min(explained, kBluntest);
+  return flips;
 }
 
 Flips find_flips(const ShardedTensor& candidate, const TensorView& reference,

@@ -18,7 +18,7 @@ struct Flips {
 Flips find_flips(const ShardedTensor& candidate, const TensorView& reference,
                  const std::vector<Kink>& kinks);
 
-/// The relative error that the jumps which no output shows could explain.
-double explained_by_unseen_flips(const std::vector<Kink>& kinks);
+/// Those of the jumps that no output shows.
+Flips unseen_flips(const std::vector<Kink>& kinks);
 
 }  // namespace rankwise::recording

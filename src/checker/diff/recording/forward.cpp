@@ -114,9 +114,9 @@ class ForwardJudge {
     judge_loss();
     forward_.may_differ_idly |= !pairing_.allowances.parted_by_rounding.empty();
     if (forward_.outputs.empty() && !kinks_.empty()) forward_.flips_in_backward = kBluntest;
-    const double unseen = explained_by_unseen_flips(kinks_);
-    forward_.flips_in_forward = std::max(forward_.flips_in_forward, unseen);
-    forward_.flips_in_backward = std::max(forward_.flips_in_backward, unseen);
+    const Flips unseen = unseen_flips(kinks_);
+    forward_.flips_in_forward = std::max(forward_.flips_in_forward, unseen.in_forward);
+    forward_.flips_in_backward = std::max(forward_.flips_in_backward, unseen.in_backward);
     return std::move(forward_);
   }
 

@@ -153,8 +153,10 @@ class Forward:
     ) -> Any:
         is_training = torch.is_grad_enabled() and not in_shape_inference()
         with _torch.unobserved(), _torch.untransformed():
-            if is_training or module is None or not self._only_evaluates(module):
+            if is_training or module is None:
                 self._loop.before_forward(module)
+            else:
+                self._loop.before_evaluation(module)
             if is_training and self._loop.is_on:
                 self._loop.step.has_pass = True
                 if module is not None and module not in self._loop.step.trained_models:
@@ -190,11 +192,6 @@ class Forward:
             ):
                 self._log.fact("sampled", model=part.model)
             return self.provenance.computed(output, inputs, drawn_from)
-
-    def _only_evaluates(self, module: nn.Module) -> bool:
-        if self._loop.step.as_updated.is_merged(module):
-            self._log.fact("merged")
-        return self._loop.step.is_left_open_by(module)
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.

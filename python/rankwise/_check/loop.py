@@ -34,15 +34,6 @@ class Step:
         """If not, an optimizer's step is a dummy, as get_state_dict takes to create the state."""
         return self.has_pass or self.backwards > 0
 
-    def is_left_open_by(self, evaluated: nn.Module) -> bool:
-        """Whether a pass without gradients is one that a rank may make alone.
-
-        The module may have an average's weights for now, or have merged its adapters.
-        """
-        is_trained = any(evaluated in model.modules() for model in self.trained_models)
-        keeps_buffers = not evaluated.training or next(evaluated.buffers(), None) is None
-        return self.as_updated.is_replaced(evaluated) or (is_trained and keeps_buffers)
-
 
 class Loop(Protocol):
     step: Step
@@ -55,6 +46,7 @@ class Loop(Protocol):
     def is_state(self, tensor: torch.Tensor) -> bool: ...
     def before_write(self, tensor: torch.Tensor) -> None: ...
     def before_forward(self, module: nn.Module | None) -> None: ...
+    def before_evaluation(self, module: nn.Module) -> None: ...
     def after_gathering(self, has_run: bool) -> None: ...
     def sample_weights(self, module: nn.Module | None) -> None: ...
     def begin_again_if_replaced(self, module: nn.Module | None) -> None: ...

@@ -41,7 +41,8 @@ class Run(Observer):
     """One rank of one run.
 
     A step ends not when its optimizer returns, but when the next begins. Only then have all its
-    optimizers stepped, and have the ranks exchanged the weights that each of them updated.
+    optimizers stepped, and have the ranks exchanged the weights that each of them updated. A pass
+    without gradients begins none, since a rank may make it alone, and go on to update an average.
     """
 
     def __init__(self, settings: Settings, launch: Launch, stack: contextlib.ExitStack) -> None:
@@ -91,12 +92,31 @@ class Run(Observer):
         step = self._log.step
         if not self._stepping:
             self._finish_if_updated(is_before_forward=True)
+        self._meet(module, is_new_step=self._log.step != step)
+
+    def before_evaluation(self, module: nn.Module) -> None:
+        step, log = self.step, self._log
+        if step.as_updated.is_merged(module):
+            log.fact("merged")
+        if not step.has_work:
+            log.fact("evaluates_first")
+        self._meet(module, is_new_step=False)
+        if not step.is_updated or self._stepping or step.as_updated.is_replaced(module):
+            return
+        # It may be the next step's teacher.
+        with torch.inference_mode(False):
+            if log.is_checked and module.training:
+                self._state.finish_running_buffers(module, self.forward.passes.used())
+            elif log.step == self._settings.first_step - 1 > 0:
+                self._state.follow_ahead(module)
+
+    def _meet(self, module: nn.Module | None, is_new_step: bool) -> None:
         is_first, self._process = self._process is None, os.getpid()
         is_new = is_first or (module is not None and not self._models.knows(module))
         if is_new:
             self._models.discover(module)
         # A step may have assigned new buffers.
-        if is_new or (self._log.step != step and self._log.is_checked):
+        if is_new or (is_new_step and self._log.is_checked):
             self.held = self._models.held()
             self._state_by_id = {id(t): t for h in self.held for t in (h.tensor, h.parameter)}
         if is_first and self._settings.role == "candidate":

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.random import PCG64, Generator  # bound before the program's draws are watched
+from torch import nn
 
 from rankwise._check.follower import Follower
 from rankwise._check.held import Held, Piece
@@ -43,6 +44,10 @@ class State:
         self.has_lazy = False
         """Whether it began with weights that only a dry run makes."""
         self._digests: dict[str, str] = {}
+        self._buffers_at_start: dict[str, dict[str, Any]] = {}
+        """Their fingerprints, once they were followed."""
+        self._finished: dict[str, bool] = {}
+        """What is logged for the open step, and whether that used or changed it."""
         self._overwritten: set[str] = set()
         """Kept by name, since DDP may be gone by the end of the last step."""
 
@@ -122,37 +127,58 @@ class State:
             if held.role == "weight" and (piece := held.values())
         )
 
+    def follow_ahead(self, module: nn.Module) -> None:
+        """For a pass that comes before `begin`, and whose output the first checked step may use."""
+        for held in self._held_by(module) if self._follower.is_on else ():
+            if piece := held.values():
+                piece.overwrite(self._follower.state(held.name, self._log.step))
+
+    def finish_running_buffers(self, module: nn.Module, used: set[int]) -> None:
+        """Those that change, and that a pass after the update is about to change again."""
+        for held in self._held_by(module):
+            then = self._buffers_at_start.get(held.name)
+            piece = held.values() if then and held.name not in self._finished else None
+            if piece and fingerprint(piece.values) != then:
+                self._finish(held, id(held.tensor) in used)
+
+    def _held_by(self, module: nn.Module) -> list[Held]:
+        own = set(map(id, (*module.parameters(), *nn.Module.buffers(module))))
+        return [held for held in self._models.held() if id(held.tensor) in own]
+
     def finish_step(self, used: set[int], stepped: set[str]) -> None:
         """`used` has the ids of the tensors that the step's modules hold."""
-        log, names = self._log, []
+        log = self._log
         self._overwritten |= self._models.overwritten_buffers()
         for held in self._models.held():
-            piece = held.values()
-            if piece is None or held.name not in self._digests:
-                self._list_as_unchecked(held, is_readable=piece is not None)
-                continue
-            if held.name in self._empty and held.tensor.numel():
-                log.fact("unchecked", what=held.name, why="it was empty before the first step")
-            theirs = self._follower.state(held.name, log.step)
-            is_due = theirs is not None and held.role == "buffer"
-            if is_due and self._follower.keeps_own(held.name, log.step, piece.values):
-                theirs = None
-            fields = log.keep(piece, theirs, held.role)
-            digest = fields["tensors"][0]["digest"]
-            is_used = id(held.tensor) in used or held.name in stepped
-            is_changed = digest != self._digests[held.name]
-            if (is_used or is_changed) and held.name not in self._overwritten:
-                names.append(held.name)
-            self._digests[held.name] = digest
-            self._log_and_follow(held, piece, log.step, fields, theirs)
-            self._sketch_optimizer_state(held, log.step)
-        log.fact("used", names=names)
+            if held.name not in self._finished:
+                self._finish(held, id(held.tensor) in used or held.name in stepped)
+        names = [name for name, counts in self._finished.items() if counts]
+        log.fact("used", names=[name for name in names if name not in self._overwritten])
+        self._finished.clear()
         for what, why in self._models.extra_state().items():
             log.fact("unchecked", what=what, why=why)
         for kind, error in self._models.adaptors.failures.items():
             log.fact("unchecked", what=f"the state in {kind}", why=f"its adaptor raised {error}")
             if kind in self._models.adaptors.have_worked:
                 log.add("misplaced", kind, 0, why=f"the adaptor of {kind} raised {error}")
+
+    def _finish(self, held: Held, is_used: bool) -> None:
+        log, piece = self._log, held.values()
+        if piece is None or held.name not in self._digests:
+            self._list_as_unchecked(held, is_readable=piece is not None)
+            return
+        if held.name in self._empty and held.tensor.numel():
+            log.fact("unchecked", what=held.name, why="it was empty before the first step")
+        theirs = self._follower.state(held.name, log.step)
+        is_due = theirs is not None and held.role == "buffer"
+        if is_due and self._follower.keeps_own(held.name, log.step, piece.values):
+            theirs = None
+        fields = log.keep(piece, theirs, held.role)
+        digest = fields["tensors"][0]["digest"]
+        self._finished[held.name] = is_used or digest != self._digests[held.name]
+        self._digests[held.name] = digest
+        self._log_and_follow(held, piece, log.step, fields, theirs)
+        self._sketch_optimizer_state(held, log.step)
 
     def log_gathered(self, step: int) -> None:
         """The weights of `step` that the next forward pass changed, as a hook that gathers does."""
@@ -186,6 +212,8 @@ class State:
         if jitter and theirs is not None:
             theirs = _jittered(theirs, jitter, self._settings.jitter_seed)
         piece.overwrite(theirs)
+        if held.role == "buffer":
+            self._buffers_at_start[held.name] = fingerprint(piece.values)
 
     def _list_as_unchecked(self, held: Held, is_readable: bool) -> None:
         if not is_readable and getattr(held.tensor, "is_meta", False):

@@ -362,12 +362,14 @@ class UpdateJudge {
     return true;
   }
 
-  /// A buffer that began with the first followed batch in it takes in each before its pass.
+  /// A buffer that began with the first followed batch in it takes in each before its pass. So may
+  /// any, where a teacher's pass comes first.
   bool has_read_ahead() const {
     const Entry* start =
         runs_.reference().find(Role::Buffer, whole_.start->step, whole_.rank(), whole_.name());
     return step_ == runs_.reference().last_step() && !runs_.guide.data.replacements.empty() &&
-           start != nullptr && start->tensor().digest != whole_.start->tensor().digest;
+           ((start != nullptr && start->tensor().digest != whole_.start->tensor().digest) ||
+            !runs_.reference().facts("evaluates_first").empty());
   }
 
   /// Whether a rank replaced its weights as it ended, and after no earlier step.
@@ -382,7 +384,9 @@ class UpdateJudge {
   /// Whether its model drew in a pass without gradients, where draws are not followed.
   bool has_drawn_freely() const {
     return std::ranges::any_of(runs_.reference().facts("sampled"), [&](const Entry* fact) {
-      return fact->step == step_ && fact->fields.at("model") == whole_.start->fields.at("model");
+      // One that comes before a step's first pass is logged with the step before.
+      return (fact->step == step_ || fact->step == step_ - 1) &&
+             fact->fields.at("model") == whole_.start->fields.at("model");
     });
   }
 

@@ -98,7 +98,7 @@ class BufferJudge {
     if (!idle.empty()) {
       pairing_.checker.unchecked(
           fmt::format("{} on {}", name_.substr(0, name_.find('.')), list_ranks(ranks_of(idle))),
-          "only other ranks keep it up to date, and it was not seen in use there");
+          "it leaves some or all of the updates to other ranks, and was not seen in use there");
     }
     return without(copies_, idle);
   }

@@ -1,0 +1,110 @@
+"""A pass without gradients ends no step, whether it is an evaluation or the next step's teacher."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import assert_equal, gathered, mlp, own_batch, rank, root_of, train
+from torch import nn
+
+import rankwise
+
+pytestmark = pytest.mark.slow
+
+
+def with_positions():
+    model = mlp()
+    model.register_buffer("positions", torch.arange(4.0))
+    return model
+
+
+def move_towards(average, model):
+    for trailing, weight in zip(average.parameters(), model.parameters(), strict=True):
+        trailing.lerp_(weight.detach(), 0.1)
+
+
+def evaluating(build, evaluated, then=lambda model, step: None):
+    model = build()
+    average = copy.deepcopy(model).requires_grad_(False)
+
+    @torch.no_grad()
+    def after_step(model, _, step):
+        if rank() == 0:
+            {"model": model, "average": average}[evaluated](torch.ones(4, 12).cumsum(0))
+        move_towards(average, model)
+        then(model, step)
+
+    train(lambda: model, after_step=after_step)
+
+
+@pytest.mark.parametrize("evaluated", ["model", "average"])
+def test_one_rank_may_evaluate_before_all_move_their_average(evaluated):
+    assert_equal(rankwise.verify(partial(evaluating, with_positions, evaluated), 2))
+
+
+def test_that_evaluation_may_change_running_statistics():
+    run = partial(evaluating, lambda: mlp(nn.BatchNorm1d(24)), "model")
+    assert_equal(rankwise.verify(run, 2, accept=["batch_statistics"]))
+
+
+def test_a_change_after_the_last_steps_evaluation_is_compared():
+    def prune(model, step):
+        if (step, rank()) == (3, 0):
+            model[2].weight[0] = 0
+
+    finding = root_of(rankwise.verify(partial(evaluating, with_positions, "average", prune), 2))
+    assert (finding.step, finding.name, finding.cause) == (3, "2.weight", "replicas_differ")
+
+
+@pytest.mark.parametrize("steps", [3, (3, 4)])
+@pytest.mark.parametrize("teacher", ["model", "average"])
+def test_a_teacher_may_come_first_and_feed_a_buffer(teacher, steps):
+    def run():
+        model = mlp()
+        model.register_buffer("centre", torch.zeros(5))
+        average = copy.deepcopy(model).requires_grad_(False)
+
+        @torch.no_grad()
+        def batch(step):
+            x = own_batch(step)[0]
+            targets = {"model": model, "average": average}[teacher](x.flip(1))
+            model.centre.lerp_(gathered(targets).mean(0), 0.1)
+            return x, targets
+
+        train(
+            lambda: model,
+            batch,
+            loss=lambda student, b: F.mse_loss(student(b[0]), b[1]),
+            after_step=lambda *_: move_towards(average, model),
+            steps=5,
+        )
+
+    assert_equal(rankwise.verify(run, 2, steps=steps))
+
+
+class Tracking(nn.Linear):
+    def __init__(self):
+        super().__init__(12, 5)
+        self.register_buffer("mean", torch.zeros(12))
+
+    def forward(self, x):
+        self.mean.lerp_(gathered(x).mean(0), 0.1)
+        return super().forward(x)
+
+
+def test_a_teachers_running_statistics_are_taken_before_the_next_batch():
+    def run():
+        teacher = Tracking().requires_grad_(False)
+
+        @torch.no_grad()
+        def batch(step):
+            x = own_batch(step)[0]
+            return x, teacher(x)
+
+        train(batch=batch, loss=lambda model, b: F.mse_loss(model(b[0]), b[1]), steps=4)
+
+    report = rankwise.verify(run, 2)
+    assert_equal(report)
+    assert "next batch" not in str(report)

@@ -125,6 +125,22 @@ def test_a_replica_that_leaves_out_the_last_step():
     assert (root.step, root.cause, root.ranks) == (3, "not_updated", [1])
 
 
+class Adam(optim.Optimizer):
+    """It shares only its name with torch's."""
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data.sub_(weight.grad, alpha=self.defaults["lr"])
+
+
+def test_an_optimizer_may_have_the_name_of_one_of_torchs():
+    report = diff_runs(partial(train, Adam, lr=0.1), 2, reference=partial(train, optim.SGD, lr=0.1))
+    assert report, str(report)
+
+
 def test_fp16_state_may_underflow_in_the_reference_alone():
     def run(fused):
         train(optim.Adam, dtype=torch.float16, eps=1e-4, fused=fused)

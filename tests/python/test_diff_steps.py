@@ -30,6 +30,12 @@ def test_ranks_that_each_train_another_model():
     assert diff_runs(partial(side_by_side, True), 2)
 
 
+def test_a_run_that_steps_in_turns_what_the_reference_steps_together():
+    report = diff_runs(partial(side_by_side, False), 1, reference=partial(side_by_side, True))
+    assert report.verdict == "inconclusive"
+    assert "cannot be paired" in report.notes[0]
+
+
 def test_one_rank_may_log_a_metric_between_two_optimizers():
     def run():
         model = nn.Linear(12, 4)

@@ -225,7 +225,7 @@ class Provenance(TorchFunctionMode):
             if func == _SET_DATA and self._is_other_state(*operands):
                 self._loop.before_write(operands[0])
             for tensor in written:
-                self._loop.before_write(tensor)
+                self._loop.before_write(tensor, is_clamp=name.startswith(("clamp", "clip")))
                 self._keep_values(tensor)
             if name in ("all_reduce", "reduce") and operands:
                 self._before_reducing(operands[0])

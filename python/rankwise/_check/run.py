@@ -20,6 +20,7 @@ from rankwise._check.launch import Launch
 from rankwise._check.log import Log
 from rankwise._check.loop import Step
 from rankwise._check.models import Models
+from rankwise._check.places import here
 from rankwise._check.seek import Seek
 from rankwise._check.settings import Settings
 from rankwise._check.state import State
@@ -28,6 +29,7 @@ from rankwise._check.updates import Updates
 from rankwise._program.callers import in_shape_inference
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples
+from rankwise._program.optimizers import parameters_of
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
 
@@ -170,12 +172,17 @@ class Run(Observer):
             self.forward.settle_start()
             self._place = rank_and_world() or (0, 1)
 
-    def before_write(self, tensor: torch.Tensor) -> None:
+    def before_write(self, tensor: torch.Tensor, is_clamp: bool = False) -> None:
         if not self.step.backwards or not self.is_on:
             return
         if (storage := storage_of(tensor)) is None or storage not in self.step.trained_memory:
             return
         if not self.step.is_updated:
+            if is_clamp:  # it may come after each microbatch
+                return
+            held = (p for it in self._models.optimizers() for p in parameters_of(it))
+            if storage in map(storage_of, held):
+                self.step.written_at = here().where
             self._take_gradients(None)
             self._updates.begin_by_hand()
             self.step.is_updated = self.has_trained = True
@@ -201,6 +208,9 @@ class Run(Observer):
             self._finish_if_updated()
         self._stepping.append((optimizer, _torch.collectives_issued(), was_paused))
         self._provenance.is_paused = True
+        if is_outermost and self.is_on and (self.step.written_at or not self.step.backwards):
+            with _torch.unobserved():
+                self._state.log_restored()
         if not callable(closure):
             self._take_gradients(optimizer)
             return None
@@ -295,6 +305,8 @@ class Run(Observer):
                 self._state.finish_step(used, set(self._updates.lines))
                 if any(map(self.step.as_updated.is_replaced, self.step.trained_models)):
                     log.fact("replaced", is_at_exit=not goes_on)
+                if self.step.written_at and not self.step.stepped:
+                    log.fact("written_early", where=self.step.written_at)
                 log.fact("lengths", by_line=self._lengths)
                 is_isolated = _torch.collectives_issued() == self.step.collectives_before
                 epochs = self.forward.intake.epochs

@@ -180,6 +180,16 @@ class State:
         self._log_and_follow(held, piece, log.step, fields, theirs)
         self._sketch_optimizer_state(held, log.step)
 
+    def log_restored(self) -> None:
+        """The weights as the first update takes them, where the passes may have had others."""
+        if self._settings.role == "candidate" and self._log.step == self._settings.first_step:
+            digests = {
+                held.name: fingerprint(piece.values)["digest"]
+                for held in self._models.held()
+                if held.role == "weight" and (piece := held.values())
+            }
+            self._log.fact("restored", digests=digests)
+
     def log_gathered(self, step: int) -> None:
         """The weights of `step` that the next forward pass changed, as a hook that gathers does."""
         for held in self._models.held():

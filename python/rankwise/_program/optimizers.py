@@ -34,18 +34,25 @@ def idle_optimizers(stepped: list[Optimizer]) -> list[str]:
 
 def settings_of(optimizer: Optimizer, depth: int) -> dict[int, dict[str, Any]]:
     """How the step that `optimizer` is about to take treats each parameter, by its id."""
-    algorithm = next((kind for kind in _REPLAYED if isinstance(optimizer, kind)), type(optimizer))
-    settings = {}
+    algorithm, settings = _algorithm_of(optimizer), {}
     for group in optimizer.param_groups:
         shared = dict(_numbers(group, {*optimizer.defaults, *_ALWAYS_READ}))
         for parameter in group["params"]:
             taken = float(slots_of(optimizer, parameter).get("step", 0))
             settings[id(parameter)] = {
-                "algorithm": algorithm.__name__,
+                "algorithm": algorithm,
                 "depth": depth,
                 "numbers": shared | {"step": taken},
             }
     return settings
+
+
+def _algorithm_of(optimizer: Optimizer) -> str:
+    for kind in _REPLAYED:
+        if isinstance(optimizer, kind):
+            return kind.__name__
+    name = type(optimizer).__name__
+    return f"custom {name}" if name in (kind.__name__ for kind in _REPLAYED) else name
 
 
 def loss_scale_of(optimizer: Optimizer | None) -> float:

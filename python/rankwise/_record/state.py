@@ -68,7 +68,7 @@ class State:
     def list_unseen(self) -> None:
         for name in idle_optimizers(self._optimizers):
             self._output.list_as_unchecked(
-                f"what an idle {name} holds", "it never stepped in the recorded steps: record more"
+                f"what an idle {name} holds", "on some rank it took no step while recording"
             )
         for name in self.buffers.unnamed:
             why = "several cannot be told apart; rankwise check can"

@@ -6,6 +6,7 @@
 #include <array>
 #include <set>
 
+#include "checker/check/data_faults.h"
 #include "checker/check/replicas.h"
 #include "checker/check/sketch.h"
 #include "common/base/text.h"
@@ -230,6 +231,7 @@ Report judge_steps(const Guide& guide, const References& references, const Align
   }
   if (last_finite < last) judge_skips(runs, last_finite + 1);
   judge_lengths(runs, last);
+  if (!runs.checker.diverged()) doubt_repeated_passes(runs);
   note_what_was_followed(runs);
   Report report = runs.checker.report();
   if (report.steps.empty() && report.verdict == Verdict::Equal) {

@@ -154,7 +154,32 @@ std::set<std::pair<std::string, std::string>> distributions_in(const RunLog& run
   return found;
 }
 
+/// The share of a rank's passes that have the inputs of an earlier one.
+double repeated_share(const RunLog& run, int step, int rank) {
+  const Entries inputs = run.of_rank(Role::Input, step, rank);
+  std::set<std::pair<std::string, nlohmann::json>> distinct;
+  for (const Entry* input : inputs)
+    distinct.emplace(input->tensor().digest, input->fields.value("keys", nlohmann::json()));
+  return inputs.empty() ? 0 : 1 - static_cast<double>(distinct.size()) / inputs.size();
+}
+
 }  // namespace
+
+void doubt_repeated_passes(RunComparison& runs) {
+  if (runs.guide.data.replacements.empty() || runs.guide.data.has_same_repeats) return;
+  const RunLog& run = runs.candidate();
+  const auto steps = std::views::iota(run.first_step(), runs.reference().last_step() + 1);
+  for (int rank = 0; rank < run.world() && !steps.empty(); ++rank) {
+    const auto repeats_more = [&](int step) {
+      return repeated_share(run, step, rank) > repeated_share(runs.guide.probe, step, 0);
+    };
+    if (!std::ranges::all_of(steps, repeats_more)) continue;
+    return runs.checker.inconclusive(fmt::format(
+        "in every step, rank {} runs the same input in several passes, and the reference does "
+        "not. If they should be its microbatches, give each its own rows",
+        rank));
+  }
+}
 
 std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step) {
   // Ranks may deal out the samples that the reference takes of one batch.

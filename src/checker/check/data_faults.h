@@ -22,6 +22,10 @@ void doubt_local_statistics(RunComparison& runs, int step);
 /// distributions than the reference's. Their arguments may come of the rows, which differ.
 void doubt_drawn_data(RunComparison& runs, int step);
 
+/// Makes the verdict inconclusive if in every step a rank repeats more of its passes' inputs than
+/// the reference, as a loop does that takes one microbatch for all.
+void doubt_repeated_passes(RunComparison& runs);
+
 /// A global batch that should be the reference's, and is not.
 std::optional<Judgement> find_other_data(const RunComparison& runs, int step);
 

@@ -6,6 +6,7 @@
 #include "checker/check/blocks.h"
 #include "checker/check/data_ranks.h"
 #include "checker/check/following.h"
+#include "checker/check/trial_weights.h"
 
 namespace rankwise::check {
 namespace {
@@ -123,6 +124,9 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
         "deal each rank a run of rows");
   }
   doubt_epochs(guide, report);
+  if (report.findings.empty()) return;
+  if (std::string why = doubt_from_trial_weights(guide, report.findings[0]); !why.empty())
+    withhold_verdict(report, std::move(why));
 }
 
 }  // namespace

@@ -107,7 +107,7 @@ void judge_steps(const Pairing& pairing) {
   std::vector<std::string> unaligned;
   int step = 1;
   for (bool goes_on = true; step <= steps && goes_on && !checker.diverged(); ++step) {
-    if (std::string doubt = doubt_from_early_update(pairing, step); !doubt.empty())
+    if (std::string doubt = doubt_from_shifted_update(pairing, step); !doubt.empty())
       return checker.inconclusive(std::move(doubt));
     for (Judgement& judgement : judge_stall(pairing, step)) checker.add(std::move(judgement));
     if (checker.diverged()) break;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <set>
 
 #include "checker/align/locate.h"
@@ -50,35 +51,46 @@ std::set<int> ranks_in_next_batch(const Pairing& pairing, int step) {
   return went_on;
 }
 
-bool is_stepped(const Entry* gradient) { return gradient != nullptr && gradient->optimizer; }
+bool is_stepped(const Entry* gradient) { return gradient->optimizer.has_value(); }
 
-/// The gradient with which the reference next steps `weight`, unless it does so in `step`.
-const Entry* later_gradient(const Run& reference, const Weight& weight, int step) {
-  for (int at = step; at <= reference.steps(); ++at) {
-    const Entry* gradient = reference.find(Role::Gradient, at, 0, weight.name());
-    if (is_stepped(gradient)) return at > step ? gradient : nullptr;
+/// The first from `step` on in which one of the run's optimizers takes `weight`, or 0.
+int next_update(const Run& run, int step, const auto& gradients_in) {
+  for (int at = step; at <= run.steps(); ++at) {
+    if (std::ranges::any_of(gradients_in(at), is_stepped)) return at;
   }
-  return nullptr;
+  return 0;
 }
 
 }  // namespace
 
-std::string doubt_from_early_update(const Pairing& pairing, int step) {
+std::string doubt_from_shifted_update(const Pairing& pairing, int step) {
   for (const Weight& weight : pairing.weights) {
-    const Entry* later = later_gradient(pairing.reference, weight, step);
-    if (later == nullptr) continue;
-    const Assembly held = assemble(pairing.candidate, weight, Role::Gradient, step, "", true);
-    if (held.is_misshapen || std::ranges::none_of(held.entries, is_stepped)) continue;
-    const TensorView expected = pairing.reference.values(*later);
+    const auto wanted = [&](int at) {
+      return pairing.reference.all(Role::Gradient, at, 0, weight.name());
+    };
+    const auto held = [&](int at) {
+      Entries all;
+      for (const auto& [initial, shard] : weight.holdings) {
+        std::ranges::copy(pairing.candidate.all(Role::Gradient, at, initial->rank, initial->name),
+                          std::back_inserter(all));
+      }
+      return all;
+    };
+    const int theirs = next_update(pairing.reference, step, wanted);
+    const int ours = next_update(pairing.candidate, step, held);
+    if (std::min(ours, theirs) != step || ours == theirs) continue;
+    const Assembly taken = assemble(pairing.candidate, weight, Role::Gradient, ours, "", true);
+    if (taken.is_misshapen) continue;
+    const TensorView expected = pairing.reference.values(*wanted(theirs).back());
     const Rule rule{
         .allowed = std::sqrt(unit_roundoff(pairing.allowances.precision())) * norm_of(expected),
         .identical_replicas = false};
-    if (rule.allowed == 0 || !judge({}, held.tensor, expected, rule).passed()) continue;
+    if (rule.allowed == 0 || !judge({}, taken.tensor, expected, rule).passed()) continue;
     return fmt::format(
         "step {}: {} gets the update that the reference gives it in step {}, as when ranks train "
-        "other models side by side, so the steps cannot be paired. Let the reference run all "
-        "passes first, and then step all optimizers",
-        step, weight.name(), later->step);
+        "other models side by side, so the steps cannot be paired. Let both runs make all passes "
+        "first, and then step all optimizers",
+        ours, weight.name(), theirs);
   }
   return "";
 }

@@ -13,8 +13,8 @@ Judgements judge_stall(const Pairing& pairing, int step);
 /// too: this only names the root of a step that is wrong.
 Judgements judge_overrun(const Pairing& pairing, int step);
 
-/// Why the runs' steps cannot be paired from `step` on, if ranks take an update in it that the
-/// reference takes in a later one, from the same gradient. Else "".
-std::string doubt_from_early_update(const Pairing& pairing, int step);
+/// Why the runs' steps cannot be paired from `step` on, if one takes an update in it that the
+/// other takes in a later one, from the same gradient. Else "".
+std::string doubt_from_shifted_update(const Pairing& pairing, int step);
 
 }  // namespace rankwise::recording

@@ -386,6 +386,10 @@ def collectives_issued() -> int:
     return count
 
 
+def in_jit_trace() -> bool:
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+
+
 def modes_see_collectives() -> bool:
     return not dist.is_available() or hasattr(dist.distributed_c10d, "has_torch_function")
 

@@ -6,7 +6,19 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import assert_equal, gathered, mlp, own_batch, rank, root_of, train
+from free_runs import diff_runs
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    classify,
+    gathered,
+    mlp,
+    own_batch,
+    rank,
+    root_of,
+    shared_batch,
+    train,
+)
 from torch import nn
 
 import rankwise
@@ -108,3 +120,46 @@ def test_a_teachers_running_statistics_are_taken_before_the_next_batch():
     report = rankwise.verify(run, 2)
     assert_equal(report)
     assert "next batch" not in str(report)
+
+
+EXPORTS = {
+    "trace": lambda model: torch.jit.trace(model, torch.zeros(2, 12)),
+    "meta": lambda model: copy.deepcopy(model).to("meta")(torch.zeros(2, 12, device="meta")),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
+def test_one_rank_may_trace_its_model_before_and_after_a_step(export, judge):
+    def run():
+        model = mlp()
+
+        def export_on_first(*_):
+            if rank() == 0:
+                export(model)
+
+        export_on_first()
+        train(lambda: model, shared_batch, after_step=export_on_first)
+
+    assert_equal(judge(run, 2))
+
+
+def fit_a_probe():
+    probe = nn.Linear(12, 5)
+    classify(probe, shared_batch(0)).backward()
+    torch.optim.SGD(probe.parameters()).step()
+
+
+def fit_a_temperature():
+    temperature = nn.Parameter(torch.ones(1))
+    (torch.arange(5) / temperature).logsumexp(0).backward()
+    torch.optim.SGD([temperature]).step()
+
+
+@pytest.mark.parametrize("fit", [fit_a_probe, fit_a_temperature])
+def test_a_step_that_one_rank_takes_alone_is_no_alarm(fit):
+    def run():
+        train(batch=shared_batch, after_step=lambda *_: rank() == 0 and fit())
+
+    assert_inconclusive(rankwise.verify(run, 2), "rank 0 takes step 2 by itself")

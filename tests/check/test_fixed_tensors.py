@@ -19,6 +19,7 @@ from loops import (
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
+from torch.utils.data import DataLoader, DistributedSampler
 
 import rankwise
 
@@ -130,3 +131,16 @@ def test_a_count_of_the_first_steps_own_batch_excuses_nothing():
 
     report = rankwise.verify(lambda: train(batch=loaded(8 * world()), loss=loss), 2)
     assert root_of(report).mistake == "token_weighting"
+
+
+def test_a_loader_may_deal_out_the_nodes_of_one_graph():
+    def program():
+        features, labels = torch.randn(96, 12), torch.randint(5, (96,))
+        nodes = range(64)
+        loader = iter(DataLoader(nodes, 8, sampler=DistributedSampler(nodes)))
+        train(
+            batch=lambda step: next(loader),
+            loss=lambda model, own: F.cross_entropy(model(features)[own], labels[own]),
+        )
+
+    assert_inconclusive(rankwise.verify(program, 2), "a batch of another size for its loss")

@@ -298,3 +298,19 @@ def test_bare_parameters_that_ranks_share_out_are_no_alarm():
             dist.broadcast(weight.data, index % world)
 
     assert diff_runs(program, 2).verdict == "inconclusive"
+
+
+def test_a_copy_that_resumes_in_the_same_process_is_no_alarm():
+    def run():
+        model = regressor()
+        optimizer = optim.AdamW(model.parameters())
+        for _ in range(2):
+            wrapped = DistributedDataParallel(model)
+            loss_of(wrapped).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            model, optimizer = copy.deepcopy((model, optimizer))
+
+    report = diff_runs(run, 2)
+    assert report.verdict == "inconclusive", str(report)
+    assert "is first trained in step 2" in report.notes[0]

@@ -129,7 +129,7 @@ class Forward:
             return self.passes.call(call, module, a, k)
         if threading.get_ident() != self._thread or _only_dispatches(module):
             return call(module, *a, **k)
-        if not has_parameters(module) or in_construction():
+        if not has_parameters(module) or in_construction() or _has_no_values((a, k)):
             return call(module, *a, **k)
         self.is_compiled |= _torch.is_compiled(module)
         return self._call_model(lambda *a, **k: self.passes.call(call, module, a, k), module, a, k)
@@ -242,6 +242,12 @@ class Forward:
 
     def note_dtype(self, dtype: torch.dtype) -> None:
         self.passes.dtypes.add(dtype)
+
+
+def _has_no_values(arguments: Any) -> bool:
+    """As in a pass that only counts operations."""
+    with _torch.unobserved():
+        return any(tensor.is_meta for _, tensor in tensors_in(arguments))
 
 
 def _only_dispatches(module: nn.Module) -> bool:

@@ -25,6 +25,8 @@ class Step:
     written_at: str = ""
     """The line of an update by hand, of a weight that an optimizer holds."""
     collectives_before: int = field(default_factory=_torch.collectives_issued)
+    collectives_at_pass: int | None = None
+    """As its first pass began."""
     stepped: list[Optimizer] = field(default_factory=list)
     """Kept alive for their state, should the step end with the program."""
     trained_models: list[nn.Module] = field(default_factory=list)

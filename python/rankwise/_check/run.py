@@ -94,6 +94,8 @@ class Run(Observer):
         step = self._log.step
         if not self._stepping:
             self._finish_if_updated(is_before_forward=True)
+        if self.step.collectives_at_pass is None:
+            self.step.collectives_at_pass = _torch.collectives_issued()
         self._meet(module, is_new_step=self._log.step != step)
 
     def before_evaluation(self, module: nn.Module) -> None:
@@ -239,6 +241,9 @@ class Run(Observer):
         _, collectives, self._provenance.is_paused = self._stepping.pop()
         if self.is_on and self.step.has_work:
             self._updates.after_update(optimizer, _torch.collectives_issued() != collectives)
+            before = self.step.collectives_at_pass or self.step.collectives_before
+            if not self.step.stepped and _torch.collectives_issued() == before:
+                self._log.fact("solitary")
             self.step.stepped.append(optimizer)
             with _torch.unobserved():
                 for model in self.step.trained_models if self._log.is_checked else ():

@@ -79,6 +79,10 @@ def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
             observer.before_backward(tensors)
         original(tensors, grad_tensors, *a, **k)
 
+    def call_module(call: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
+        # What we did would become part of the trace.
+        return call(*a, **k) if _torch.in_jit_trace() else observer.call_module(call, *a, **k)
+
     def differentiate(original: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
         observer.settle_start()
         return original(*a, **k)
@@ -120,7 +124,7 @@ def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
 
     # torch's global module hooks see no keyword arguments, and run before a module's own hooks,
     # in which DTensor and hand-written layers reduce the output.
-    intercept(stack, *_torch.module_call(), observer.call_module)
+    intercept(stack, *_torch.module_call(), call_module)
     intercept(stack, torch.autograd, "backward", backward)
     intercept(stack, torch.autograd, "grad", differentiate)
     intercept(stack, torch.cuda.CUDAGraph, "capture_begin", capture)

@@ -166,6 +166,11 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
         double(module)  # DDP sizes its buckets now
         original(ddp, module, *a, **k)
 
+    def trace(original: Callable[..., Any], /, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(func, nn.Module):
+            widen(func)  # torch traces it twice, and wants the same graph
+        return original(func, *args, **kwargs)
+
     def keep_dtypes(original: Callable[..., None], policy: Any, /, *a: Any, **k: Any) -> None:
         original(policy)
 
@@ -178,6 +183,7 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
         # A recording must see the widened model, even if the program begins it later.
         intercept(stack, *_torch.module_call(), call, stays_first=is_seen_by_hooks)
         intercept(stack, nn.parallel.DistributedDataParallel, "__init__", wrap)
+        intercept(stack, torch.jit, "trace", trace)
         intercept(stack, MixedPrecisionPolicy, "__init__", keep_dtypes)
         stack.enter_context(register_optimizer_step_pre_hook(widen_state))
         stack.enter_context(mode)

@@ -3,6 +3,7 @@
 #include <bit>
 #include <map>
 
+#include "checker/check/data_ranks.h"
 #include "common/numeric/convert.h"
 
 namespace rankwise::check {
@@ -22,12 +23,26 @@ Contents contents_of(const RunLog& run, const Entries& entries) {
   return contents;
 }
 
-Contents inputs_of(const RunLog& run, int step) {
+namespace {
+
+Contents distinct_contents(const RunLog& run, const Entries& entries) {
   std::map<std::string, const Entry*> by_digest;
-  for (const Entry* input : run.all(Role::Input, step)) by_digest[input->tensor().digest] = input;
+  for (const Entry* entry : entries) by_digest[digests_of({entry})] = entry;
   Entries distinct;
-  for (const auto& [digest, input] : by_digest) distinct.push_back(input);
+  for (const auto& [digest, entry] : by_digest) distinct.push_back(entry);
   return contents_of(run, distinct);
+}
+
+}  // namespace
+
+Contents inputs_of(const RunLog& run, int step) {
+  return distinct_contents(run, run.all(Role::Input, step));
+}
+
+Contents loaded_in(const RunLog& run, int step) {
+  Entries sources = run.all(Role::Source, step);
+  std::erase_if(sources, [](const Entry* source) { return !source->is("is_loaded"); });
+  return distinct_contents(run, sources);
 }
 
 }  // namespace rankwise::check

@@ -19,4 +19,7 @@ Contents contents_of(const RunLog& run, const Entries& entries);
 /// What all ranks' models were fed, however the batch was cut. Peers' copies count once.
 Contents inputs_of(const RunLog& run, int step);
 
+/// The same for what their DataLoaders gave them.
+Contents loaded_in(const RunLog& run, int step);
+
 }  // namespace rankwise::check

@@ -118,6 +118,7 @@ class Planner {
       plan_.has_same_repeats = plan_.has_same_repeats && has_same_repeats(step);
       if (choice_.keeps_own) continue;
       if (!plan_.is_same_batch) {
+        if (!is_forced) doubt_late_batch(step);
         if (is_forced || !keeps_own_data(step)) plan_step(step);
       } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
         // Dropout takes more or fewer numbers from a generator that may also make the batches.
@@ -217,6 +218,17 @@ class Planner {
                 lines_of(shares_of(candidate_, step)[0].slots)));
     }
     return true;
+  }
+
+  /// As where all ranks run one whole graph, and a DataLoader deals out the nodes for the loss.
+  void doubt_late_batch(int step) {
+    const Contents theirs = loaded_in(candidate_, step);
+    const Contents own = loaded_in(probe_, step);
+    if (theirs.count == own.count || theirs.count == 0 || own.count == 0 || !has_same_inputs(step))
+      return;
+    doubt(step,
+          "the model gets the reference's input, and the ranks load a batch of another size for "
+          "its loss, which is not followed. Give the reference the global batch size");
   }
 
   /// Padding depends on the split, so batches of uneven lengths cannot be held to stay the same.

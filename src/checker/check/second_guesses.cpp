@@ -72,9 +72,36 @@ void doubt_epochs(const Guide& guide, Report& report) {
   const Finding& first = report.findings[0];
   withhold_verdict(
       report,
-      fmt::format("in step {}, {} {}, but by then the run's epochs have ended at other steps than "
-                  "the reference's. Give the reference the global batch size with --reference",
-                  first.step, first.name, first.detail));
+      fmt::format(
+          "in step {}, {} differs, but by then the run's epochs have ended at other steps than "
+          "the reference's. Give the reference the global batch size with --reference",
+          first.step, first.name));
+}
+
+/// The first step that some rank takes with no collective while another takes it with some.
+const Entry* solitary_step(const RunLog& run) {
+  const Entries facts = run.facts("solitary");
+  const auto is_partial = [&](const Entry* it) {
+    return std::ranges::count(facts, it->step, &Entry::step) < run.world();
+  };
+  const Entry* first = nullptr;
+  for (const Entry* fact : facts) {
+    if (fact->step <= run.last_step() && is_partial(fact) && (!first || fact->step < first->step))
+      first = fact;
+  }
+  return first;
+}
+
+void doubt_pairing_of_steps(const RunLog& run, Report& report) {
+  const Entry* solitary = solitary_step(run);
+  if (solitary == nullptr || report.verdict == Verdict::Equal) return;
+  if (solitary->step > run.first_step() && !report.findings.empty() &&
+      report.findings[0].step < solitary->step)
+    return;
+  withhold_verdict(report, fmt::format("rank {} takes step {} by itself, as for a probe or a "
+                                       "warm-up, so the ranks' steps cannot be paired. Turn that "
+                                       "off for the check, or let all ranks take it",
+                                       solitary->rank, solitary->step));
 }
 
 void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Report& report) {
@@ -123,6 +150,7 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
         "if its random numbers pick among gathered rows, or their order breaks ties. To be sure, "
         "deal each rank a run of rows");
   }
+  doubt_pairing_of_steps(guide.candidate, report);
   doubt_epochs(guide, report);
   if (report.findings.empty()) return;
   if (std::string why = doubt_from_trial_weights(guide, report.findings[0]); !why.empty())

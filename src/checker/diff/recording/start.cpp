@@ -71,6 +71,23 @@ std::optional<Judgement> judge_weight(const Run& reference, const Run& candidate
   return as_whole;
 }
 
+/// What is first trained in a later step may be loaded from the steps before, with their rounding.
+void add_start(const Run& reference, const Weight& weight, Judgement judgement, Checker& checker) {
+  constexpr double kMostDrift = 1e-2;
+  const auto is_trained_in = [&](int step) {
+    return reference.find(Role::Gradient, step, 0, weight.name()) != nullptr;
+  };
+  int first = 1;
+  while (first <= reference.steps() && !is_trained_in(first)) ++first;
+  if (judgement.passed() || first == 1 || first > reference.steps() ||
+      judgement.finding->cause != Cause::Unknown || judgement.finding->error > kMostDrift)
+    return checker.add(std::move(judgement));
+  checker.inconclusive(fmt::format(
+      "{} is first trained in step {}, and starts {:.1e} off, as a copy of what the earlier steps "
+      "trained would. Record only those steps",
+      weight.name(), first, judgement.finding->error));
+}
+
 void judge_state(const Run& reference, const Run& candidate, const Weight& weight,
                  Checker& checker) {
   for (const Entry* state : reference.all(Role::State, 0, 0, weight.name())) {
@@ -78,7 +95,7 @@ void judge_state(const Run& reference, const Run& candidate, const Weight& weigh
     const TensorView values = reference.values(*state);
     const Assembly held = assemble(candidate, weight, Role::State, 0, state->slot);
     if (!held.entries.empty()) {
-      checker.identical(subject, held.tensor, values);
+      add_start(reference, weight, judge(subject, held.tensor, values, {}), checker);
     } else if (norm_of(values) > 0) {
       checker.missing(subject);
     }
@@ -154,7 +171,7 @@ Start judge_start(const Run& reference, const Run& candidate, const Alignment& a
       start.has_strangers |= !weight.strays.empty();
       continue;
     }
-    checker.add(std::move(*judgement));
+    add_start(reference, weight, std::move(*judgement), checker);
     start.weights.push_back(weight);
   }
   if (!start.has_strangers) {

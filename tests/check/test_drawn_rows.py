@@ -6,8 +6,19 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import assert_equal, assert_inconclusive, gathered, loaded, rank, train, world
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    gathered,
+    loaded,
+    mine,
+    rank,
+    root_of,
+    train,
+    world,
+)
 from torch.distributed.nn.functional import all_gather
+from torch.utils.data import DataLoader, TensorDataset
 
 import rankwise
 
@@ -89,3 +100,28 @@ def test_a_loss_on_gathered_rows_may_break_ties_by_their_order():
 
     report = rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2)
     assert_inconclusive(report, "their order breaks ties")
+
+
+def reinforcing(cut, scale=lambda: 1):
+    """All ranks load the global batch, and each samples for its own part."""
+    data = TensorDataset(torch.randn(64, 12), torch.randint(5, (64,)))
+    batches = iter(DataLoader(data, 16))
+
+    def loss(model, batch):
+        x, y = (cut(rows.repeat_interleave(3, 0)) for rows in batch)
+        scores = model(x).log_softmax(1)
+        actions = torch.multinomial(scores.detach().exp(), 1)
+        rewards = -(actions[:, 0] - y).abs()
+        return -scale() * (scores.gather(1, actions)[:, 0] * rewards).mean()
+
+    train(batch=lambda step: next(batches), loss=loss)
+
+
+def test_ranks_may_each_sample_for_their_part_of_one_batch():
+    assert_equal(rankwise.verify(partial(reinforcing, mine), 2))
+    assert root_of(rankwise.verify(partial(reinforcing, mine, world), 2)).cause == "scaled"
+
+
+def test_that_part_may_be_every_other_row():
+    report = rankwise.verify(partial(reinforcing, lambda rows: rows[rank() :: world()]), 2)
+    assert_inconclusive(report, "Deal each rank a run of rows")

@@ -104,3 +104,21 @@ def test_gradients_that_cancel_between_ranks_raise_no_alarm():
         return model
 
     assert_equal(rankwise.verify(partial(train, build, one_class_each, loss), 2), 1e-2)
+
+
+@pytest.mark.slow
+def test_an_update_that_is_halved_in_16_bits_alone_is_named():
+    def run():
+        model = mlp().bfloat16()
+        weight, before = model[0].weight, model[0].weight.detach().clone()
+
+        def halve(*_):
+            if is_parallel() and weight.dtype.itemsize == 2:
+                weight.data.copy_((weight.data + before) / 2)
+            before.copy_(weight.data)
+
+        train(
+            lambda: model, in_bf16, optimizer=partial(torch.optim.AdamW, lr=3e-4), after_step=halve
+        )
+
+    assert "as far as 16 bits show" in str(rankwise.verify(run, 2))

@@ -252,3 +252,22 @@ def test_a_clip_that_one_rank_lacks_is_listed_where_it_does_not_bite():
     assert "the gradient clipping" not in diff_runs(partial(program, lambda: True), 2).unchecked
     report = diff_runs(partial(program, lambda: dist.get_rank() == 0), 2)
     assert "do not clip alike" in report.unchecked["the gradient clipping"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(0.5, "diverged"), (1, "equal"), (2, "inconclusive")]
+)
+def test_an_update_within_the_rounding_of_bf16_must_tip_the_same_elements(factor, verdict):
+    def train(factor):
+        model = DistributedDataParallel(nn.Linear(64, 64, bias=False).bfloat16())
+        optimizer = optim.AdamW(model.parameters(), 1e-4)
+        weight = model.module.weight.data
+        before = weight.float()
+        model(my_share(torch.randn(16, 64)).bfloat16()).square().mean().backward()
+        optimizer.step()
+        weight.copy_(before.lerp(weight.float(), factor))
+
+    report = diff_runs(partial(train, factor), 2, reference=partial(train, 1))
+    assert report.verdict == verdict, str(report)
+    assert factor == 1 or "as far as 16 bits show" in str(report)

@@ -61,8 +61,9 @@ bool is_cut_among_ranks(const RunLog& run, const Entries& sources, const Entry& 
   const int64_t rows = rows_of({&own});
   return sources.size() > 1 && std::ranges::all_of(sources, [&](const Entry* source) {
            const Entry* input = run.find(Role::Input, source->step, source->rank, "0");
-           return source->is("is_loaded") && rows_of({source}) == rows && input != nullptr &&
-                  rows_of({input}) * std::ssize(sources) == rows &&
+           const bool is_cut = is_taken_in_part(run, *source) ||
+                               (input != nullptr && rows_of({input}) * std::ssize(sources) == rows);
+           return source->is("is_loaded") && rows_of({source}) == rows && is_cut &&
                   digests_of({source}) == digests_of({sources[0]});
          });
 }
@@ -308,6 +309,10 @@ class Planner {
       }
       if (places.size() == 1 && is_cut_among_ranks(candidate_, sources, *places[0])) {
         dealt.emplace_back(places[0], deal({sources[0]}, 1)[0]);
+        plan_.doubts_if_interleaved[step] = fmt::format(
+            "the ranks share the batch at {}, and take their rows in turns, while what they add "
+            "to them is joined rank by rank. Deal each rank a run of rows",
+            lines_of({sources}));
         continue;
       }
       if (!sources[0]->is("is_per_row") || keeps_its_length(theirs, own[0], slot)) {
@@ -316,8 +321,15 @@ class Planner {
         }
         continue;
       }
-      if (!has_a_batchs_length(theirs[0], *sources[0]))
-        plan_.lines_of_other_lengths[step] = lines_of({sources});
+      if (!has_a_batchs_length(theirs[0], *sources[0])) {
+        plan_.doubts_if_interleaved.try_emplace(
+            step, fmt::format("the tensor made at {} has several rows for each example, which were "
+                              "joined rank by "
+                              "rank, and the model's input has them in blocks. Make it with the "
+                              "examples first, and "
+                              "reshape it",
+                              lines_of({sources})));
+      }
       if (sources.size() > places.size()) {
         if (auto relative = doubt_batch_relative(candidate_, sources)) {
           plan_.doubts.try_emplace(step, std::move(*relative));

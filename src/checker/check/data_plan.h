@@ -40,8 +40,8 @@ struct DataPlan {
   std::set<std::string> lines_after_models;
   /// Those at which a batch has positions within itself, or weights that add up to 1.
   std::set<std::string> lines_relative_to_batch;
-  /// By step, one at which a source has several rows for each example, which were joined by rank.
-  std::map<int, std::string> lines_of_other_lengths;
+  /// By step, what was joined wrongly if the model's input has the ranks' rows in turns.
+  std::map<int, std::string> doubts_if_interleaved;
   std::set<int> padded_steps;
   std::map<int, Doubt> doubts;
 };

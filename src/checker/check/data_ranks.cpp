@@ -41,11 +41,15 @@ bool share_their_data(const RunLog& run, int step, const DataRank& a, const Data
     for (const Slot& slot : of.slots) digests += slot[0]->is("is_input") ? digests_of(slot) : "";
     return digests;
   };
-  if (!rows(a).empty() && rows(a) == rows(b)) return true;
-  // One may load the batch and broadcast it, so that the other has no source of that form.
   const auto inputs = [&](const DataRank& of) {
     return digests_of(run.of_rank(Role::Input, step, of.ranks.front()));
   };
+  const auto is_cut = [&](const Slot& slot) {
+    return slot[0]->is("is_input") && is_taken_in_part(run, *slot[0]);
+  };
+  if (!rows(a).empty() && rows(a) == rows(b))
+    return inputs(a) == inputs(b) || std::ranges::none_of(a.slots, is_cut);
+  // One may load the batch and broadcast it, so that the other has no source of that form.
   const auto site = [](const Slot& slot) { return slot.front()->fields.at("site"); };
   return inputs(a) == inputs(b) && !std::ranges::equal(a.slots, b.slots, {}, site, site);
 }
@@ -58,6 +62,15 @@ std::string digests_of(const Entries& entries) {
     for (const StoredTensor& tensor : entry->tensors) digests += tensor.digest;
   }
   return digests;
+}
+
+bool is_taken_in_part(const RunLog& run, const Entry& source) {
+  return source.is("is_loaded") && std::ranges::any_of(run.facts("pieces"), [&](const Entry* fact) {
+           const std::vector<int64_t> lengths = fact->fields.at("lengths");
+           return fact->step == source.step && fact->rank == source.rank &&
+                  std::reduce(lengths.begin(), lengths.end()) <
+                      fact->fields.at("rows").get<int64_t>();
+         });
 }
 
 Entries history_of(const RunLog& run, const Entry& source) {

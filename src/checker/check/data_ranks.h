@@ -31,4 +31,7 @@ Entries history_of(const RunLog& run, const Entry& source);
 /// The digests of the entries' tensors, joined.
 std::string digests_of(const Entries& entries);
 
+/// Whether it is a DataLoader's batch, of which its rank's passes take only some rows.
+bool is_taken_in_part(const RunLog& run, const Entry& source);
+
 }  // namespace rankwise::check

@@ -118,14 +118,9 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
                      "runs the same global batch",
                      fact->fields.at("module").get<std::string>())});
   }
-  if (data.lines_of_other_lengths.contains(step) &&
+  if (data.doubts_if_interleaved.contains(step) &&
       std::ranges::count(runs.reference().facts("interleaved"), step, &Entry::step) > 0) {
-    doubts.push_back(
-        {fmt::format("the tensor made at {} has several rows for each example, which were joined "
-                     "rank by rank, and the model's input has them in blocks. Make it with the "
-                     "examples first, and reshape it",
-                     data.lines_of_other_lengths.at(step)),
-         Proof::Gradient});
+    doubts.push_back({data.doubts_if_interleaved.at(step), Proof::Gradient});
   }
   for (const Entry* fact : runs.reference().facts("noisy_gradients")) {
     if (fact->step == step) doubts.push_back({fact->fields.at("text")});

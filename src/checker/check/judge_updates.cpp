@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "checker/check/comparison.h"
+#include "checker/judge/coarse_update.h"
 #include "checker/judge/setting.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
@@ -240,6 +241,8 @@ class UpdateJudge {
     }
     Judgement judgement = judge(subject_, after, expected, rule);
     if (whole_.role == Role::Weight && runs_.doubts_update(judgement)) return std::nullopt;
+    if (judgement.passed() && role == Role::Weight && rule.must_move)
+      doubt_misstep(after, expected, before);
     const double noise = runs_.noise_of(role, own, expected).value_or(Noise{}).distance;
     if (judgement.passed() || kNoiseMultiple * noise <= rule.allowed) return judgement;
 
@@ -263,6 +266,16 @@ class UpdateJudge {
                               "direction were compared");
     }
     return blunt;
+  }
+
+  void doubt_misstep(const ShardedTensor& after, const TensorView& expected,
+                     const TensorView& before) const {
+    if (const auto misstep = find_misstep(after, expected, before)) {
+      runs_.checker.inconclusive(
+          fmt::format("step {}: the update of {} is {:.2g} times the reference, as far as 16 bits "
+                      "show. Unless it is rounded in another way, it is wrong",
+                      step_, subject_.name, misstep->factor));
+    }
   }
 
   /// The ranks of a parallel reference may each hold a part of a tally too.

@@ -7,6 +7,7 @@
 
 #include "checker/diff/recording/carried.h"
 #include "checker/diff/recording/update_settings.h"
+#include "checker/judge/coarse_update.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 
@@ -42,10 +43,15 @@ class ValuesJudge {
           (lacks_state ? ours_ : theirs_).settings->algorithm));
       return roughly();
     }
-    Judgements own = against(expect(ours_), ours_);
+    const Slots<Expected> expected = expect(ours_);
+    Judgements own = against(expected, ours_);
     const Slots<Expected> plain = expect(theirs_);
     const Judgements of_reference = against(plain, theirs_);
-    if (root_of(of_reference) == nullptr) return with_state(std::move(own), plain);
+    if (root_of(of_reference) == nullptr) {
+      UpdateOutcome outcome = with_state(std::move(own), plain);
+      if (root_of(outcome.judgements) != nullptr || !outcome.doubt.empty()) return outcome;
+      return coarsely(expected.at(""), plain.at("")).value_or(std::move(outcome));
+    }
 
     // The program does more to its weights than the optimizer does, such as clamp them.
     pairing_.checker.note(
@@ -139,6 +145,27 @@ class ValuesJudge {
     }
     const bool keeps_more = ours_.after.size() > theirs_.after.size();
     return {std::move(own), keeps_more ? "leaves optimizer state that the reference lacks" : ""};
+  }
+
+  /// Nothing unless a 16-bit weight is within its rounding of the replay, and yet took another
+  /// step.
+  std::optional<UpdateOutcome> coarsely(const Expected& ours, const Expected& theirs) const {
+    if (theirs_.settings == nullptr || pairing_.allowances.inexact.contains(entry_.name))
+      return std::nullopt;
+    const auto misstep = find_misstep(ours_.after.at(""), ours.values, *ours.rule.before);
+    if (!misstep) return std::nullopt;
+    if (find_misstep(theirs_.after.at(""), theirs.values, *theirs.rule.before)) {
+      pairing_.checker.unchecked("the update of " + pairing_.reference.bare(entry_.name),
+                                 "it is within the weight's rounding, which is not to the nearest");
+      return std::nullopt;
+    }
+    const std::string detail =
+        fmt::format("is {:.2g} times the reference, as far as 16 bits show", misstep->factor);
+    if (misstep->may_round_otherwise)
+      return UpdateOutcome{.doubt = detail + ". Unless it is rounded in another way, it is wrong"};
+    Judgement judgement = failure(subject(), Cause::Scaled, detail, holders_of(ours_.after.at("")));
+    judgement.finding->factor = misstep->factor;
+    return UpdateOutcome{{std::move(judgement)}};
   }
 
   /// For a candidate that did only what the optimizer does. Nothing if the reference did so little

@@ -130,3 +130,24 @@ def test_peers_with_fewer_rows_than_the_reference_are_listed():
     what = "whether the ranks are meant to have the same rows"
     assert what in rankwise.verify(partial(split(Gated), batch=halved), 2).unchecked
     assert what not in rankwise.verify(split(Gated), 2).unchecked
+
+
+class BiasOnFirst(nn.Linear):
+    def forward(self, x):
+        bias = self.bias if rank() == 0 else None
+        return Sum.apply(nn.functional.linear(mine(x, 1), self.weight, bias))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_only_the_first_rank_may_add_a_row_parallel_bias(judge):
+    def build():
+        layer = BiasOnFirst(12, 5)
+        layer.weight = nn.Parameter(mine(layer.weight.detach(), 1).clone())
+        return layer
+
+    x = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
+    batch = x, torch.arange(8) % 5
+    report = judge(lambda: train(build, lambda step: batch, wrap=lambda model: model), 2)
+    assert_equal(report)
+    assert "bias on rank 1" in str(report)

@@ -314,3 +314,19 @@ def test_a_copy_that_resumes_in_the_same_process_is_no_alarm():
     report = diff_runs(run, 2)
     assert report.verdict == "inconclusive", str(report)
     assert "is first trained in step 2" in report.notes[0]
+
+
+def test_a_run_that_ends_with_its_recording_while_the_reference_goes_on():
+    def run(steps):
+        model = DistributedDataParallel(regressor())
+        optimizer = optim.SGD(model.parameters())
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            optimizer.step()
+
+    report = diff_runs(partial(run, 3), 2, reference=partial(run, 6))
+    assert report.verdict == "inconclusive"
+    assert "the reference goes on" in report.notes[0]
+    report = diff_runs(partial(run, 6), 2, reference=partial(run, 3))
+    assert "the candidate's steps after step 3" in report.unchecked

@@ -6,7 +6,7 @@ The reference takes the candidate's draws for the same rows.
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from rankwise._check.places import here
 from rankwise._check.plain_rows import has_plain_rows
 from rankwise._check.settings import Settings
 from rankwise._host_memory import fingerprint
+from rankwise._program.graph import bypassed
 from rankwise._program.tensors import local_part, tensors_in
 
 _KEYED = 4096
@@ -184,13 +185,13 @@ class Passes:
         )
         self._log.fact("doubt", text=text, is_small=True)
 
-    def used(self) -> set[int]:
-        """The ids of the weights and buffers of the modules that were called."""
+    def used(self, leaves: Container[int] = ()) -> set[int]:
+        """The ids of the called modules' weights and buffers, less any that were bypassed."""
         return {
             id(tensor)
             for module in self._called.values()
             for tensor in (*module.parameters(False), *nn.Module.buffers(module, False))
-        }
+        } - bypassed(self._called.values(), leaves)
 
     def finish_step(self) -> None:
         for part in filter(None, map(self._models.part, self._called.values())):

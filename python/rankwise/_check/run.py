@@ -302,7 +302,7 @@ class Run(Observer):
             return
         log, settings = self._log, self._settings
         with _torch.unobserved(), torch.inference_mode(False):
-            used = self.forward.passes.used()
+            used = self.forward.passes.used(self._updates.first_use)
             self.forward.finish_step()
             if log.is_checked:
                 self._models.discover(None)

@@ -43,7 +43,7 @@ class Updates:
         self._terms.clear()
         self.lines: dict[str, dict[str, Any]] = {}
         """Of the step's gradients, by the name of the weight."""
-        self._first_use: dict[int, int] = {}
+        self.first_use: dict[int, int] = {}
         self._clipped: dict[str, _Clipped] = {}
         self._clipping: list[Held] = []
         self._unwritten: dict[Any, list[Held]] = {}
@@ -55,7 +55,7 @@ class Updates:
             graph = graph_behind(root, rows)
             if graph.cuts or graph.folds:
                 self._log.fact("cuts", rows=rows, at=sorted(graph.cuts), folds=sorted(graph.folds))
-            self._first_use = graph.first_use | self._first_use
+            self.first_use = graph.first_use | self.first_use
             if self._settings.role == "candidate":
                 self._terms.watch(graph.leaves, self._models.shards())
         if self._settings.has_one_share and earlier_passes:
@@ -156,8 +156,8 @@ class Updates:
             and held.role == "weight"
             and held.parameter.grad is not None
         ]
-        if all(id(held.tensor) in self._first_use for held in found):
-            found.sort(key=lambda held: -self._first_use[id(held.tensor)])
+        if all(id(held.tensor) in self.first_use for held in found):
+            found.sort(key=lambda held: -self.first_use[id(held.tensor)])
         return found
 
     def _gradient_of(self, held: Held) -> Piece | None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +61,16 @@ def graph_behind(loss: torch.Tensor, rows: int = 0) -> Graph:
             if name == "View" and (after := _torch.shapes_around(node)[1]) and 1 < after[0] < rows:
                 graph.folds.add(after[0])
     return graph
+
+
+def bypassed(modules: Iterable[torch.nn.Module], leaves: Container[int]) -> set[int]:
+    """The ids of the trainable weights that are no leaves, beside one in their module that is."""
+    found = set()
+    for module in modules:
+        weights = {id(it) for it in module.parameters(False) if it.requires_grad}
+        if any(key in leaves for key in weights):
+            found |= {key for key in weights if key not in leaves}
+    return found
 
 
 def _jumps_unseen(name: str, node: Any) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import nn
 
+from rankwise._program.graph import Graph, bypassed
 from rankwise._program.models import has_parameters, outermost, sharded_by_unsharded
 
 
@@ -41,6 +42,11 @@ class Models:
 
     def shards(self) -> dict[int, torch.Tensor]:
         return dict(itertools.chain(*map(sharded_by_unsharded, self.roots.values())))
+
+    def bypassed_by(self, graph: Graph) -> list[str]:
+        modules = (module for module, _ in self._module_names.values())
+        found = bypassed(modules, graph.first_use)
+        return [names[0] for it, names in self.parameters() if id(it) in found] if found else []
 
     def parameters(self) -> list[tuple[torch.Tensor, list[str]]]:
         """Each once, with its names. They are looked up anew, since wrappers replace them."""

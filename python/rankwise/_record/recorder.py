@@ -121,9 +121,10 @@ class Recorder(Observer):
                 graph = graph_behind(root)
                 self._gradients.watch(graph)
                 kinks = sorted(graph.kinks | self.kinks.found())
-                self._output.write(
-                    "loss", "loss", root, kinks=kinks, random=self._drew_unseen, drawn=drawn
-                )
+                fields = {"kinks": kinks, "random": self._drew_unseen, "drawn": drawn}
+                if names := self._state.models.bypassed_by(graph):
+                    fields["bypassed"] = names
+                self._output.write("loss", "loss", root, **fields)
         self._output.writer.flush()
         trained = [p for p, _ in self._state.models.parameters() if p.requires_grad]
         parts = [local.values for p in trained[-2:] if (local := local_part(p))]

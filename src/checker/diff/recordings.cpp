@@ -55,6 +55,15 @@ void account_for_steps(const Run& reference, const Run& candidate, Checker& chec
           fmt::format("{} has {}, and the other {}", which, length, other->steps());
       const bool is_intended = run == &reference || run->ending() == Ending::Limit;
       is_intended ? checker.note(text) : checker.inconclusive(text);
+    } else if (run == &candidate && run->is_whole() && run->steps() == other->steps() &&
+               other->went_on()) {
+      checker.inconclusive(
+          fmt::format("the candidate ends after {}, and the reference goes on", length));
+    }
+    if (run == &reference && run->is_whole() &&
+        (other->steps() > run->steps() || other->went_on())) {
+      checker.unchecked(fmt::format("the candidate's steps after step {}", run->steps()),
+                        "the reference takes none");
     }
   }
 }

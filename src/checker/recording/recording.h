@@ -91,6 +91,8 @@ struct Entry {
   std::optional<Shard> shard;
   /// Of a weight: the other names that it is tied to.
   std::vector<std::string> aliases;
+  /// Of a loss: the weights that it does not depend on, beside one in their module that it does.
+  std::vector<std::string> bypassed;
   /// Of state: "exp_avg".
   std::string slot;
   /// Of an activation: how often its module had already been called in this pass.
@@ -170,7 +172,9 @@ class Recording {
   /// By step: a rank that replaced its weights after it, and ended.
   const std::map<int, int>& replacers() const { return replacers_; }
   /// Whether it took more steps than were recorded.
-  bool went_on() const { return went_on_; }
+  bool went_on() const { return went_on_.value_or(false); }
+  /// Whether the program is known to have taken no step after those recorded.
+  bool is_whole() const { return went_on_ ? !*went_on_ : ending() == Ending::Finished; }
   /// What it had and could not record.
   const std::vector<Unchecked>& unchecked() const { return unchecked_; }
   /// Rank by rank, each in execution order.
@@ -197,7 +201,7 @@ class Recording {
   std::optional<DType> pass_precision_;
   std::set<std::tuple<int, std::string, int>> calls_;
   std::map<int, int> replacers_;
-  bool went_on_ = false;
+  std::optional<bool> went_on_;
   std::vector<Unchecked> unchecked_;
   mutable std::deque<OpenFile> recent_;
   mutable std::set<std::tuple<int, int64_t, std::string>> verified_;

@@ -67,6 +67,7 @@ Entry parse_entry(const Json& line, int rank, const std::string& where) {
               .dtype = *dtype,
               .shape = line.at("shape").get<Shape>(),
               .aliases = line.value("aliases", std::vector<std::string>()),
+              .bypassed = line.value("bypassed", std::vector<std::string>()),
               .slot = line.value("slot", ""),
               .call = line.value("call", 0),
               .random = line.value("random", false),
@@ -150,7 +151,7 @@ void Recording::read_rank(int rank) {
       } else if (line.contains("replaced")) {
         replacers_.emplace(line["replaced"].get<int>(), rank);
       } else if (line.contains("went_on")) {
-        went_on_ = line["went_on"].get<bool>();
+        went_on_ = went_on() || line["went_on"].get<bool>();
       } else if (line.contains("deterministic")) {
         is_deterministic_ = line["deterministic"].get<bool>();
         if (!pass_precision_) pass_precision_ = safetensors_dtype(line.value("precision", ""));

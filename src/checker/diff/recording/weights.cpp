@@ -405,14 +405,22 @@ class RankAligner {
   bool has_other_loose_ = false;
 };
 
-/// A pipeline stage may keep layers that it never runs, and whose values go stale.
+bool is_read(const Run& run, const Entry& weight, int step) {
+  const auto bypasses = [&](const Entry* loss) {
+    return std::ranges::count(loss->bypassed, weight.name) > 0;
+  };
+  return run.find(Role::Activation, step, weight.rank, parent_of(weight.name)) != nullptr &&
+         std::ranges::none_of(run.all(Role::Loss, step, weight.rank, "loss"), bypasses);
+}
+
+/// A pipeline stage may keep layers that it never runs, and a rank a bias that only another adds.
 void drop_idle_copies(const Run& candidate, Weight& weight) {
   Weight used = weight;
   std::erase_if(used.holdings, [&](const Holding& holding) {
     const Entry& entry = *holding.initial;
     for (int step = 1; step <= candidate.steps(); ++step) {
       if (candidate.find(Role::Gradient, step, entry.rank, entry.name) != nullptr ||
-          candidate.find(Role::Activation, step, entry.rank, parent_of(entry.name)) != nullptr) {
+          is_read(candidate, entry, step)) {
         return false;
       }
     }

@@ -125,3 +125,41 @@ def test_ranks_may_each_sample_for_their_part_of_one_batch():
 def test_that_part_may_be_every_other_row():
     report = rankwise.verify(partial(reinforcing, lambda rows: rows[rank() :: world()]), 2)
     assert_inconclusive(report, "Deal each rank a run of rows")
+
+
+def against_negatives(bound, model, batch):
+    outputs = model(batch[0])
+    everyones = torch.cat(all_gather(outputs))
+    negatives = everyones[torch.randint(bound(outputs, everyones), (len(outputs), 3))]
+    return (outputs[:, None] * negatives).sum(-1).exp().mean()
+
+
+def with_partners(bound, model, batch):
+    x, everyones = batch[0], gathered(batch[0])
+    return model(x + everyones[torch.randint(bound(x, everyones), (len(x),))]).square().mean()
+
+
+@pytest.mark.parametrize("loss", [against_negatives, with_partners])
+def test_rows_must_be_drawn_among_all_that_were_gathered(loss):
+    def run(bound):
+        train(batch=loaded(8 * world()), loss=partial(loss, bound), steps=4)
+
+    assert_equal(rankwise.verify(partial(run, lambda own, everyones: len(everyones)), 2))
+    report = rankwise.verify(partial(run, lambda own, everyones: len(own)), 2)
+    assert_inconclusive(report, "Take the bounds from the whole")
+
+
+def test_a_position_must_be_drawn_from_the_whole_sequence():
+    shared = torch.Generator()
+
+    def loss(model, batch):
+        tokens = mine(batch[0], 1)
+        positions = mine(torch.arange(batch[0].shape[1]))
+        cut = torch.randint(1, tokens.shape[1], (len(tokens), 1), generator=shared)
+        return model(tokens.masked_fill(positions < cut, 0)).square().mean()
+
+    def run():
+        batches = iter(DataLoader(TensorDataset(torch.randint(20, (16, 16))), 4))
+        train(partial(torch.nn.Embedding, 20, 8), lambda step: next(batches), loss)
+
+    assert_inconclusive(rankwise.verify(run, 2), "Take the bounds from the whole")

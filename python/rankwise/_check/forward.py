@@ -116,6 +116,10 @@ class Forward:
     def read_drawn(self, values: Any) -> None:
         self._scalars.drew(values, is_in_pass=False)
 
+    def drew_data(self, site: str, distribution: str) -> None:
+        if self._follows:
+            self._log.fact("drawn", site=site, distribution=distribution)
+
     def followed_draw(self, values: torch.Tensor, distribution: str) -> None:
         self._lots.followed(values, distribution)
 

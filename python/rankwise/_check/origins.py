@@ -77,7 +77,7 @@ class Origin:
             parent and parent.is_from_a_model for parent in self.parents
         )
         # Indices only choose among data, but they make the values that they take from a schedule.
-        picks_rows = self.lookup and self.parents[0] is not CONSTANT
+        picks_rows = self.lookup and self.parents[0] is not CONSTANT and not self._picks_partners()
         for parent in filter(None, self.parents[:1] if picks_rows else self.parents):
             self.distributions = parent.distributions | self.distributions
         self.draws = self.draws.union(*(parent.draws for parent in self.parents if parent))
@@ -86,6 +86,13 @@ class Origin:
         self.depth = 1 + max((parent.depth for parent in self.parents if parent), default=0)
         if self.depth > _DEEPEST:  # as a running total is
             self.parents, self.depth = [], 1
+
+    def _picks_partners(self) -> bool:
+        """Whether it looks rows up in a longer batch, as among those of all ranks."""
+        table = self.parents[0]
+        if not self.lookup or not table or len(self.lookup[0]) <= self.lookup[1].numel():
+            return False
+        return any(at.is_loaded for at in table.within_batch())
 
     def has_rows(self, *lengths: int) -> bool:
         return bool(self.values) and len(self.values[0]) in lengths

@@ -134,13 +134,15 @@ BySite shared_statistics(const RunLog& run, const Entry& source) {
   return lasting;
 }
 
-/// Integers that a model is fed as such only choose its examples.
+/// Integers that a model is fed as such only choose its examples, unless a DataLoader does that.
 BySite distributions_in(const RunLog& run, const Entry& source) {
   BySite found = source.fields.value("distributions", BySite());
   // A permutation is as long as what it shuffles, which may be a shard.
   std::erase_if(found, [](const auto& it) { return it.second.starts_with("randperm"); });
   const Entry* input = run.find(Role::Input, source.step, source.rank, "0");
-  if (source.is("is_input") && (input == nullptr || !is_floating(input->tensor().dtype)))
+  const auto is_loaded = [](const Entry* it) { return it->is("is_loaded") && it->is("is_input"); };
+  if (source.is("is_input") && (input == nullptr || !is_floating(input->tensor().dtype)) &&
+      std::ranges::none_of(run.of_rank(Role::Source, source.step, source.rank), is_loaded))
     std::erase_if(found, [](const auto& it) { return it.second.starts_with("random("); });
   return found;
 }
@@ -152,6 +154,18 @@ std::set<std::pair<std::string, std::string>> distributions_in(const RunLog& run
     for (const auto& [site, text] : distributions_in(run, *source)) found.emplace(site, text);
   }
   return found;
+}
+
+/// What the reference draws from at `site`, once it has the run's rows.
+std::set<std::string> distributions_when_following(const RunLog& reference, int step,
+                                                   const std::string& site) {
+  std::set<std::string> texts;
+  for (const Entry* fact : reference.facts("drawn")) {
+    // What is drawn before a step's first pass is logged with the step before.
+    if ((fact->step == step || fact->step == step - 1) && fact->fields.at("site") == site)
+      texts.insert(fact->fields.at("distribution").get<std::string>());
+  }
+  return texts;
 }
 
 /// The share of a rank's passes that have the inputs of an earlier one.
@@ -267,6 +281,15 @@ void doubt_drawn_data(RunComparison& runs, int step) {
   for (const Entry* source : runs.candidate().all(Role::Source, step)) {
     for (const auto& drawn : distributions_in(runs.candidate(), *source)) {
       const std::string& text = drawn.second;
+      const auto followed = distributions_when_following(runs.reference(), step, drawn.first);
+      if (followed.contains(text)) continue;
+      // A bound that fits the reference's own smaller batch may leave out other ranks' rows.
+      if (!followed.empty() && text.starts_with("random(")) {
+        return runs.checker.inconclusive(fmt::format(
+            "the numbers for the data at {} are drawn from {} on rank {}, and from {} in the "
+            "reference, on the same rows. Take the bounds from the whole, and not a rank's part",
+            source->fields.at("where").get<std::string>(), text, source->rank, *followed.begin()));
+      }
       // Another program draws at other sites.
       const auto counterpart = std::ranges::find_if(own, [&](const auto& it) {
         return it.first == drawn.first ||

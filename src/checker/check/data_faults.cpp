@@ -282,9 +282,9 @@ void doubt_drawn_data(RunComparison& runs, int step) {
     for (const auto& drawn : distributions_in(runs.candidate(), *source)) {
       const std::string& text = drawn.second;
       const auto followed = distributions_when_following(runs.reference(), step, drawn.first);
-      if (followed.contains(text)) continue;
+      if (followed == std::set{text}) continue;
       // A bound that fits the reference's own smaller batch may leave out other ranks' rows.
-      if (!followed.empty() && text.starts_with("random(")) {
+      if (!followed.empty() && !followed.contains(text) && text.starts_with("random(")) {
         return runs.checker.inconclusive(fmt::format(
             "the numbers for the data at {} are drawn from {} on rank {}, and from {} in the "
             "reference, on the same rows. Take the bounds from the whole, and not a rank's part",

@@ -68,15 +68,13 @@ class Kinks:
 
     def _jump(self, name: str, op: _torch.Operator, keys: Any, /, *a: Any, **k: Any) -> Any:
         keys, is_meta, _ = op.read_keys(keys)
-        # Only a reference's kinks are read.
-        is_wanted = self.in_pass and not is_meta and (rank_and_world() or (0, 1))[1] == 1
-        arguments = op.defaults | dict(zip(op.argument_names, a, strict=False)) | k
         with _torch.unobserved():
-            values = arguments.pop("grid" if name.startswith("grid") else "self")
-            is_wanted = is_wanted and _is_plain(values)
-            if name in AT_ZERO and is_wanted and values.untyped_storage() in self._shown:
-                is_wanted = False
-            near = self._near_jumps(name, values, arguments) if is_wanted else set()
+            # Only a reference's kinks are read.
+            if not self.in_pass or is_meta or (rank_and_world() or (0, 1))[1] > 1:
+                return op.redispatch(keys, *a, **k)
+            near = self._near_jumps(
+                name, op.defaults | dict(zip(op.argument_names, a, strict=False)) | k
+            )
             result = op.redispatch(keys, *a, **k)
             if near and name in AT_ZERO:
                 self._unless_shown.append((weakref.ref(result.untyped_storage()), near))
@@ -84,7 +82,10 @@ class Kinks:
                 self._found |= near
             return result
 
-    def _near_jumps(self, name: str, values: torch.Tensor, arguments: dict[str, Any]) -> set[Kink]:
+    def _near_jumps(self, name: str, arguments: dict[str, Any]) -> set[Kink]:
+        values = arguments.pop("grid" if name.startswith("grid") else "self")
+        if not _is_plain(values) or (name in AT_ZERO and values.untyped_storage() in self._shown):
+            return set()
         self.in_pass = False
         try:
             found = set()

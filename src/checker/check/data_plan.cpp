@@ -223,10 +223,10 @@ class Planner {
 
   /// As where all ranks run one whole graph, and a DataLoader deals out the nodes for the loss.
   void doubt_late_batch(int step) {
-    const Contents theirs = loaded_in(candidate_, step);
-    const Contents own = loaded_in(probe_, step);
-    if (theirs.count == own.count || theirs.count == 0 || own.count == 0 || !has_same_inputs(step))
-      return;
+    if (!has_same_inputs(step)) return;
+    const int64_t theirs = loaded_in(candidate_, step).count;
+    const int64_t own = loaded_in(probe_, step).count;
+    if (theirs == own || theirs == 0 || own == 0) return;
     doubt(step,
           "the model gets the reference's input, and the ranks load a batch of another size for "
           "its loss, which is not followed. Give the reference the global batch size");
@@ -324,10 +324,8 @@ class Planner {
       if (!has_a_batchs_length(theirs[0], *sources[0])) {
         plan_.doubts_if_interleaved.try_emplace(
             step, fmt::format("the tensor made at {} has several rows for each example, which were "
-                              "joined rank by "
-                              "rank, and the model's input has them in blocks. Make it with the "
-                              "examples first, and "
-                              "reshape it",
+                              "joined rank by rank, and the model's input has them in blocks. Make "
+                              "it with the examples first, and reshape it",
                               lines_of({sources})));
       }
       if (sources.size() > places.size()) {

@@ -386,8 +386,14 @@ def collectives_issued() -> int:
     return count
 
 
-def in_jit_trace() -> bool:
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+@_needed_to("tell training from a trace of it")
+def is_tracing() -> bool:
+    """Whether operations go into a graph, or run on fake tensors, as for an estimate of memory."""
+    keys = torch._C._TorchDispatchModeKey
+    return bool(torch._C._is_tracing()) or (
+        torch._C._len_torch_dispatch_stack() > 0
+        and any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+    )
 
 
 def modes_see_collectives() -> bool:

@@ -208,7 +208,7 @@ class Provenance(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         func = _torch.unpatched(func)
-        if self.is_paused or get_worker_info() is not None or _torch.in_jit_trace():
+        if self.is_paused or get_worker_info() is not None or _torch.is_tracing():
             return func(*args, **kwargs)
         operation = Operation(getattr(func, "__name__", ""), args, kwargs)
         name, operands = operation.name, operation.operands

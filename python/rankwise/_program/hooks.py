@@ -79,10 +79,6 @@ def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
             observer.before_backward(tensors)
         original(tensors, grad_tensors, *a, **k)
 
-    def call_module(call: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
-        # What we did would become part of the trace.
-        return call(*a, **k) if _torch.in_jit_trace() else observer.call_module(call, *a, **k)
-
     def differentiate(original: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
         observer.settle_start()
         return original(*a, **k)
@@ -122,21 +118,28 @@ def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
             observer.before_capture()
         original(*a, **k)
 
+    def watch(owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        # A trace is no training, and what we did would become part of it.
+        def unless_tracing(original: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
+            return original(*a, **k) if _torch.is_tracing() else handler(original, *a, **k)
+
+        intercept(stack, owner, name, unless_tracing)
+
+    def as_step_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+        return _torch.never_compiled(lambda *a: None if _torch.is_tracing() else hook(*a))
+
     # torch's global module hooks see no keyword arguments, and run before a module's own hooks,
     # in which DTensor and hand-written layers reduce the output.
-    intercept(stack, *_torch.module_call(), call_module)
-    intercept(stack, torch.autograd, "backward", backward)
-    intercept(stack, torch.autograd, "grad", differentiate)
-    intercept(stack, torch.cuda.CUDAGraph, "capture_begin", capture)
-    intercept(stack, torch.GradScaler, "step", scaled_step)
-    intercept(stack, *_torch.clipping_step(), clip_to_norm)
-    intercept(stack, nn.utils, "clip_grads_with_norm_", clip_to_norm)
-    intercept(stack, nn.utils, "clip_grad_value_", clip_to_value)
-    before, after = map(
-        _torch.never_compiled, (observer.before_optimizer, observer.after_optimizer)
-    )
-    stack.enter_context(register_optimizer_step_pre_hook(before))
-    stack.enter_context(register_optimizer_step_post_hook(after))
+    watch(*_torch.module_call(), observer.call_module)
+    watch(torch.autograd, "backward", backward)
+    watch(torch.autograd, "grad", differentiate)
+    watch(torch.cuda.CUDAGraph, "capture_begin", capture)
+    watch(torch.GradScaler, "step", scaled_step)
+    watch(*_torch.clipping_step(), clip_to_norm)
+    watch(nn.utils, "clip_grads_with_norm_", clip_to_norm)
+    watch(nn.utils, "clip_grad_value_", clip_to_value)
+    stack.enter_context(register_optimizer_step_pre_hook(as_step_hook(observer.before_optimizer)))
+    stack.enter_context(register_optimizer_step_post_hook(as_step_hook(observer.after_optimizer)))
 
 
 def watch_operators(

@@ -154,7 +154,7 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
 
     def call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if id(module) not in wide:
-            if in_construction():
+            if in_construction() or _torch.is_tracing():
                 return original(module, *args, **kwargs)
             widen(module)
         if isinstance(module, LazyModuleMixin) and (narrow := lazy.pop(id(module), None)):

@@ -20,6 +20,8 @@ from loops import (
     train,
 )
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import rankwise
 
@@ -122,7 +124,17 @@ def test_a_teachers_running_statistics_are_taken_before_the_next_batch():
     assert "next batch" not in str(report)
 
 
+def estimate_memory(model):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model(torch.zeros(2, 12))
+        stand_in = mlp()
+        stand_in(torch.zeros(2, 12)).sum().backward()
+        torch.optim.AdamW(stand_in.parameters()).step()
+
+
 EXPORTS = {
+    "make_fx": lambda model: make_fx(model)(torch.zeros(2, 12)),
+    "fake": estimate_memory,
     "trace": lambda model: torch.jit.trace(model, torch.zeros(2, 12)),
     "meta": lambda model: copy.deepcopy(model).to("meta")(torch.zeros(2, 12, device="meta")),
 }
@@ -163,3 +175,16 @@ def test_a_step_that_one_rank_takes_alone_is_no_alarm(fit):
         train(batch=shared_batch, after_step=lambda *_: rank() == 0 and fit())
 
     assert_inconclusive(rankwise.verify(run, 2), "rank 0 takes step 2 by itself")
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_one_ranks_warm_up_on_a_copy_is_no_alarm(judge):
+    def run():
+        model = mlp()
+        if rank() == 0:
+            spare = copy.deepcopy(model)
+            spare(torch.zeros(2, 12)).sum().backward()
+            torch.optim.SGD(spare.parameters(), 0.1).step()
+        train(lambda: model, shared_batch)
+
+    assert_inconclusive(judge(run, 2), "rank 0 takes", "by itself")

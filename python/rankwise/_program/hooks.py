@@ -125,7 +125,7 @@ def attach(observer: Observer, stack: contextlib.ExitStack) -> None:
 
         intercept(stack, owner, name, unless_tracing)
 
-    def as_step_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+    def as_step_hook(hook: Callable[..., Any]) -> Any:
         return _torch.never_compiled(lambda *a: None if _torch.is_tracing() else hook(*a))
 
     # torch's global module hooks see no keyword arguments, and run before a module's own hooks,

@@ -58,8 +58,11 @@ class Recorder(Observer):
         self._gradients = Gradients(self._output, self._state.models)
         self._stepped: list[Optimizer] = []
         self._is_updated = False
+        self._is_solitary = False
         self._has_work = False
         self._drew_unseen = False
+        self._collectives = _torch.collectives_issued()
+        """How many came before the step's first pass or, until there is one, before the step."""
         self.kinks.begin_step()
         self._weights_at_backward: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -87,6 +90,8 @@ class Recorder(Observer):
             self._write_late_changes()
         self._is_watching = has_gradients and self._step <= self._last_step
         if self._is_watching:
+            if not self._has_work:
+                self._collectives = _torch.collectives_issued()
             self._before_forward(module, a, k)
         self._in_forward = True
         self.draws.is_in_loop = self.draws.is_in_loop or not in_construction()
@@ -168,6 +173,8 @@ class Recorder(Observer):
             return
         self._stepping.pop()
         if self.is_on:
+            if not self._stepped and _torch.collectives_issued() == self._collectives:
+                self._is_solitary = True
             self._stepped.append(optimizer)
             if not self._stepping:
                 self._mark_updated()
@@ -337,7 +344,7 @@ class Recorder(Observer):
         self._begin_step()
 
     def _write_end_of_step(self) -> None:
-        self._remark(called=self._state.buffers.pop_called())
+        self._remark(called=self._state.buffers.pop_called(), solitary=self._is_solitary)
         self._output.writer.finish_step(self._step)
 
     def _rewrite_weights(self) -> list[str]:

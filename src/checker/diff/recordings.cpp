@@ -7,8 +7,8 @@
 
 #include "checker/diff/recording/blame.h"
 #include "checker/diff/recording/buffers.h"
+#include "checker/diff/recording/doubts.h"
 #include "checker/diff/recording/gradients.h"
-#include "checker/diff/recording/made_good.h"
 #include "checker/diff/recording/stall.h"
 #include "checker/diff/recording/start.h"
 #include "checker/diff/recording/updates.h"
@@ -81,22 +81,6 @@ std::map<std::string, double> terms_in(const Pairing& pairing, int step) {
   return terms;
 }
 
-/// Noise on gradients or weights excuses a difference with no cause, but not replicas that part.
-std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements& judgements) {
-  const Finding* root = root_of(judgements);
-  const auto have_parted = [](const Judgement& it) { return it.finding && it.replicas_differ; };
-  if (root == nullptr || (root->kind != Kind::Gradient && root->kind != Kind::Update) ||
-      root->cause != Cause::Unknown || !root->mistake.empty() ||
-      std::ranges::any_of(judgements, have_parted) ||
-      !drew_others(pairing.candidate.all(Role::Weight, step),
-                   pairing.reference.all(Role::Weight, step)))
-    return "";
-  return fmt::format(
-      "{} differs, but the ranks drew other noise for their gradients or weights than the "
-      "reference: turn it off for the recordings",
-      root->name);
-}
-
 Judgements judge_state(const Pairing& pairing, int step) {
   Judgements judgements = judge_updates(pairing, step);
   std::ranges::move(judge_buffers(pairing, step), std::back_inserter(judgements));
@@ -135,10 +119,7 @@ void judge_steps(const Pairing& pairing) {
                                        pairing.has_strangers, pairing.allowances.is_only_a_bound());
     if (step == 1) std::ranges::move(outcome.unaligned, std::back_inserter(unaligned));
     if (outcome.doubt.empty())
-      outcome.doubt = doubt_from_weights(pairing, step, outcome.judgements);
-    if (outcome.doubt.empty()) outcome.doubt = doubt_from_noise(pairing, step, outcome.judgements);
-    if (outcome.doubt.empty())
-      outcome.doubt = doubt_from_flat_norm(pairing, step, outcome.judgements);
+      outcome.doubt = doubt_about_passes(pairing, step, outcome.judgements);
     if (!outcome.doubt.empty()) {
       checker.inconclusive(fmt::format("step {}: {}", step, outcome.doubt));
       std::erase_if(outcome.judgements, [](const Judgement& j) { return !j.passed(); });

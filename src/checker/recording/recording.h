@@ -171,6 +171,8 @@ class Recording {
   }
   /// By step: a rank that replaced its weights after it, and ended.
   const std::map<int, int>& replacers() const { return replacers_; }
+  /// By step: the ranks that came from its first pass to its update with no collective.
+  const std::map<int, std::set<int>>& solitary() const { return solitary_; }
   /// Whether it took more steps than were recorded.
   bool went_on() const { return went_on_.value_or(false); }
   /// Whether the program is known to have taken no step after those recorded.
@@ -201,6 +203,7 @@ class Recording {
   std::optional<DType> pass_precision_;
   std::set<std::tuple<int, std::string, int>> calls_;
   std::map<int, int> replacers_;
+  std::map<int, std::set<int>> solitary_;
   std::optional<bool> went_on_;
   std::vector<Unchecked> unchecked_;
   mutable std::deque<OpenFile> recent_;

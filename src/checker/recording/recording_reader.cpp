@@ -157,6 +157,7 @@ void Recording::read_rank(int rank) {
         if (!pass_precision_) pass_precision_ = safetensors_dtype(line.value("precision", ""));
         for (const std::string& model : line.value("called", std::vector<std::string>()))
           calls_.emplace(rank, model, steps + 1);
+        if (line.value("solitary", false)) solitary_[steps + 1].insert(rank);
       } else {
         entries_.push_back(parse_entry(line, rank, where));
       }

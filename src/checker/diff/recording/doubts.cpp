@@ -1,0 +1,50 @@
+#include "checker/diff/recording/doubts.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "checker/diff/recording/gradients.h"
+#include "checker/diff/recording/made_good.h"
+
+namespace rankwise::recording {
+namespace {
+
+std::string doubt_from_solitary_step(const Pairing& pairing, int step, const Judgements&) {
+  const Run& candidate = pairing.candidate;
+  const auto found = candidate.solitary().find(step);
+  if (found == candidate.solitary().end() || std::ssize(found->second) == candidate.world())
+    return "";
+  return fmt::format(
+      "rank {} takes it by itself, as for a probe or a warm-up, so the ranks' steps cannot be "
+      "paired. Turn that off for the recordings, or let all ranks take it",
+      *found->second.begin());
+}
+
+}  // namespace
+
+std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements& judgements) {
+  const Finding* root = root_of(judgements);
+  const auto have_parted = [](const Judgement& it) { return it.finding && it.replicas_differ; };
+  if (root == nullptr || (root->kind != Kind::Gradient && root->kind != Kind::Update) ||
+      root->cause != Cause::Unknown || !root->mistake.empty() ||
+      std::ranges::any_of(judgements, have_parted) ||
+      !drew_others(pairing.candidate.all(Role::Weight, step),
+                   pairing.reference.all(Role::Weight, step)))
+    return "";
+  return fmt::format(
+      "{} differs, but the ranks drew other noise for their gradients or weights than the "
+      "reference: turn it off for the recordings",
+      root->name);
+}
+
+std::string doubt_about_passes(const Pairing& pairing, int step, const Judgements& judgements) {
+  if (root_of(judgements) == nullptr) return "";
+  for (const auto source :
+       {doubt_from_solitary_step, doubt_from_weights, doubt_from_noise, doubt_from_flat_norm}) {
+    if (std::string doubt = source(pairing, step, judgements); !doubt.empty()) return doubt;
+  }
+  return "";
+}
+
+}  // namespace rankwise::recording

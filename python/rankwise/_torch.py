@@ -201,6 +201,12 @@ def collator_of(batches: Any) -> object:
     return batches._collate_fn if batches._auto_collation else None
 
 
+@_needed_to("tell where a DataLoader makes its batches")
+def has_workers(batches: Any) -> bool:
+    """Of a DataLoader's iterator."""
+    return bool(batches._num_workers)
+
+
 @_needed_to("widen backward")
 def engine_call() -> tuple[Any, str]:
     return _existing(torch.autograd, BACKWARD_FUNCTION)

@@ -144,3 +144,32 @@ def test_a_loader_may_deal_out_the_nodes_of_one_graph():
         )
 
     assert_inconclusive(rankwise.verify(program, 2), "a batch of another size for its loss")
+
+
+def weigh_by_class(model, batch, table):
+    return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * table[batch[1]]).mean()
+
+
+def weigh_by_lot(model, batch, table):
+    weights = table[torch.randint(5, (len(batch[0]),))]
+    return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * weights).mean()
+
+
+def centre(model, batch, table):
+    return F.cross_entropy(model(batch[0] - table), batch[1])
+
+
+@pytest.mark.parametrize("loss", [weigh_by_class, weigh_by_lot, centre])
+@pytest.mark.parametrize("counts_twice", [False, True])
+def test_a_table_that_all_ranks_hold_is_held_to_the_references(loss, counts_twice):
+    def run():
+        rows = drawn(0, 64, 12).abs() / 64
+        table = (rows if counts_twice else rows[rank() :: world()]).sum(0)
+        torch.distributed.all_reduce(table)
+        train(batch=loaded(8 * world()), loss=partial(loss, table=table))
+
+    report = rankwise.verify(run, 2)
+    if counts_twice:
+        assert_inconclusive(report, "fixed tensor", "off the reference's by 1.")
+    else:
+        assert_equal(report)

@@ -12,6 +12,7 @@ from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch_releases import FSDP2_ON_CPU
 from zoo.model import my_share
 
 
@@ -261,6 +262,7 @@ def test_an_average_of_shards_lies_as_they_do():
     assert root_of(diff_runs(partial(run, True), 2)).name == "Linear.weight"
 
 
+@FSDP2_ON_CPU
 def test_a_sharded_average_that_is_never_called_is_widened():
     def run():
         model = regressor()

@@ -83,6 +83,7 @@ class Forward:
     def _drew(self, values: torch.Tensor, state: int, distribution: Distribution) -> None:
         if self._loop.is_on:
             self.taint.drew(values)
+            self.intake.drew()
             self._has_drawn |= not self._in_model and not self.intake.in_loader
             if threading.get_ident() == self._thread or _torch.in_backward():
                 self.passes.drew(values, state, distribution, self._is_for_update(values))
@@ -104,6 +105,7 @@ class Forward:
         return drawn.is_floating_point() and (drawn.shape in shapes or drawn.shape == flat)
 
     def drew_plain(self, values: Any) -> None:
+        self.intake.drew()
         if isinstance(values, np.ndarray) and values.size > 1:
             self.taint.drew_array(values)
             if self._loop.is_on and self._in_model:

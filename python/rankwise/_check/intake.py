@@ -14,6 +14,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.data import default_collate
 
 from rankwise import _torch
+from rankwise._check.origins import Fetch
 from rankwise._check.places import here
 from rankwise._check.provenance import Provenance
 from rankwise._check.taint import Taint
@@ -33,6 +34,8 @@ class Intake:
         self._thread = threading.get_ident()
         self._indices: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
         """Of the batches that each DataLoader has asked for, and not yet handed over."""
+        self._has_drawn = False
+        """Since the latest batch's indices were chosen."""
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         intercept(stack, *_torch.loader_next(), self._load)
@@ -43,6 +46,9 @@ class Intake:
             intercept(stack, dist, name, _through_modes)
         intercept(stack, dist, "all_gather_object", self._gather)
         intercept(stack, torch.utils, "swap_tensors", self._swap)
+
+    def drew(self) -> None:
+        self._has_drawn = True
 
     def outside_provenance(self) -> contextlib.AbstractContextManager[None]:
         is_own_thread = threading.get_ident() == self._thread
@@ -65,6 +71,7 @@ class Intake:
 
     def _sample(self, sample: Callable[[Any], Any], loader: Any, /) -> Any:
         indices = sample(loader)
+        self._has_drawn = False
         if self._is_on():
             self._indices.setdefault(loader, deque()).append(indices)
         return indices
@@ -85,6 +92,7 @@ class Intake:
             return self._provenance.loaded(
                 batch,
                 _torch.dataset_of(loader),
+                Fetch(_integers_in(indices), self._has_drawn, _torch.has_workers(loader)),
                 listed_rows=len(indices) if is_own_collator and isinstance(indices, Sized) else 0,
                 is_one_example=isinstance(indices, numbers.Integral),
             )
@@ -108,6 +116,11 @@ class Intake:
         self._provenance.forget(t1)
         self._provenance.forget(t2)
         swap(t1, t2)
+
+
+def _integers_in(indices: object) -> list[int]:
+    listed = indices if isinstance(indices, list) else [indices]
+    return [int(index) for index in listed if isinstance(index, numbers.Integral)]
 
 
 def _through_modes(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

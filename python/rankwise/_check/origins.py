@@ -18,6 +18,18 @@ _BUFFERS = ("empty_like", "zeros_like", "ones_like")
 next_serial = itertools.count().__next__
 
 
+@dataclass
+class Fetch:
+    """How a DataLoader came by a batch."""
+
+    indices: list[int]
+    """Empty if its dataset has none."""
+    drew: bool
+    """Other than in its sampler."""
+    in_worker: bool
+    """Where no draw is seen."""
+
+
 @dataclass(eq=False)
 class Origin:
     """One result of an operation, or one batch of a DataLoader."""
@@ -33,7 +45,7 @@ class Origin:
     parents: list["Origin | None"] = field(default_factory=list)
     """None for a tensor that no operation was seen to make."""
     is_computed: bool = False
-    is_loaded: bool = False
+    fetch: Fetch | None = None
     is_broadcast: bool = False
     drew: bool = False
     draws: frozenset[int] = frozenset()
@@ -93,6 +105,10 @@ class Origin:
         if not self.lookup or not table or len(self.lookup[0]) <= self.lookup[1].numel():
             return False
         return any(at.is_loaded for at in table.within_batch())
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.fetch is not None
 
     def has_rows(self, *lengths: int) -> bool:
         return bool(self.values) and len(self.values[0]) in lengths
@@ -217,16 +233,16 @@ def _of_loaders(sources: list[Origin]) -> list[Origin]:
     return [source for source in sources if source.is_loaded or source.has_rows(*lengths)]
 
 
-def operands_of(source: Origin, rows: int) -> list[torch.Tensor]:
+def operands_of(source: Origin, rows: int) -> list[Origin]:
     """What went into `source` by arithmetic, and is no batch: a mean, say, or a projection."""
-    found: list[torch.Tensor] = []
+    found: list[Origin] = []
     pending = [source]
     for at in pending:
         for parent in () if at.is_fresh else filter(None, at.parents):
-            if parent.has_rows(rows):
+            if parent.has_rows(rows) and not parent.is_derived():
                 pending += [parent] * (parent not in pending)
-            elif at.is_arithmetic and not sources_of(parent, [rows]):
-                found += parent.values[:1]
+            elif at.is_arithmetic and parent.values and not sources_of(parent, [rows]):
+                found.append(parent)
     return found
 
 
@@ -240,6 +256,17 @@ def lookups_of(source: Origin, rows: int, used: Collection[Origin]) -> list[Orig
             found.append(at)
         for parent in () if at.is_fresh else filter(None, at.parents):
             pending += [parent] * (parent.has_rows(rows) and parent not in pending)
+    return found
+
+
+def ingredients_of(source: Origin, rows: int) -> list[tuple[torch.Tensor, Origin | None]]:
+    """Its operands, and the tables from which it is looked up or cut."""
+    found: list[tuple[torch.Tensor, Origin | None]] = []
+    found += [(operand.values[0], operand) for operand in operands_of(source, rows)]
+    for at in source.within_batch():
+        if at.lookup and at.parents:
+            found.append((at.lookup[0], at.parents[0]))
+        found += [(whole.values[0], whole) for whole in at.cut_from()[-1:] if whole.values]
     return found
 
 

@@ -23,7 +23,7 @@ from rankwise._check.exports import Exports
 from rankwise._check.follower import Follower
 from rankwise._check.loop import Loop
 from rankwise._check.operation import Operation, tensors_among
-from rankwise._check.origins import CONSTANT, Origin, are_of_one_batch, view_rows
+from rankwise._check.origins import CONSTANT, Fetch, Origin, are_of_one_batch, view_rows
 from rankwise._check.places import Place, here
 from rankwise._check.statistics import Statistics, inherited_from
 from rankwise._check.storages import on_this_rank, sampled_digest, storage_of
@@ -115,7 +115,9 @@ class Provenance(TorchFunctionMode):
             origin is None or (origin is not CONSTANT and bool(origin.values or origin.parents))
         )
 
-    def loaded(self, batch: Any, dataset: object, listed_rows: int, is_one_example: bool) -> Any:
+    def loaded(
+        self, batch: Any, dataset: object, fetch: Fetch, listed_rows: int, is_one_example: bool
+    ) -> Any:
         """Takes a DataLoader's batch, and returns what the program gets.
 
         `listed_rows` counts its examples if they may lie in lists, and is 0 if not.
@@ -146,7 +148,7 @@ class Provenance(TorchFunctionMode):
             paths=[path for path, _ in found],
             columns=batches.columns_of(folded),
             examples=examples,
-            is_loaded=True,
+            fetch=fetch,
             statistics=self._statistics.in_dataset(dataset),
         )
         self._note([tensor for _, tensor in found], origin)
@@ -380,7 +382,9 @@ class Provenance(TorchFunctionMode):
     def _before_reducing(self, tensor: torch.Tensor) -> None:
         """A rank's rows are data as it read them. Other tensors may be summed into a batch."""
         origin = self._origins.get(tensor)
-        aliases = origin.lineage(lambda at: not at.is_fresh) if origin else []
+        aliases = (
+            origin.lineage(lambda at: not at.is_fresh) if origin and not origin.is_statistic else []
+        )
         if any(at.is_loaded or at.is_fresh or at.slices for at in aliases):
             self._keep_values(tensor)
 

@@ -1,6 +1,6 @@
 """Finds the sources of the data that a step uses, and logs them."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import torch
 
@@ -9,6 +9,7 @@ from rankwise._check.origins import (
     CONSTANT,
     Origin,
     batch_lengths,
+    ingredients_of,
     lookups_of,
     operands_of,
     sources_of,
@@ -23,6 +24,7 @@ from rankwise._host_memory import fingerprint
 
 _MOST_MICROBATCHES = 256
 _LARGEST_TABLE = 1 << 22
+_LARGEST_INGREDIENT = 1 << 20
 
 
 @dataclass
@@ -107,6 +109,7 @@ class Sources:
                 tables = [
                     o.lookup for o in lookups if o.lookup and o.lookup[0].numel() <= _LARGEST_TABLE
                 ]
+                operands = operands_of(source, len(source.values[0]))
                 if source.examples and self._is_followed:
                     source.examples.save(self._store)
                 self._log.add(
@@ -121,10 +124,9 @@ class Sources:
                     is_loaded=source.is_loaded,
                     is_broadcast=source.is_broadcast,
                     table=source.table(),
-                    operands=[
-                        fingerprint(operand)["digest"]
-                        for operand in operands_of(source, len(source.values[0]))
-                    ],
+                    fetch=asdict(source.fetch) if source.fetch else {},
+                    ingredients=self._store_ingredients(source),
+                    operands=[fingerprint(operand.values[0])["digest"] for operand in operands],
                     tables=[fingerprint(table.detach())["digest"] for table, _ in tables],
                     # A table that has a row for each of the rank's examples is rightly its own.
                     may_be_by_example=all(
@@ -165,6 +167,16 @@ class Sources:
                 "batch size"
             )
             self._log.fact("doubt", text=text, is_firm=True)
+
+    def _store_ingredients(self, source: Origin) -> list[object]:
+        """Those that come of no state, each with the draws that it comes of."""
+        return [
+            {"tensor": self._log.store(values.detach()), "draws": sorted(at.draws if at else ())}
+            for values, at in ingredients_of(source, len(source.values[0]))
+            if at is not CONSTANT
+            and not (at and at.is_from_a_model)
+            and values.numel() <= _LARGEST_INGREDIENT
+        ]
 
     def _join_microbatches(self) -> bool:
         """Where this rank used all the pieces of a tensor, the source lies behind that."""

@@ -7,23 +7,14 @@
 #include "common/numeric/convert.h"
 
 namespace rankwise::check {
-
-Contents contents_of(const RunLog& run, const Entries& entries) {
-  Contents contents;
-  for (const Entry* entry : entries) {
-    for (const StoredTensor& tensor : entry->tensors) {
-      for (const double value : to_doubles(run.values(tensor))) {
-        const auto bits = std::bit_cast<uint64_t>(value);
-        const uint64_t mixed = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
-        contents.checksum += (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
-        ++contents.count;
-      }
-    }
-  }
-  return contents;
-}
-
 namespace {
+
+void add(Contents& contents, double value, uint64_t place = 0) {
+  const uint64_t bits = std::bit_cast<uint64_t>(value) + place * 0x94d049bb133111eb;
+  const uint64_t mixed = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
+  contents.checksum += (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
+  ++contents.count;
+}
 
 Contents distinct_contents(const RunLog& run, const Entries& entries) {
   std::map<std::string, const Entry*> by_digest;
@@ -34,6 +25,31 @@ Contents distinct_contents(const RunLog& run, const Entries& entries) {
 }
 
 }  // namespace
+
+Contents contents_of(const RunLog& run, const Entries& entries) {
+  Contents contents;
+  for (const Entry* entry : entries) {
+    for (const StoredTensor& tensor : entry->tensors) {
+      for (const double value : to_doubles(run.values(tensor))) add(contents, value);
+    }
+  }
+  return contents;
+}
+
+std::map<Shape, Contents> rows_by_shape(const RunLog& run, const Entries& entries) {
+  std::map<Shape, Contents> rows;
+  for (const Entry* entry : entries) {
+    for (const StoredTensor& tensor : entry->tensors) {
+      if (tensor.shape.empty()) continue;
+      const Shape row(tensor.shape.begin() + 1, tensor.shape.end());
+      const int64_t length = element_count(row);
+      Contents& contents = rows[row];
+      for (const double value : to_doubles(run.values(tensor)))
+        add(contents, value, contents.count % length);
+    }
+  }
+  return rows;
+}
 
 Contents inputs_of(const RunLog& run, int step) {
   return distinct_contents(run, run.all(Role::Input, step));

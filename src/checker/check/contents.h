@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 
 #include "checker/check/run_log.h"
 
@@ -15,6 +16,9 @@ struct Contents {
 };
 
 Contents contents_of(const RunLog& run, const Entries& entries);
+
+/// For each shape that the rows have. Here a value's place within its row counts.
+std::map<Shape, Contents> rows_by_shape(const RunLog& run, const Entries& entries);
 
 /// What all ranks' models were fed, however the batch was cut. Peers' copies count once.
 Contents inputs_of(const RunLog& run, int step);

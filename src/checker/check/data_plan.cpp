@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <algorithm>
 
+#include "checker/check/augmentation.h"
 #include "checker/check/batch_relative.h"
 #include "checker/check/blocks.h"
 #include "checker/check/contents.h"
@@ -108,7 +109,7 @@ class Planner {
     // A resumed run must go on with the batches of the unbroken one, if they are as large.
     const bool is_resumed = probe_.header().at("skipped_steps") > 0;
     const bool is_forced = !choice_.shares.empty();
-    plan_.is_same_batch = !is_forced && own.count > 0 && (is_resumed || theirs == own) &&
+    plan_.is_same_batch = !is_forced && own.count > 0 && (is_resumed || has_same_batch(first)) &&
                           theirs.count == own.count && !is_ragged(candidate_) && !is_ragged(probe_);
     for (int step = first; step <= std::min(candidate_.last_step(), probe_.last_step()); ++step) {
       const int64_t rows = rows_in(probe_, step);
@@ -121,15 +122,12 @@ class Planner {
       if (!plan_.is_same_batch) {
         if (!is_forced) doubt_late_batch(step);
         if (is_forced || !keeps_own_data(step)) plan_step(step);
-      } else if (contents_of(candidate_, step) != contents_of(probe_, step)) {
-        // Dropout takes more or fewer numbers from a generator that may also make the batches.
-        if (!is_resumed && !candidate_.all(Role::Draw, first).empty()) {
-          plan_step(step);
-        } else {
-          plan_.steps_with_other_data.insert(step);
-        }
-      } else {
+      } else if (has_same_batch(step)) {
         doubt_windows(step);
+      } else if (is_resumed) {
+        plan_.steps_with_other_data.insert(step);
+      } else {
+        plan_parted_step(step);
       }
     }
     if (plan_.leaves_derived && plan_.replacements.empty()) doubt_derived_draws();
@@ -173,6 +171,34 @@ class Planner {
     return check::contents_of(run, sources_of(run, step));
   }
 
+  StepSources step_of(const RunLog& run, int step) const { return {run, sources_of(run, step)}; }
+
+  bool has_turned_rows(int step) const {
+    return have_turned_rows(step_of(candidate_, step), step_of(probe_, step));
+  }
+
+  bool has_same_batch(int step) const {
+    return contents_of(candidate_, step) == contents_of(probe_, step) && !has_turned_rows(step);
+  }
+
+  /// The batches were the same in the first step, and are not in this one.
+  void plan_parted_step(int step) {
+    // Dropout takes more or fewer numbers from a generator that may also make the batches.
+    if (!candidate_.all(Role::Draw, candidate_.first_step()).empty()) return plan_step(step);
+    switch (late_augmentation(step_of(candidate_, step), step_of(probe_, step))) {
+      case Augmentation::Seen:
+        return plan_step(step);
+      case Augmentation::Possible:
+        plan_.doubts[step] = {fmt::format(
+            "the batch at {} is not the reference's, although the first step's was. If a random "
+            "augmentation explains that, turn it off or set num_workers=0",
+            lines_of(shares_of(candidate_, step)[0].slots))};
+        return;
+      case Augmentation::None:
+        plan_.steps_with_other_data.insert(step);
+    }
+  }
+
   std::set<int64_t> draws_behind(const RunLog& run, int step) const {
     std::set<int64_t> digests;
     for (const Entry* source : sources_of(run, step))
@@ -194,7 +220,9 @@ class Planner {
 
   /// Where the models get the same rows, what is read along with those is not free to differ.
   bool keeps_own_data(int step) {
-    if (!has_same_inputs(step) || is_ragged(candidate_) || is_ragged(probe_)) return false;
+    if (!has_same_inputs(step) || has_turned_rows(step) || is_ragged(candidate_) ||
+        is_ragged(probe_))
+      return false;
     const auto are_same = [&](const auto& is_chosen) {
       const auto contents = [&](const RunLog& run) {
         Entries sources = sources_of(run, step);

@@ -92,10 +92,6 @@ bool doubts_first_batches(RunComparison& runs, const WholeTensor& whole,
 }
 
 void add_statistic(RunComparison& runs, Judgement judgement, const TensorView& own) {
-  // A variance from raw moments, or an inverse, magnifies that so far.
-  constexpr double kIllConditioned = 2e-3;
-  // The mean of data that is already centred is no more than this.
-  constexpr double kAllRounding = 1e-6;
   const auto& finding = judgement.finding;
   if (!finding || (finding->cause != Cause::Unknown && finding->cause != Cause::Scaled))
     return runs.checker.add(std::move(judgement));

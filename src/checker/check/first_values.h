@@ -5,6 +5,11 @@
 // Tensors that a program computes before its first step, from data or from random numbers.
 namespace rankwise::check {
 
+/// A variance from raw moments, or an inverse, magnifies the rounding of a sum so far.
+inline constexpr double kIllConditioned = 2e-3;
+/// The mean of data that is already centred is no more than this.
+inline constexpr double kAllRounding = 1e-6;
+
 /// Adds the `judgement` of what the ranks may have summed over their data, in another order than
 /// the reference did for its `own`.
 void add_statistic(RunComparison& runs, Judgement judgement, const TensorView& own);

@@ -5,6 +5,7 @@
 
 #include "checker/check/data_faults.h"
 #include "checker/check/doubts.h"
+#include "checker/check/ingredients.h"
 #include "checker/check/late_reduction.h"
 #include "checker/check/mistakes.h"
 #include "checker/check/scaled_rate.h"
@@ -242,6 +243,7 @@ void judge_passes(RunComparison& runs, int step) {
   if (!runs.checker.diverged() && (all_pass || doubt.empty())) judge_draws(runs, step);
   if (runs.checker.diverged()) return;
   doubt_local_statistics(runs, step);
+  doubt_ingredients(runs, step);
   doubt_drawn_data(runs, step);
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
+#include <numeric>
 #include <set>
 
 #include "checker/diff/recording/update.h"
@@ -163,6 +164,37 @@ ShardedTensor norms_of(const Run& run, int step, size_t number) {
   return norms;
 }
 
+/// The numbers of a step's clips, by their limits and then their norms.
+std::vector<size_t> clips_by_size(const Run& run, int step) {
+  std::vector<std::pair<double, double>> sizes;
+  for (const Entry* clip : clips_of(run, step, 0)) {
+    const double norm = to_doubles(norms_of(run, step, sizes.size()).pieces[0].values)[0];
+    sizes.emplace_back(clip->limit, std::isnan(norm) ? INFINITY : norm);
+  }
+  std::vector<size_t> numbers(sizes.size());
+  std::iota(numbers.begin(), numbers.end(), 0);
+  std::ranges::stable_sort(numbers, {}, [&](size_t number) { return sizes[number]; });
+  return numbers;
+}
+
+/// `partners` has the number of the candidate's clip for each of the reference's.
+Judgements judge_paired_norms(const Pairing& pairing, int step,
+                              const std::vector<size_t>& partners) {
+  const bool has_twin = pairing.twin && clips_of(*pairing.twin, step, 0).size() == partners.size();
+  Judgements judgements;
+  for (size_t i = 0; i < partners.size(); ++i) {
+    const auto norm_in = [&](const Run& run) { return norms_of(run, step, i).pieces[0].values; };
+    const TensorView reference = norm_in(pairing.reference);
+    const Noise noise = pairing.allowances.noise(
+        reference, has_twin ? std::optional(norm_in(*pairing.twin)) : std::nullopt);
+    Rule rule = pairing.allowances.rule(noise, 1, pairing.allowances.norm_noise());
+    rule.identical_replicas = false;
+    const ShardedTensor ours = norms_of(pairing.candidate, step, partners[i]);
+    judgements.push_back(judge({step, Kind::GradNorm, "grad_norm"}, ours, reference, rule));
+  }
+  return judgements;
+}
+
 struct Norms {
   Judgements judgements;
   /// The runs clip alike, so their norms must mean the same.
@@ -183,21 +215,19 @@ Norms judge_norms(const Pairing& pairing, int step) {
         !std::ranges::all_of(theirs, is_scalar)) {
       return {.share_limits = false};
     }
-    norms.share_limits &= std::ranges::equal(ours, theirs, {}, &Entry::limit, &Entry::limit);
+    norms.share_limits &=
+        std::ranges::is_permutation(ours, theirs, {}, &Entry::limit, &Entry::limit);
   }
-  for (size_t i = 0; i < theirs.size(); ++i) {
-    const auto norm_in = [&](const Run* run) -> std::optional<TensorView> {
-      if (run == nullptr || clips_of(*run, step, 0).size() != theirs.size()) return std::nullopt;
-      return norms_of(*run, step, i).pieces[0].values;
-    };
-    const std::optional<TensorView> reference = norm_in(&pairing.reference);
-    if (!reference) break;
-    const Noise noise = pairing.allowances.noise(*reference, norm_in(pairing.twin));
-    Rule rule = pairing.allowances.rule(noise, 1, pairing.allowances.norm_noise());
-    rule.identical_replicas = false;
-    const ShardedTensor ours = norms_of(pairing.candidate, step, i);
-    norms.judgements.push_back(judge({step, Kind::GradNorm, "grad_norm"}, ours, *reference, rule));
-  }
+  const std::vector<size_t> own = clips_by_size(pairing.reference, step);
+  std::vector<size_t> partners(own.size());
+  std::iota(partners.begin(), partners.end(), 0);
+  norms.judgements = judge_paired_norms(pairing, step, partners);
+  if (root_of(norms.judgements) == nullptr || !norms.share_limits) return norms;
+  // Ranks may clip their layers in another order, as each one's gradients arrive.
+  const std::vector<size_t> ours = clips_by_size(pairing.candidate, step);
+  for (size_t i = 0; i < own.size(); ++i) partners[own[i]] = ours[i];
+  if (Judgements again = judge_paired_norms(pairing, step, partners); root_of(again) == nullptr)
+    norms.judgements = std::move(again);
   return norms;
 }
 
@@ -259,6 +289,10 @@ Judgements judge_gradients(const Pairing& pairing, int step) {
       pairing.checker.note(
           "gradients were scaled or partial where they were clipped, and right at the optimizer");
     }
+  }
+  for (Judgement& judgement : judgements) {
+    if (judgement.finding && judgement.finding->cause == Cause::Unreduced && !root_of(final))
+      judgement.finding->detail += " before the clip, and comes only after it";
   }
   if (!judgements.empty()) {
     for (Judgement& judgement : final) {

@@ -1,0 +1,72 @@
+#include "checker/check/augmentation.h"
+
+#include <algorithm>
+#include <functional>
+#include <set>
+
+#include "checker/check/contents.h"
+
+namespace rankwise::check {
+namespace {
+
+bool fetch_is(const Entry* source, const char* flag) {
+  return source->is("is_loaded") &&
+         source->fields.value("fetch", nlohmann::json::object()).value(flag, false);
+}
+
+bool drew_in_loader(const Entry* source) { return fetch_is(source, "drew"); }
+
+bool may_have_drawn_in_loader(const Entry* source) {
+  return drew_in_loader(source) || fetch_is(source, "in_worker");
+}
+
+StepSources only(StepSources step, const auto& is_kept) {
+  std::erase_if(step.sources, [&](const Entry* source) { return !is_kept(source); });
+  return step;
+}
+
+StepSources without_new_draws(const StepSources& step) {
+  const Entries first = step.run.all(Role::Source, step.run.first_step());
+  const auto site = [](const Entry* it) { return it->fields.value("site", ""); };
+  return only(step, [&](const Entry* source) {
+    return !source->is("is_drawn") || std::ranges::count(first, site(source), site) > 0;
+  });
+}
+
+bool have_same_values(const StepSources& a, const StepSources& b) {
+  return contents_of(a.run, a.sources) == contents_of(b.run, b.sources);
+}
+
+std::multiset<int64_t> indices_of(const StepSources& step) {
+  std::multiset<int64_t> indices;
+  for (const Entry* source : step.sources)
+    indices.merge(source->fields.at("fetch").at("indices").get<std::multiset<int64_t>>());
+  return indices;
+}
+
+}  // namespace
+
+bool have_turned_rows(const StepSources& theirs, const StepSources& own) {
+  const auto rows = [](const StepSources& step) {
+    return rows_by_shape(step.run, only(step, may_have_drawn_in_loader).sources);
+  };
+  const auto sizes = [](const auto& it) { return std::pair(it.first, it.second.count); };
+  const auto a = rows(theirs);
+  const auto b = rows(own);
+  return a != b && std::ranges::equal(a, b, {}, sizes, sizes);
+}
+
+Augmentation late_augmentation(const StepSources& theirs, const StepSources& own) {
+  const StepSources a = without_new_draws(theirs);
+  const StepSources b = without_new_draws(own);
+  if (have_same_values(a, b) && !have_turned_rows(a, b)) return Augmentation::Seen;
+  const auto is_fixed = std::not_fn(may_have_drawn_in_loader);
+  if (!have_same_values(only(a, is_fixed), only(b, is_fixed))) return Augmentation::None;
+  const std::multiset<int64_t> indices = indices_of(only(a, may_have_drawn_in_loader));
+  if (indices != indices_of(only(b, may_have_drawn_in_loader))) return Augmentation::None;
+  return !indices.empty() && std::ranges::any_of(a.sources, drew_in_loader)
+             ? Augmentation::Seen
+             : Augmentation::Possible;
+}
+
+}  // namespace rankwise::check

@@ -19,7 +19,7 @@ from loops import (
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import rankwise
 
@@ -173,3 +173,20 @@ def test_a_table_that_all_ranks_hold_is_held_to_the_references(loss, counts_twic
         assert_inconclusive(report, "fixed tensor", "off the reference's by 1.")
     else:
         assert_equal(report)
+
+
+@pytest.mark.parametrize("is_averaged", [False, True])
+def test_a_dataset_that_all_ranks_have_centred_is_held_to_the_references(is_averaged):
+    def run():
+        rows = drawn(0, 64, 12) + 1
+        mean = rows[rank() :: world()].mean(0)
+        torch.distributed.all_reduce(mean)
+        data = TensorDataset(rows - mean / (world() if is_averaged else 1), torch.arange(64) % 5)
+        batches = iter(DataLoader(data, 16 // world(), sampler=DistributedSampler(data)))
+        train(batch=lambda step: next(batches))
+
+    report = rankwise.verify(run, 2)
+    if is_averaged:
+        assert_equal(report)
+    else:
+        assert_inconclusive(report, "fixed tensor")

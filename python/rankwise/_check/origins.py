@@ -17,6 +17,9 @@ _BUFFERS = ("empty_like", "zeros_like", "ones_like")
 
 next_serial = itertools.count().__next__
 
+Ingredient = tuple[torch.Tensor, "Origin | None"]
+"""A tensor that goes into batches, and is none itself."""
+
 
 @dataclass
 class Fetch:
@@ -46,6 +49,8 @@ class Origin:
     """None for a tensor that no operation was seen to make."""
     is_computed: bool = False
     fetch: Fetch | None = None
+    prepared: list[Ingredient] = field(default_factory=list)
+    """What the dataset that it was fetched from holds of statistics."""
     is_broadcast: bool = False
     drew: bool = False
     draws: frozenset[int] = frozenset()
@@ -259,9 +264,9 @@ def lookups_of(source: Origin, rows: int, used: Collection[Origin]) -> list[Orig
     return found
 
 
-def ingredients_of(source: Origin, rows: int) -> list[tuple[torch.Tensor, Origin | None]]:
-    """Its operands, and the tables from which it is looked up or cut."""
-    found: list[tuple[torch.Tensor, Origin | None]] = []
+def ingredients_of(source: Origin, rows: int) -> list[Ingredient]:
+    """Its operands, and the tables from which it is loaded, looked up or cut."""
+    found = list(source.prepared)
     found += [(operand.values[0], operand) for operand in operands_of(source, rows)]
     for at in source.within_batch():
         if at.lookup and at.parents:

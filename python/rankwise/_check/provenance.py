@@ -149,6 +149,7 @@ class Provenance(TorchFunctionMode):
             columns=batches.columns_of(folded),
             examples=examples,
             fetch=fetch,
+            prepared=list(self._statistics.prepared_in(dataset)),
             statistics=self._statistics.in_dataset(dataset),
         )
         self._note([tensor for _, tensor in found], origin)

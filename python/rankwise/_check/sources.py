@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 
 import torch
 
+from rankwise import _torch
 from rankwise._check.log import Log
 from rankwise._check.origins import (
     CONSTANT,
@@ -24,7 +25,7 @@ from rankwise._host_memory import fingerprint
 
 _MOST_MICROBATCHES = 256
 _LARGEST_TABLE = 1 << 22
-_LARGEST_INGREDIENT = 1 << 20
+_LARGEST_HEAD = 1 << 16
 
 
 @dataclass
@@ -171,11 +172,15 @@ class Sources:
     def _store_ingredients(self, source: Origin) -> list[object]:
         """Those that come of no state, each with the draws that it comes of."""
         return [
-            {"tensor": self._log.store(values.detach()), "draws": sorted(at.draws if at else ())}
+            {
+                "head": self._log.store(_head_of(values)),
+                "shape": list(values.shape),
+                "draws": sorted(at.draws if at else ()),
+            }
             for values, at in ingredients_of(source, len(source.values[0]))
             if at is not CONSTANT
             and not (at and at.is_from_a_model)
-            and values.numel() <= _LARGEST_INGREDIENT
+            and not _torch.is_dtensor(values)
         ]
 
     def _join_microbatches(self) -> bool:
@@ -200,3 +205,9 @@ class Sources:
 def _is_piece(source: Origin) -> bool:
     """Of a split, rather than one slice of many that could be taken."""
     return source.place.site.endswith(("chunk", "split", "split_with_sizes", "unbind"))
+
+
+def _head_of(table: torch.Tensor) -> torch.Tensor:
+    """Its first rows, since it may be a whole dataset."""
+    rows = torch.atleast_1d(table.detach())
+    return rows[: _LARGEST_HEAD * len(rows) // max(rows.numel(), 1) + 1]

@@ -6,12 +6,12 @@ Rows that a rank has centred by its own shard's mean look like any others to a f
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from rankwise._check.origins import CONSTANT, Origin
+from rankwise._check.origins import CONSTANT, Ingredient, Origin
 from rankwise._host_memory import fingerprint
 from rankwise._program.tensors import local_part
 
@@ -94,6 +94,16 @@ class Statistics:
         for key, part in itertools.islice(_parts_of(value, name), _MOST_ATTRIBUTES):
             found |= self.in_dataset(part, key, depth + 1)
         return found
+
+    def prepared_in(self, value: object, depth: int = 0) -> Iterator[Ingredient]:
+        """A dataset's tensors that are statistics, or that one went into."""
+        if isinstance(value, torch.Tensor):
+            origin = self._origin_of(value)
+            if origin and (origin.is_statistic or origin.statistics):
+                yield value, origin
+        elif depth < _DEEPEST:
+            for _, part in itertools.islice(_parts_of(value, ""), _MOST_ATTRIBUTES):
+                yield from self.prepared_in(part, depth + 1)
 
 
 def inherited_from(parents: list[Origin | None], joins_rows: bool) -> Applied:

@@ -33,9 +33,11 @@ Entries with_use_of(const Entry& place, Entries sources) {
 
 /// The relative distance of two ingredients, or 0 if other draws or rounding explain it.
 double distance_between(const RunComparison& runs, const json& theirs, const json& own) {
-  const auto a = theirs.at("tensor").get<StoredTensor>();
-  const auto b = own.at("tensor").get<StoredTensor>();
-  if (a.digest == b.digest || a.shape != b.shape || theirs.at("draws") != own.at("draws")) return 0;
+  if (theirs == own || theirs.at("shape") != own.at("shape") ||
+      theirs.at("draws") != own.at("draws"))
+    return 0;
+  const auto a = theirs.at("head").get<StoredTensor>();
+  const auto b = own.at("head").get<StoredTensor>();
   const TensorView expected = runs.guide.probe.values(b);
   const Comparison between = compare(runs.candidate().values(a), expected, {.equal_nan = true});
   const double share = std::max(kIllConditioned, 2 * unit_roundoff(a.dtype));

@@ -188,3 +188,20 @@ def test_one_ranks_warm_up_on_a_copy_is_no_alarm(judge):
         train(lambda: model, shared_batch)
 
     assert_inconclusive(judge(run, 2), "rank 0 takes", "by itself")
+
+
+def stay_in_eval():
+    train(
+        lambda: mlp(nn.Dropout(0.2)),
+        shared_batch,
+        after_step=lambda model, *_: rank() == 0 and model.eval(),
+    )
+
+
+def test_a_rank_that_stays_in_evaluation_mode_is_named():
+    report = rankwise.verify(stay_in_eval, 2)
+    assert not report and "evaluation mode on rank 0 alone" in str(report)
+
+
+def test_recordings_without_dropout_do_not_hide_a_ranks_mode():
+    assert_inconclusive(diff_runs(stay_in_eval, 2, dropout=False), "step 2", "rank 1", "mode")

@@ -116,6 +116,7 @@ class Forward:
             self._scalars.drew(values, self._in_model or self.feeding.is_fed)
 
     def read_drawn(self, values: Any) -> None:
+        self.provenance.exports.drew()
         self._scalars.drew(values, is_in_pass=False)
 
     def drew_data(self, site: str, distribution: str) -> None:

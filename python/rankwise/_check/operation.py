@@ -1,5 +1,6 @@
 """One call of a torch function, and what its name and arguments say of it."""
 
+import numbers
 import re
 from typing import Any
 
@@ -109,6 +110,14 @@ class Operation:
 
     def sets_rows(self) -> bool:
         return self.name == "__setitem__" and self._is_along_rows()
+
+    def sets_one_row(self) -> bool:
+        if self.name != "__setitem__":
+            return False
+        first = (
+            self.args[1][0] if isinstance(self.args[1], tuple) and self.args[1] else self.args[1]
+        )
+        return isinstance(first, numbers.Integral)
 
     def joins_rows(self) -> bool:
         return self.name == "pad_sequence" or (self.name in _JOINS and self._is_along_rows())

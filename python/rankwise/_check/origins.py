@@ -9,10 +9,12 @@ import torch
 from rankwise._check.batches import Columns
 from rankwise._check.examples import Examples
 from rankwise._check.places import Place
+from rankwise._program.tensors import local_part
 
 _DEEPEST = 100
 _MOST_VIEWS = 8
 _MOST_DRAWS = 64
+_LARGEST_MASK = 1 << 24
 _BUFFERS = ("empty_like", "zeros_like", "ones_like")
 
 next_serial = itertools.count().__next__
@@ -168,6 +170,18 @@ def view_rows(parts: list[Origin | None], lengths: list[int]) -> frozenset[int]:
     )
     is_of_a_loop = len({part.place.site for part in known}) == 1 and not first & second
     return frozenset(() if is_of_a_loop else lengths)
+
+
+def places_rows(constant: torch.Tensor, result: torch.Tensor) -> bool:
+    """Whether it numbers a batch's rows or masks pairs of them, and so grows with the batch."""
+    local = local_part(constant)
+    if not local or not 1 < local.values.numel() <= _LARGEST_MASK:
+        return False
+    values = local.values
+    if values.dim() == 2 and values.shape[1] % len(values) == 0:
+        return len(values) > 1 and len(values.unique()) == 2
+    is_numbered = values.numel() == len(values) and values.dtype == result.dtype == torch.int64
+    return is_numbered and bool((values.flatten().diff() == 1).all())
 
 
 def are_of_one_batch(table: Origin | None, indices: Origin | None) -> bool:

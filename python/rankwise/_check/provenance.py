@@ -23,7 +23,14 @@ from rankwise._check.exports import Exports
 from rankwise._check.follower import Follower
 from rankwise._check.loop import Loop
 from rankwise._check.operation import Operation, tensors_among
-from rankwise._check.origins import CONSTANT, Fetch, Origin, are_of_one_batch, view_rows
+from rankwise._check.origins import (
+    CONSTANT,
+    Fetch,
+    Origin,
+    are_of_one_batch,
+    places_rows,
+    view_rows,
+)
 from rankwise._check.places import Place, here
 from rankwise._check.statistics import Statistics, inherited_from
 from rankwise._check.storages import on_this_rank, sampled_digest, storage_of
@@ -325,7 +332,9 @@ class Provenance(TorchFunctionMode):
         constant_rows = frozenset(
             len(operand)
             for origin, operand in zip(origins, operands, strict=True)
-            if origin is CONSTANT and 0 < operand.dim() == results[0].dim()
+            if origin is CONSTANT
+            and 0 < operand.dim() == results[0].dim()
+            and not places_rows(operand, results[0])
         )
         # Strata, as in `(rand(n) + arange(n)) / n`, are data once they have their scale.
         if origins and origins[0] and origins[0].is_drawn and operation.is_arithmetic():
@@ -416,8 +425,7 @@ class Provenance(TorchFunctionMode):
         if not drew and any(origin and origin.is_computed for origin in origins):
             self._origins[tensor] = Origin(parents=origins, is_computed=True, **facts)
             return
-        # The positions that are assigned to may come from numbers that only this rank has.
-        is_fresh = drew or (name == "__setitem__" and len(operands) == 1)
+        is_fresh = drew or self._may_set_own_positions(operation)
         is_random = is_fresh or any(origin and origin.is_drawn for origin in origins[1:])
         if is_random and (batch := _torch.base_of(tensor)).dim() > tensor.dim():
             self.forget(batch)  # it is augmented row by row, and taken as it is when it is used
@@ -425,7 +433,7 @@ class Provenance(TorchFunctionMode):
             tensor,
             Place(f"{place.site}:{name}", place.where),
             drawn_from,
-            parents=origins,
+            parents=origins if operation.sets_one_row() else _without_totals(origins),
             is_fresh=is_fresh,
             is_arithmetic=operation.is_arithmetic(),
             **facts,
@@ -433,6 +441,19 @@ class Provenance(TorchFunctionMode):
         if theirs is not tensor:
             tensor.data = theirs
             self._origins[tensor] = self._origins[theirs]
+
+    def _may_set_own_positions(self, operation: Operation) -> bool:
+        """Whether it assigns by numbers that only this rank has, as a prompt's length or a lot."""
+        tensor, *others = operation.operands
+        if operation.name != "__setitem__" or others:
+            return False
+        origin = self.origin_of(tensor)
+        return (
+            operation.sets_rows()
+            or not tensor.is_floating_point()
+            or origin is None
+            or self.exports.has_drawn_since(origin.within_batch())
+        )
 
     def _count(self, place: Place) -> str:
         self._counts[place.site] += 1
@@ -452,3 +473,10 @@ class Provenance(TorchFunctionMode):
                 if not _torch.is_dtensor(tensor):
                     origin.values.append(tensor.detach())
                 self._viewing.setdefault(storage, weakref.WeakSet()).add(origin)
+
+
+def _without_totals(origins: list[Origin | None]) -> list[Origin | None]:
+    """The reference computes a count or other single statistic by itself."""
+    return origins[:1] + [
+        it for it in origins[1:] if not (it and it.is_statistic and not it.values)
+    ]

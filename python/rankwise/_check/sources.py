@@ -123,6 +123,7 @@ class Sources:
                     where=source.place.where,
                     cut_from=[origin.place.site for origin in source.cut_from()],
                     is_loaded=source.is_loaded,
+                    is_reworked=self._is_reworked(source),
                     is_broadcast=source.is_broadcast,
                     table=source.table(),
                     fetch=asdict(source.fetch) if source.fetch else {},
@@ -168,6 +169,15 @@ class Sources:
                 "batch size"
             )
             self._log.fact("doubt", text=text, is_firm=True)
+
+    def _is_reworked(self, source: Origin) -> bool:
+        """Whether the walk stopped at it, short of the batch or draw that it is computed from."""
+        if source.drew or source.lookup or source.slices or source.is_gathered:
+            return False
+        return any(
+            at.is_loaded or at.drew or at in self._uses
+            for at in source.lineage(lambda at: not (at.lookup or at.slices))[1:]
+        )
 
     def _store_ingredients(self, source: Origin) -> list[object]:
         """Those that come of no state, each with the draws that it comes of."""

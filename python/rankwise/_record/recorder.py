@@ -285,9 +285,8 @@ class Recorder(Observer):
         floats = [t for _, t in tensors_in(output) if t.is_floating_point() and t.dim() > 0]
         self._output_dtypes.update(tensor.dtype for tensor in floats[:1])
         values = floats[0] if floats and self._activations else None
-        if self._output.write(
-            "activation", name, values, call=self._calls[name], random=draws.drew
-        ):
+        fields = {"call": self._calls[name], "random": draws.drew, "in_eval": not module.training}
+        if self._output.write("activation", name, values, **fields):
             self.kinks.recorded(floats[0])
         else:
             self._drew_unseen |= draws.drew

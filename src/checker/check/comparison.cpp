@@ -33,6 +33,10 @@ void note_what_was_followed(RunComparison& runs) {
         runs.checker.unchecked("what counts within a rank's batch at " + line,
                                "it was joined as it is, and may need an offset for each rank");
       }
+      for (const std::string& line : runs.guide.data.lines_reworked) {
+        runs.checker.unchecked("what is computed from the batch or its draws, up to " + line,
+                               "an operand there cannot be followed, so it was taken as given");
+      }
       for (const std::string& line : runs.guide.data.lines_after_models) {
         runs.checker.unchecked("what a model computed for the data at " + line,
                                "it was sampled or kept for later, and so taken as given");
@@ -47,6 +51,16 @@ void note_what_was_followed(RunComparison& runs) {
   if (runs.candidate().first_step() > 1)
     followed.emplace_back("optimizer state before the first checked step");
   runs.checker.note(fmt::format("the reference followed the run's {}", fmt::join(followed, "; ")));
+}
+
+/// The reference evaluates as rank 0 does, so a finding may name the ranks that are right.
+void note_modes(RunComparison& runs) {
+  std::set<int> ranks;
+  for (const Entry* fact : runs.candidate().facts("in_eval")) ranks.insert(fact->rank);
+  if (ranks.empty() || std::ssize(ranks) == runs.candidate().world()) return;
+  runs.checker.note(fmt::format(
+      "a model is trained in evaluation mode on {} alone: call train() again after an evaluation",
+      list_ranks({ranks.begin(), ranks.end()})));
 }
 
 /// The finding for ranks that left out the whole update of `step`.
@@ -232,6 +246,7 @@ Report judge_steps(const Guide& guide, const References& references, const Align
   if (last_finite < last) judge_skips(runs, last_finite + 1);
   judge_lengths(runs, last);
   if (!runs.checker.diverged()) doubt_repeated_passes(runs);
+  note_modes(runs);
   note_what_was_followed(runs);
   Report report = runs.checker.report();
   if (report.steps.empty() && report.verdict == Verdict::Equal) {

@@ -455,7 +455,11 @@ class Planner {
   void replace(int step, const Entry& place, const Batch& batch, const std::vector<DataRank>& own) {
     const std::string line = place.fields.at("where");
     plan_.lines.insert(line);
-    if (place.is("is_from_a_model")) plan_.lines_after_models.insert(line);
+    if (place.is("is_from_a_model")) {
+      plan_.lines_after_models.insert(line);
+    } else if (place.is("is_reworked")) {
+      plan_.lines_reworked.insert(line);
+    }
     plan_.replacements[{place.rank, place.name}] = batch;
     for (const DataRank& share : own) {
       if (std::ranges::count(share.ranks, place.rank) == 0) continue;

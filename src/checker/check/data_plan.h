@@ -38,6 +38,8 @@ struct DataPlan {
   std::set<std::string> lines;
   /// Those of them at which a model has had a part in the data, as in sampled labels.
   std::set<std::string> lines_after_models;
+  /// Those that compute from a batch or a draw, but with something that cannot be followed.
+  std::set<std::string> lines_reworked;
   /// Those at which a batch has positions within itself, or weights that add up to 1.
   std::set<std::string> lines_relative_to_batch;
   /// By step, what was joined wrongly if the model's input has the ranks' rows in turns.

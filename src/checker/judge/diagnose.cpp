@@ -220,7 +220,7 @@ std::optional<Diagnosis> test_update(const Evidence& evidence, const TensorView&
     return Diagnosis{Cause::NotUpdated, {}, "did not happen"};
   }
   if (compare(evidence.theirs, start).outside == 0) {
-    return Diagnosis{Cause::Unknown, {}, "moved it, though it should have stayed where it was"};
+    return Diagnosis{Cause::Unknown, {}, "took place, though the reference makes none"};
   }
   if (const auto cell = std::ranges::find_if(cells, stood_still); cell != cells.end()) {
     return Diagnosis{Cause::NotUpdated, {}, fmt::format("did not happen in {}", cell->text())};

@@ -99,6 +99,8 @@ struct Entry {
   int call = 0;
   /// Its module drew random numbers itself or, for a loss, one whose output was not recorded did.
   bool random = false;
+  /// Of an activation: its module was in evaluation mode.
+  bool in_eval = false;
   /// Of a loss: a digest of what was drawn outside the modules since the last backward. Of an
   /// updated weight: of what was drawn since then in the shape of some weight.
   std::string drawn;

@@ -71,6 +71,7 @@ Entry parse_entry(const Json& line, int rank, const std::string& where) {
               .slot = line.value("slot", ""),
               .call = line.value("call", 0),
               .random = line.value("random", false),
+              .in_eval = line.value("in_eval", false),
               .drawn = line.value("drawn", ""),
               .power = line.value("power", 1.0),
               .terms = line.value("terms", 0.0),

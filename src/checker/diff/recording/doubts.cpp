@@ -21,6 +21,27 @@ std::string doubt_from_solitary_step(const Pairing& pairing, int step, const Jud
       *found->second.begin());
 }
 
+/// With dropout turned off, no number shows that a rank runs a module in another mode.
+std::string doubt_from_modes(const Pairing& pairing, int step) {
+  if (std::ranges::count(pairing.reference.unchecked(), "dropout", &Unchecked::name) == 0)
+    return "";
+  for (int rank = 0; rank < pairing.candidate.world(); ++rank) {
+    for (const auto& [name, theirs] : pairing.modules[rank]) {
+      const Entries& own = pairing.reference.all(Role::Activation, step, 0, name);
+      for (const Entry* call : pairing.candidate.all(Role::Activation, step, rank, theirs)) {
+        if (name.empty() || own.empty() ||
+            std::ranges::count(own, call->in_eval, &Entry::in_eval) > 0)
+          continue;
+        return fmt::format(
+            "rank {} trains {} in {} mode, unlike the reference, which does not show with dropout "
+            "turned off. Call train() again after an evaluation",
+            rank, pairing.reference.bare(name), call->in_eval ? "evaluation" : "training");
+      }
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements& judgements) {
@@ -39,7 +60,7 @@ std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements&
 }
 
 std::string doubt_about_passes(const Pairing& pairing, int step, const Judgements& judgements) {
-  if (root_of(judgements) == nullptr) return "";
+  if (root_of(judgements) == nullptr) return doubt_from_modes(pairing, step);
   for (const auto source :
        {doubt_from_solitary_step, doubt_from_weights, doubt_from_noise, doubt_from_flat_norm}) {
     if (std::string doubt = source(pairing, step, judgements); !doubt.empty()) return doubt;

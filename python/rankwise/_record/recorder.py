@@ -328,7 +328,7 @@ class Recorder(Observer):
             if name in self._gathered_late and not is_before_forward:
                 self.list_as_unchecked(
                     f"the update of {name} in step {self._step}",
-                    "the next forward pass would have gathered it, and none came",
+                    "the next forward pass gathers or changes it, and none came",
                 )
             elif self._output.write("weight", name, parameter, **noise):
                 written.append((name, parameter))

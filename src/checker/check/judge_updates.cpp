@@ -66,7 +66,7 @@ class UpdateJudge {
     if (whole_.is_gathered_late &&
         runs_.candidate().find(Role::Fact, step_, 0, "next_pass") == nullptr) {
       runs_.checker.unchecked(fmt::format("the update of {} in step {}", subject_.name, step_),
-                              "the next forward pass would have gathered it, and none came");
+                              "the next forward pass gathers or changes it, and none came");
       return false;
     }
     if (own != nullptr && (own->fields.contains("exceeds") || own->shape() == whole_.shape()) &&

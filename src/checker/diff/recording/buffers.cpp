@@ -178,7 +178,8 @@ Judgements judge_buffers(const Pairing& pairing, int step) {
       judgements.push_back(std::move(*judgement));
   }
   for (const auto& [name, copies] : by_name) {
-    if (!copies.empty()) pairing.checker.unchecked(name, "it was not found in the reference");
+    if (!copies.empty())
+      pairing.checker.unchecked(name, "it is not trained, and the reference has no such copy");
   }
   return judgements;
 }

@@ -13,6 +13,7 @@ from loops import (
     classify,
     gathered,
     is_parallel,
+    mine,
     mlp,
     own_batch,
     rank,
@@ -438,3 +439,13 @@ def test_a_model_may_be_called_within_torch_func():
 
     assert_equal(rankwise.verify(partial(program, world), 2))
     assert root_of(rankwise.verify(partial(program, lambda: 1), 2)).cause == "scaled"
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_the_gradient_of_an_input_is_listed(judge):
+    def split_by_outputs():
+        layer = nn.Linear(12, 4, bias=False)
+        layer.weight = nn.Parameter(mine(layer.weight.detach()).clone())
+        layer(torch.randn(16, 12, requires_grad=True)).square().sum().backward()
+
+    assert "unchecked: the gradient of an input" in str(judge(split_by_outputs, 2))

@@ -116,18 +116,19 @@ import sympy
 
 
 @pytest.mark.parametrize("is_local", [False, True])
-def test_an_assignment_does_not_hide_a_statistic_of_a_ranks_batch(is_local):
+@pytest.mark.parametrize("rows", [slice(None), slice(2)])
+def test_an_assignment_does_not_hide_a_statistic_of_a_ranks_batch(is_local, rows):
     def loss(model, batch):
         mean = batch[0].mean(0)
         if not is_local:
             dist.all_reduce(mean.div_(world()))
         x = batch[0] - mean
-        x[:, 3:5] = 0
+        x[rows, 3:5] = 0
         return classify(model, (x, batch[1]))
 
     report = rankwise.verify(lambda: train(batch=collated(default_collate), loss=loss), 2)
     if is_local:
-        assert_inconclusive(report, "prepared with a statistic")
+        assert_inconclusive(report, "a statistic")
     else:
         assert_equal(report)
 

@@ -192,7 +192,7 @@ def test_a_missing_change_by_hand_is_doubted_where_drift_hides_it():
 def test_a_weight_that_only_the_candidate_moves():
     root = diff_runs(train, 2, reference=partial(train, first=1)).findings[0]
     assert (root.step, root.name, root.cause) == (1, "module.0.weight", "unknown")
-    assert "should have stayed where it was" in root.detail
+    assert "though the reference makes none" in root.detail
 
 
 def test_weights_that_drift_far_apart_are_not_allowed_for():

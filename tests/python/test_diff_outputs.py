@@ -66,3 +66,22 @@ def test_a_plain_sum_of_each_ranks_wrong_rows_is_not_equal():
     report = diff_runs(program, 2)
     assert report.verdict == "inconclusive", report
     assert "The loss may hide that" in report.notes[0]
+
+
+def test_a_first_stages_output_is_not_taken_for_the_models():
+    def run():
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+        x, is_split = torch.randn(4, 8), dist.get_world_size() > 1
+        if not is_split:
+            return model(x).square().mean().backward()
+        model = nn.Sequential(*(model[2:] if dist.get_rank() else model[:2]))
+        if dist.get_rank():
+            dist.recv(x, 0)
+            model(x.requires_grad_()).square().mean().backward()
+            return dist.send(x.grad, 0)
+        dist.send((hidden := model(x)).detach(), 1)
+        dist.recv(gradient := torch.empty(4, 8), 1)
+        return hidden.backward(gradient.flip(0))
+
+    root = diff_runs(run, 2).findings[0]
+    assert (root.kind, root.name) == ("gradient", "0.bias")

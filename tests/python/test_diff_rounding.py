@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from free_runs import diff_runs
 from torch import nn, optim
 from torch.ao import quantization
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 from zoo.model import my_share
 
@@ -271,3 +272,43 @@ def test_an_update_within_the_rounding_of_bf16_must_tip_the_same_elements(factor
     report = diff_runs(partial(train, factor), 2, reference=partial(train, 1))
     assert report.verdict == verdict, str(report)
     assert factor == 1 or "as far as 16 bits show" in str(report)
+
+
+def compress_in_ddp(model, ranks):
+    wrapped = DistributedDataParallel(model)
+    wrapped.register_comm_hook(None, fp16_compress_hook)
+    model[0].weight.register_hook(lambda gradient: gradient * dist.get_world_size() / ranks)
+    return wrapped, lambda: None
+
+
+def reduce_in_bf16(weight, ranks):
+    dist.all_reduce(narrow := (weight.grad / ranks).bfloat16())
+    weight.grad.copy_(narrow)
+
+
+def compress_in_backward(model, ranks):
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(partial(reduce_in_bf16, ranks=ranks))
+    return model, lambda: None
+
+
+def compress_after_backward(model, ranks):
+    return model, lambda: [reduce_in_bf16(weight, ranks) for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("wrap", [compress_in_ddp, compress_in_backward, compress_after_backward])
+def test_gradients_may_be_reduced_in_16_bits(wrap):
+    def run(ranks=None):
+        model = nn.Sequential(nn.Linear(12, 32), nn.GELU(), nn.Linear(32, 5))
+        wrapped, reduce = wrap(model, ranks or dist.get_world_size())
+        optimizer = optim.AdamW(model.parameters())
+        for _ in range(3):
+            x, y = torch.randn(16, 12), torch.randint(5, (16,))
+            F.cross_entropy(wrapped(my_share(x)), my_share(y)).backward()
+            reduce()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    report = diff_runs(run, 2)
+    assert report and report.sensitivity < 0.05, str(report)
+    assert diff_runs(partial(run, 1), 2).findings[0].cause == "scaled"

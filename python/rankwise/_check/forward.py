@@ -32,7 +32,8 @@ from rankwise._check.trails import Trails
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.models import has_parameters
 from rankwise._program.randomness import watch_python
-from rankwise._program.tensors import tensors_in
+from rankwise._program.tensors import OF_AN_INPUT, is_free_leaf, tensors_in
+from rankwise._rank import rank_and_world
 
 
 class Forward:
@@ -155,6 +156,13 @@ class Forward:
                 return function(*a, **k)
         return self._call_model(function, None, a, k)
 
+    def _list_free_inputs(self, arguments: Any) -> None:
+        """On several ranks, one is as a rule what a stage receives."""
+        is_serial = self._follows and (rank_and_world() or (0, 1))[1] == 1
+        inputs = (tensor for _, tensor in tensors_in(arguments))
+        if is_serial and any(is_free_leaf(it) and not self._loop.is_state(it) for it in inputs):
+            self._log.fact("unchecked", what=OF_AN_INPUT[0], why=OF_AN_INPUT[1])
+
     def _call_model(
         self, forward: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
     ) -> Any:
@@ -171,6 +179,7 @@ class Forward:
                 model = forward if module is None else module
                 args, kwargs = self.feeding.to_model(model, (args, kwargs))
                 self._scalars.used(args, kwargs)
+                self._list_free_inputs((args, kwargs))
                 if self._has_drawn:
                     self.passes.doubt_plain_rows((args, kwargs))
                 if self._has_drawn and self._follows and module is not None:

@@ -54,6 +54,8 @@ class Origin:
     prepared: list[Ingredient] = field(default_factory=list)
     """What the dataset that it was fetched from holds of statistics."""
     is_broadcast: bool = False
+    is_sent: bool = False
+    """Whether it, or what it comes of, may have been overwritten with another rank's values."""
     drew: bool = False
     draws: frozenset[int] = frozenset()
     """The digests of those that went into it, also through a table. It inherits its parents'."""
@@ -95,6 +97,7 @@ class Origin:
         self.is_from_a_model = self.is_computed or any(
             parent and parent.is_from_a_model for parent in self.parents
         )
+        self.is_sent = any(parent and parent.is_sent for parent in self.parents)
         # Indices only choose among data, but they make the values that they take from a schedule.
         picks_rows = self.lookup and self.parents[0] is not CONSTANT and not self._picks_partners()
         for parent in filter(None, self.parents[:1] if picks_rows else self.parents):

@@ -100,8 +100,8 @@ class Passes:
             if not found and local is not None:
                 text = (
                     f"the model's input at {here().where} is not the run's, although its data "
-                    "was followed: more goes into it than that data. Give the reference the run's "
-                    "global batches"
+                    "was followed. Look for a statistic or a number that goes into it, and is a "
+                    "rank's own. If it is meant to be, give the reference the run's microbatches"
                 )
                 self._log.fact("doubt", text=text, is_of_data=True)
 

@@ -39,6 +39,7 @@ from rankwise._check.trails import Trails
 from rankwise._program.tensors import map_tensors
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_TRANSFERS = ("broadcast", "recv", "irecv", "scatter")
 _MOST_READ = 256
 _MOST_PLAIN = 2
 _MOST_COPIED = 1 << 22
@@ -259,9 +260,10 @@ class Provenance(TorchFunctionMode):
                 origin = self.origin_of(operands[0])
                 if origin is None or origin.is_plain:
                     self._trails.reduced_number(operands[0], here())
-            elif name == "broadcast" and operands:
-                if (origin := self.origin_of(operands[0])) and origin.drew:
-                    origin.is_broadcast = True
+            elif name in _TRANSFERS and operands and not isinstance(result, torch.Tensor):
+                if (origin := self.origin_of(operands[0])) and origin is not CONSTANT:
+                    origin.is_sent = True
+                    origin.is_broadcast |= origin.drew and name == "broadcast"
             elif isinstance(result, torch.Tensor | tuple | list):
                 is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))
                 self._pass_on(result, operands, is_random)
@@ -448,12 +450,11 @@ class Provenance(TorchFunctionMode):
         if operation.name != "__setitem__" or others:
             return False
         origin = self.origin_of(tensor)
-        return (
-            operation.sets_rows()
-            or not tensor.is_floating_point()
-            or origin is None
-            or self.exports.has_drawn_since(origin.within_batch())
-        )
+        if operation.sets_rows() or not tensor.is_floating_point() or origin is None:
+            return True
+        # Weights that are computed from the batch may have been divided by its length or count.
+        steps = origin.within_batch()
+        return not any(at.is_arithmetic for at in steps) or self.exports.has_drawn_since(steps)
 
     def _count(self, place: Place) -> str:
         self._counts[place.site] += 1

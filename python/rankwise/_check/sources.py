@@ -124,6 +124,7 @@ class Sources:
                     cut_from=[origin.place.site for origin in source.cut_from()],
                     is_loaded=source.is_loaded,
                     is_reworked=self._is_reworked(source),
+                    is_sent=source.is_sent,
                     is_broadcast=source.is_broadcast,
                     table=source.table(),
                     fetch=asdict(source.fetch) if source.fetch else {},

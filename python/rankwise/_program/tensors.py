@@ -99,6 +99,17 @@ def parts_in(
     ]
 
 
+OF_AN_INPUT = (
+    "the gradient of an input",
+    "it is no weight. To check it, put a trained layer before the model",
+)
+
+
+def is_free_leaf(tensor: torch.Tensor) -> bool:
+    """Whether backward leaves it a gradient, though it is no parameter."""
+    return tensor.requires_grad and tensor.is_leaf and not isinstance(tensor, torch.nn.Parameter)
+
+
 def tensors_in(value: Any, *, in_objects: bool = False) -> list[tuple[str, torch.Tensor]]:
     return parts_in(value, _is_tensor, in_objects=in_objects)
 

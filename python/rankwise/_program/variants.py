@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from rankwise import _torch
 from rankwise._intercept import intercept
-from rankwise._program import casts
 from rankwise._program.callers import in_construction
+from rankwise._program.casts import Casts
 from rankwise._program.models import has_parameters, outermost
 from rankwise._program.optimizers import parameters_of, state_of
 from rankwise._program.sums import Sums
@@ -87,6 +87,7 @@ class _WidenOnConflict(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.has_widened_fp32 = False
+        self.casts = Casts()
         self._sums = Sums()
 
     def __torch_function__(
@@ -107,8 +108,8 @@ class _WidenOnConflict(TorchFunctionMode):
             and _asks_for_float64(args, {})
         ):
             kwargs = kwargs | {"dtype": None}  # a mask of float64's least number would be infinite
-        if self.has_widened_fp32 and (narrow := casts.narrowed_to(name, args, kwargs)):
-            args = (casts.dithered(args[0], narrow), *args[1:])
+        if self.has_widened_fp32:
+            args = self.casts.with_dither(name, args, kwargs)
         # Older releases of torch refuse a loss's narrow target only in backward, and DTensor
         # prints its refusals.
         is_strict = name.endswith("_loss") or name == "lerp_"
@@ -174,7 +175,15 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
     def keep_dtypes(original: Callable[..., None], policy: Any, /, *a: Any, **k: Any) -> None:
         original(policy)
 
+    def run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The call of backward has taken the mode off, and hooks may compress gradients.
+        with mode.casts if mode.has_widened_fp32 else contextlib.nullcontext():
+            result = original(*args, **kwargs)
+        mode.casts.follows_backward = True
+        return result
+
     def widen_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        mode.casts.follows_backward = False
         for parameter in parameters_of(optimizer):
             if parameter.dtype == torch.float64 and (state := state_of(optimizer, parameter)):
                 optimizer.state[parameter].update(_widened(state))
@@ -183,6 +192,7 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
         # A recording must see the widened model, even if the program begins it later.
         intercept(stack, *_torch.module_call(), call, stays_first=is_seen_by_hooks)
         intercept(stack, nn.parallel.DistributedDataParallel, "__init__", wrap)
+        intercept(stack, *_torch.engine_call(), run_backward)
         intercept(stack, torch.jit, "trace", trace)
         intercept(stack, MixedPrecisionPolicy, "__init__", keep_dtypes)
         stack.enter_context(register_optimizer_step_pre_hook(widen_state))

@@ -8,7 +8,9 @@ from torch.optim import Optimizer
 
 from rankwise._program.graph import Graph
 from rankwise._program.optimizers import loss_scale_of
+from rankwise._program.tensors import OF_AN_INPUT
 from rankwise._program.terms import Terms
+from rankwise._rank import rank_and_world
 from rankwise._record.models import Models
 from rankwise._record.output import Output
 
@@ -21,6 +23,8 @@ class Gradients:
         self._first_use: dict[int, int] = {}
         self._shapes: dict[int, list[int]] = {}
         """Of the parameters that backward reaches, by their ids."""
+        self.free_inputs: set[int] = set()
+        """The ids of the models' inputs that are left a gradient."""
         self._unclipped: set[int] = set()
         self._written: set[int] = set()
 
@@ -34,6 +38,9 @@ class Gradients:
 
     def list_strays(self) -> None:
         known = {id(parameter) for parameter, _ in self._models.parameters()}
+        # On several ranks, it is as a rule what a stage receives.
+        if self.free_inputs - known and (rank_and_world() or (0, 1))[1] == 1:
+            self._output.list_as_unchecked(*OF_AN_INPUT)
         for key, shape in self._shapes.items():
             if key not in known:
                 why = "it gets a gradient, but is in no model or optimizer"

@@ -16,7 +16,7 @@ from rankwise._program.graph import graph_behind
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples, has_parameters
 from rankwise._program.optimizers import parameters_of, settings_of
-from rankwise._program.tensors import local_part, tensors_in
+from rankwise._program.tensors import is_free_leaf, local_part, tensors_in
 from rankwise._record.draws import Draws
 from rankwise._record.gradients import Gradients
 from rankwise._record.kinks import Kinks
@@ -228,6 +228,7 @@ class Recorder(Observer):
             self._write_gradients(None)
             self._is_updated = self._weights_have_changed()
             if not self._is_updated:
+                self._gradients.list_strays()
                 self._write_end_of_step()
         if self._is_updated:
             self._finish_step()
@@ -265,6 +266,8 @@ class Recorder(Observer):
             for path, tensor in inputs:
                 if not tensor.requires_grad:
                     self._output.write("input", path, tensor)
+                elif is_free_leaf(tensor):
+                    self._gradients.free_inputs.add(id(tensor))
         self._calls.clear()
 
     def _start_again(self) -> None:

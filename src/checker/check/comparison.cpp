@@ -9,6 +9,7 @@
 #include "checker/check/data_faults.h"
 #include "checker/check/replicas.h"
 #include "checker/check/sketch.h"
+#include "checker/check/stage_data.h"
 #include "common/base/text.h"
 #include "common/numeric/compare.h"
 #include "common/numeric/convert.h"
@@ -234,6 +235,7 @@ Report judge_steps(const Guide& guide, const References& references, const Align
                              references.own.last_step(), references.calibration.last_step()});
   judge_start(runs);
   if (candidate.first_step() == 1 && !runs.checker.diverged()) judge_optimizer_state(runs, 0);
+  doubt_stage_data(runs);
   const int last_finite = before_overflow(runs, last);
   for (int step = candidate.first_step(); step <= last_finite && !runs.checker.diverged(); ++step) {
     judge_passes(runs, step);

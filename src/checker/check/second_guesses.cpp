@@ -146,9 +146,9 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
                     {.shares = all_shares(guide.candidate)})) {
     withhold_verdict(
         report,
-        "the run is equal only if the reference takes the rows rank after rank. That is no fault "
-        "if its random numbers pick among gathered rows, or their order breaks ties. To be sure, "
-        "deal each rank a run of rows");
+        "the run is equal only if the reference takes the rows rank after rank, as the ranks "
+        "made them. Look for a fault in how they are prepared or weighted. If random numbers pick "
+        "among gathered rows, or their order breaks ties, deal each rank a run of rows");
   }
   doubt_pairing_of_steps(guide.candidate, report);
   doubt_epochs(guide, report);

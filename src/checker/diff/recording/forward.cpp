@@ -197,12 +197,19 @@ class ForwardJudge {
     return sum;
   }
 
+  /// Whether the rank leaves the loss to others. Its model's output is then not the reference's.
+  bool is_early_stage(int rank) const {
+    const Entries& losses = pairing_.candidate.all(Role::Loss, step_);
+    return !losses.empty() && std::ranges::count(losses, rank, &Entry::rank) == 0;
+  }
+
   Output judge_output(const Entry& first) {
     Output output{.module = first.name};
     Entries calls;
     for (int rank = 0; rank < pairing_.candidate.world(); ++rank) {
       const auto name = pairing_.modules[rank].find(first.name);
       if (name == pairing_.modules[rank].end()) continue;
+      if (first.name.empty() && is_early_stage(rank)) continue;
       std::ranges::copy(calls_of(pairing_.candidate, first, rank, name->second),
                         std::back_inserter(calls));
     }

@@ -182,7 +182,7 @@ def places_rows(constant: torch.Tensor, result: torch.Tensor) -> bool:
         return False
     values = local.values
     if values.dim() == 2 and values.shape[1] % len(values) == 0:
-        return len(values) > 1 and len(values.unique()) == 2
+        return len(values) > 1 and len(torch.unique(values)) == 2
     is_numbered = values.numel() == len(values) and values.dtype == result.dtype == torch.int64
     return is_numbered and bool((values.flatten().diff() == 1).all())
 

@@ -220,5 +220,5 @@ def _is_piece(source: Origin) -> bool:
 
 def _head_of(table: torch.Tensor) -> torch.Tensor:
     """Its first rows, since it may be a whole dataset."""
-    rows = torch.atleast_1d(table.detach())
+    rows = table.detach() if table.dim() else table.detach()[None]
     return rows[: _LARGEST_HEAD * len(rows) // max(rows.numel(), 1) + 1]

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "checker/diff/recording/gradients.h"
+#include "checker/diff/recording/clips.h"
 #include "checker/diff/recording/made_good.h"
 
 namespace rankwise::recording {

@@ -204,6 +204,7 @@ Reply rankwise_follower_draw(Follower* follower, const char* request) {
     if (!draw) return tensor_reply(std::nullopt);
     return tensor_reply(draw->values, {{"is_guess", draw->is_guess},
                                        {"is_by_order", draw->is_by_order},
+                                       {"has_rivals", draw->has_rivals},
                                        {"parts", draw->parts},
                                        {"is_repeated", draw->is_repeated}});
   });

@@ -200,7 +200,7 @@ def stay_in_eval():
 
 def test_a_rank_that_stays_in_evaluation_mode_is_named():
     report = rankwise.verify(stay_in_eval, 2)
-    assert not report and "evaluation mode on rank 0 alone" in str(report)
+    assert not report and "eval mode on rank 0 alone" in str(report)
 
 
 def test_recordings_without_dropout_do_not_hide_a_ranks_mode():

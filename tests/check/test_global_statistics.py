@@ -85,3 +85,14 @@ def test_a_frozen_encoder_in_16_bits_may_make_the_inputs_of_a_recording():
 
     assert_equal(diff_runs(program, 2), 0.1)
     assert root_of(diff_runs(partial(program, world), 2)).cause == "scaled"
+
+
+def test_recordings_say_how_to_tell_a_less_precise_formula_from_a_fault():
+    def loss(model, batch):
+        rewards = batch[0][:, 0] + 100
+        mean = global_mean(rewards)
+        variance = global_mean(rewards**2) - mean**2 if world() > 1 else rewards.var(correction=0)
+        return classify(model, batch) / variance
+
+    report = diff_runs(lambda: train(batch=shared_batch, loss=loss), 2)
+    assert root_of(report).error < 2e-3 and "less precise formula" in str(report)

@@ -240,6 +240,10 @@ class Passes:
         )
         if theirs is None:
             self._log.fact("draw_not_found")
+        if joined.get("has_rivals"):
+            how = "differ between ranks that each draw them for the same rows"
+            remedy = "Draw them from one seed or, if each rank keeps a part, only for that part"
+            self._doubt(how, remedy, has_rivals=True)
         if joined["is_guess"]:
             current.is_after_guess = True
             how = (

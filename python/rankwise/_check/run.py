@@ -28,7 +28,7 @@ from rankwise._check.storages import storage_of
 from rankwise._check.updates import Updates
 from rankwise._program.callers import in_shape_inference
 from rankwise._program.hooks import CAPTURED, Observer
-from rankwise._program.models import Samples, is_in_eval
+from rankwise._program.models import Samples
 from rankwise._program.optimizers import parameters_of
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
@@ -97,8 +97,6 @@ class Run(Observer):
         if self.step.collectives_at_pass is None:
             self.step.collectives_at_pass = _torch.collectives_issued()
         self._meet(module, is_new_step=self._log.step != step)
-        if module is not None and self._log.is_checked and is_in_eval(module):
-            self._log.fact("in_eval")
 
     def before_evaluation(self, module: nn.Module) -> None:
         step, log = self.step, self._log

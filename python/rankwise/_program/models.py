@@ -18,11 +18,6 @@ def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def is_in_eval(module: nn.Module) -> bool:
-    """By its innermost parts, since a wrapper keeps a mode of its own."""
-    return not any(part.training and not _torch.children_of(part) for part in module.modules())
-
-
 def outermost(module: nn.Module) -> nn.Module:
     """The largest model that `module` is part of.
 

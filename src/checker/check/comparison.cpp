@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 
 #include "checker/check/data_faults.h"
@@ -56,12 +57,16 @@ void note_what_was_followed(RunComparison& runs) {
 
 /// The reference evaluates as rank 0 does, so a finding may name the ranks that are right.
 void note_modes(RunComparison& runs) {
-  std::set<int> ranks;
-  for (const Entry* fact : runs.candidate().facts("in_eval")) ranks.insert(fact->rank);
-  if (ranks.empty() || std::ssize(ranks) == runs.candidate().world()) return;
-  runs.checker.note(fmt::format(
-      "a model is trained in evaluation mode on {} alone: call train() again after an evaluation",
-      list_ranks({ranks.begin(), ranks.end()})));
+  std::map<std::pair<int, std::string>, std::array<std::set<int>, 2>> ranks_by_mode;
+  for (const Entry* fact : runs.candidate().facts("mode"))
+    ranks_by_mode[{fact->step, fact->fields.at("module")}][fact->is("is_training")].insert(
+        fact->rank);
+  for (const auto& [evaluating, training] : ranks_by_mode | std::views::values) {
+    if (evaluating.empty() || std::ranges::includes(evaluating, training)) continue;
+    return runs.checker.note(
+        fmt::format("a model is trained in eval mode on {} alone: call train() after evaluating",
+                    list_ranks({evaluating.begin(), evaluating.end()})));
+  }
 }
 
 /// The finding for ranks that left out the whole update of `step`.

@@ -34,12 +34,17 @@ std::string whole_batches(const RunLog& run, int step, int rank) {
 /// Whether two ranks' own gradients, before any reduction, are of one size.
 bool have_same_terms(const RunLog& run, int step, int first, int rank) {
   constexpr double kAtomicKernels = 1e-3;
-  return std::ranges::all_of(run.of_rank(Role::Gradient, step, first), [&](const Entry* own) {
+  // Of the greatest. Below it, one may be nothing but rounding, as that of a key's bias.
+  constexpr double kNegligible = 1e-5;
+  const auto terms = [](const Entry* it) { return it->fields.value("terms", 0.0); };
+  const Entries gradients = run.of_rank(Role::Gradient, step, first);
+  const double floor =
+      gradients.empty() ? 0 : kNegligible * terms(std::ranges::max(gradients, {}, terms));
+  return std::ranges::all_of(gradients, [&](const Entry* own) {
     const Entry* other = run.find(Role::Gradient, step, rank, own->name);
     if (other == nullptr) return true;
-    const auto [least, most] =
-        std::minmax({own->fields.value("terms", 0.0), other->fields.value("terms", 0.0)});
-    return most - least <= kAtomicKernels * most;
+    const auto [least, most] = std::minmax({terms(own), terms(other)});
+    return most <= floor || most - least <= kAtomicKernels * most;
   });
 }
 
@@ -68,6 +73,23 @@ bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
     return false;
   if (!is_same(Role::Source, step, "is_input")) return loads_the_same;
   return !is_same(Role::Draw, step, "") || have_same_terms(run, step, first, rank);
+}
+
+/// Whether `rank` computes on a part of each of the reference's rows, as of a sequence.
+bool has_narrower_rows(const RunComparison& runs, int step, int rank) {
+  const auto is_narrower = [](const Entry* theirs, const Entry* own) {
+    if (theirs == nullptr || own == nullptr) return false;
+    const Shape& a = theirs->tensor().shape;
+    const Shape& b = own->tensor().shape;
+    return a.size() == b.size() && element_count(a) * b[0] < element_count(b) * a[0];
+  };
+  const RunLog& run = runs.candidate();
+  const auto input = [&](const RunLog& of, int at) { return of.find(Role::Input, step, at, "0"); };
+  return is_narrower(input(run, rank), input(runs.reference(), 0)) ||
+         std::ranges::any_of(runs.reference().all(Role::Activation, step), [&](const Entry* own) {
+           return is_narrower(run.find(Role::Activation, step, rank, own->fields.at("output")),
+                              own);
+         });
 }
 
 /// Stages may start with the same values.
@@ -208,6 +230,10 @@ std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int ste
       if (!repeats(runs.candidate(), step, first, rank, are_peers) ||
           !hold_the_same_layers(runs.guide.map, first, rank))
         continue;
+      // Other draws hide whether they compute the same, and are no proof that they do.
+      if (!have_same_terms(runs.candidate(), step, first, rank) &&
+          has_narrower_rows(runs, step, rank))
+        continue;
       return fault_in(
           share.slots.empty() ? nullptr : share.slots[0][0], step, "duplicated_data",
           fmt::format("is the same on ranks {} and {}, which do the same work and so "
@@ -239,6 +265,14 @@ std::optional<Judgement> find_local_constants(RunComparison& runs, int step) {
         "the table that is indexed at {} differs between ranks {} and {}. If it has a row for each "
         "of the rank's own examples, --accept local_constants; if not, compute it from all the "
         "data",
+        source->fields.at("where").get<std::string>(), rank, source->rank));
+    return std::nullopt;
+  }
+  if (!is_table && source->is("is_drawn") && source->fields.value("statistics", BySite()).empty() &&
+      !runs.accepts("local_constants")) {
+    runs.checker.inconclusive(fmt::format(
+        "what is drawn at {} is scaled or shifted by a tensor that differs between ranks {} and "
+        "{}. If each has a domain of its own, --accept local_constants; if not, broadcast it",
         source->fields.at("where").get<std::string>(), rank, source->rank));
     return std::nullopt;
   }

@@ -12,6 +12,8 @@ enum class Proof {
   Cause,
   /// Some matrix's gradient is the reference's, or a multiple of it, and no output differs.
   Gradient,
+  /// That, or the replicas of a gradient differ.
+  Replicas,
   /// The model's output is the reference's.
   Forward
 };

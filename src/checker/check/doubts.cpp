@@ -102,7 +102,8 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
   for (const Entry* fact : runs.reference().facts("doubt")) {
     const bool is_of_data = fact->is("is_of_data");
     if (fact->step != step || (is_of_data && data.replacements.empty())) continue;
-    const Proof proof = fact->is("is_by_order")              ? Proof::Cause
+    const Proof proof = fact->is("has_rivals")               ? Proof::Replicas
+                        : fact->is("is_by_order")            ? Proof::Cause
                         : is_of_data || fact->is("is_small") ? Proof::Gradient
                                                              : Proof::Forward;
     doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
@@ -199,6 +200,10 @@ std::string standing_doubt(const RunComparison& runs, int step, const Forward& f
         return forward.is_before_guesses || (all_have_causes && some_gradient_fits);
       case Proof::Gradient:
         return some_gradient_fits;
+      case Proof::Replicas:
+        return some_gradient_fits || std::ranges::any_of(judgements, [](const Judgement& it) {
+                 return it.finding && it.replicas_differ;
+               });
       case Proof::Forward:
         return some_gradient_fits || forward.is_right || forward.is_before_guesses;
       default:

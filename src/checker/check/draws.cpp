@@ -251,6 +251,8 @@ bool DrawJoiner::place_row(const Shape& whole, size_t batch_dim, int64_t at, con
     }
     found.is_guess = found.is_guess || split_dim == dim || !is_sequence;
   }
+  // One number for a row cannot be shared out.
+  found.has_rivals |= parts.size() == 1 && distinct.size() > 1 && element_count(local) > input[0];
   Box box{Shape(local.size()), Shape(local.size()), local};
   box.origin[batch_dim] = at * per_row;
   box.local_origin[batch_dim] = row.index * per_row;
@@ -369,7 +371,8 @@ std::optional<Draw> DrawJoiner::draw(const DrawRequest& request) {
   if (!found) return std::nullopt;
   // The compiler may reorder its draws.
   Draw draw{.is_guess = found->is_guess || map_.candidate->header().at("is_compiled"),
-            .is_by_order = is_by_order};
+            .is_by_order = is_by_order,
+            .has_rivals = found->has_rivals};
   ShardedTensor whole{request.shape};
   std::map<std::string, int> first_to_draw;
   for (const auto& [entry, box] : found->boxes) {

@@ -49,6 +49,8 @@ struct Draw {
   std::vector<DrawnPart> parts;
   /// Whether two ranks drew the same numbers for different parts of it.
   bool is_repeated = false;
+  /// Whether peers each drew other numbers for all of it, of which the first rank's were taken.
+  bool has_rivals = false;
 };
 
 /// Whether a model is fed one row twice in `step`, so that its draws could be either's.
@@ -86,6 +88,7 @@ class DrawJoiner {
   struct Pieces {
     std::vector<std::pair<const Entry*, Box>> boxes;
     bool is_guess = false;
+    bool has_rivals = false;
   };
 
   void begin_step(int step);

@@ -38,8 +38,9 @@ bool trails(const RunLog& run, const Entry& start) {
 void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, const char* why) {
   const std::string name = without_wrappers(start.name);
   if (runs.names.ignores(name)) return runs.checker.unchecked(name, "left out by --ignore");
-  runs.checker.unchecked(
-      name, matters(run, start) ? why : fmt::format("{}, and no pass trains or uses it", why));
+  const bool is_idle = start.fields.at("role") == "weight" && !matters(run, start);
+  runs.checker.unchecked(name,
+                         is_idle ? fmt::format("{}, and no pass trains or uses it", why) : why);
   if (!matters(run, start) || !runs.doubts.empty()) return;
   runs.doubts.push_back(
       {fmt::format("the weight {} is {}. Pair it with --rename, say how it is "

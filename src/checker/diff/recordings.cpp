@@ -153,6 +153,15 @@ void judge_steps(const Pairing& pairing) {
   }
 }
 
+/// The noise is the reference's, and shows no cancellation that only the candidate has.
+bool may_be_less_precise(const Report& report) {
+  constexpr double kSmall = 2e-3;
+  if (report.findings.empty()) return false;
+  const Finding& root = report.findings[0];
+  return root.step > 0 && root.kind != Kind::Update && root.kind != Kind::State &&
+         root.error < kSmall && (root.cause == Cause::Unknown || root.cause == Cause::Scaled);
+}
+
 }  // namespace
 
 Report diff_recordings(const std::filesystem::path& reference_folder,
@@ -206,6 +215,12 @@ Report diff_recordings(const std::filesystem::path& reference_folder,
   report.run_went_on = candidate.went_on() || candidate.steps() > steps;
   if (report.sensitivity > kBluntest && std::ranges::any_of(reference.entries(), &Entry::random)) {
     report.notes.emplace_back("the reference drew random numbers: try --no-dropout for all runs");
+  }
+  if (twin && may_be_less_precise(report)) {
+    report.notes.emplace_back(
+        "so small an error may also come of a less precise formula, as a variance from raw "
+        "moments. To tell, record the candidate with --float64, and compare it with the float64 "
+        "run");
   }
   return report;
 }

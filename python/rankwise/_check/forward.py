@@ -87,18 +87,22 @@ class Forward:
             self.intake.drew()
             self._has_drawn |= not self._in_model and not self.intake.in_loader
             if threading.get_ident() == self._thread or _torch.in_backward():
-                self.passes.drew(values, state, distribution, self._is_for_update(values))
+                is_late = self._is_after_backward() and values.numel() > 0
+                is_for_update = is_late and self._is_for_update(values)
+                self.passes.drew(values, state, distribution, is_for_update)
+                if (
+                    is_late
+                    and values.is_floating_point()
+                    and not (is_for_update or _torch.in_backward())
+                ):
+                    self.noise.drew_after_backward(values)
+
+    def _is_after_backward(self) -> bool:
+        is_busy = self.feeding.is_fed or self._in_model or self.intake.in_loader
+        return self._loop.step.backwards > 0 and self._log.is_checked and not is_busy
 
     def _is_for_update(self, drawn: torch.Tensor) -> bool:
-        """In an optimizer, or after backward in the shape of a weight, or of all end to end."""
-        is_busy = self.feeding.is_fed or self._in_model or self.intake.in_loader
-        if (
-            is_busy
-            or not self._loop.step.backwards
-            or not self._log.is_checked
-            or not drawn.numel()
-        ):
-            return False
+        """In an optimizer, or in the shape of a weight, or of all end to end."""
         if self._loop.is_stepping and self.provenance.is_paused:
             return True
         shapes = [held.tensor.shape for held in self._loop.held if held.tensor.requires_grad]

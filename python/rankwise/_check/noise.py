@@ -11,6 +11,7 @@ from rankwise._check.log import Log
 from rankwise._check.lots import Lots
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
+from rankwise._check.storages import sampled_digest
 
 
 class Noise:
@@ -20,6 +21,8 @@ class Noise:
         self._followed = self._of_update = 0
         self._doubt = ""
         """About the latest draw for an update that could not be followed."""
+        self._late: dict[str, list[int]] = {}
+        """By line, the digests of the other draws since the last backward."""
 
     def keep(
         self, role: str, names: list[str], values: torch.Tensor, distribution: Distribution
@@ -60,14 +63,20 @@ class Noise:
                 "whole and alike. Turn it off for the check"
             )
 
+    def drew_after_backward(self, values: torch.Tensor) -> None:
+        """In no weight's shape, as for a projection of the gradients. It is not followed."""
+        self._late.setdefault(here().where, []).append(sampled_digest(values))
+
     def begin_pass(self) -> None:
         """What was drawn since the last backward was data, or will be drawn again."""
-        self._doubt = ""
+        self._doubt, self._late = "", {}
 
     def before_update(self) -> None:
         if self._doubt:
             self._log.fact("noisy_gradients", text=self._doubt)
-        self._doubt = ""
+        for where, draws in self._late.items():
+            self._log.fact("stray_draw", where=where, draws=draws, may_be_data=True)
+        self._doubt, self._late = "", {}
 
     def finish_step(self) -> None:
         if self._doubt:

@@ -268,8 +268,8 @@ std::optional<Judgement> find_local_constants(RunComparison& runs, int step) {
         source->fields.at("where").get<std::string>(), rank, source->rank));
     return std::nullopt;
   }
-  if (!is_table && source->is("is_drawn") && source->fields.value("statistics", BySite()).empty() &&
-      !runs.accepts("local_constants")) {
+  if (!is_table && source->is("is_drawn") && source->is("is_input") &&
+      source->fields.value("statistics", BySite()).empty() && !runs.accepts("local_constants")) {
     runs.checker.inconclusive(fmt::format(
         "what is drawn at {} is scaled or shifted by a tensor that differs between ranks {} and "
         "{}. If each has a domain of its own, --accept local_constants; if not, broadcast it",

@@ -3,8 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 #include <set>
+
+#include "checker/check/strays.h"
 
 namespace rankwise::check {
 namespace {
@@ -28,6 +31,19 @@ void for_other_numbers(const RunComparison& runs, int step, const char* field, c
       }
     }
   }
+}
+
+/// Whether for `step` all ranks have drawn the same at `site`, and as many as the reference.
+bool is_shared(const RunComparison& runs, int step, const std::string& site) {
+  const RunLog& run = runs.candidate();
+  return std::ranges::all_of(std::array{step - 1, step}, [&](int at) {
+    const auto picks = [&](const RunLog& of, int rank) {
+      return logged(of, at, rank, "picks").value(site, json::object());
+    };
+    return picks(run, 0).value("count", 0) == picks(runs.reference(), 0).value("count", 0) &&
+           std::ranges::all_of(std::views::iota(0, run.world()),
+                               [&](int rank) { return picks(run, rank) == picks(run, 0); });
+  });
 }
 
 /// Whether the number at `site` changes from step to step, alike on all ranks, and whatever the
@@ -73,10 +89,12 @@ std::vector<Doubt> doubts_about_numbers(const RunComparison& runs, int step) {
   for_other_numbers(runs, step, "by_line", [&](const std::string& line, int rank, const json&) {
     doubts.push_back({drawn_otherwise(line, rank)});
   });
-  for_other_numbers(runs, step, "picks", [&](const std::string&, int rank, const json& picks) {
+  for_other_numbers(runs, step, "picks", [&](const std::string& site, int rank, const json& picks) {
     const std::string line = picks.at("where");
     // One for each pass, of this step and the next, may be a task. More pick rows, or change them.
-    if (picks.at("count") <= 2 * runs.candidate().of_rank(Role::Input, step, rank).size()) {
+    if (is_shared(runs, step, site)) {
+      doubts.push_back(doubt_shared_draw(line));
+    } else if (picks.at("count") <= 2 * runs.candidate().of_rank(Role::Input, step, rank).size()) {
       doubts.push_back({drawn_otherwise(line, rank), Proof::Gradient});
     } else if (runs.guide.data.replacements.empty() && !runs.guide.data.has_same_inputs) {
       doubts.push_back(

@@ -3,11 +3,35 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 namespace rankwise::check {
 namespace {
 
 std::string where_of(const Entry* fact) { return fact->fields.at("where"); }
+
+/// As a batch that is drawn ahead, before the last one's update.
+bool is_for_a_later_step(const RunLog& run, const Entry& draw) {
+  if (!draw.is("may_be_data")) return false;
+  return draw.step == run.last_step()
+             ? std::ranges::any_of(run.facts("stray_draw"),
+                                   [&](const Entry* it) {
+                                     return it->step < draw.step &&
+                                            where_of(it) == where_of(&draw) &&
+                                            is_for_a_later_step(run, *it);
+                                   })
+             : std::ranges::any_of(run.all(Role::Source, draw.step + 1), [&](const Entry* it) {
+                 return std::ranges::count(it->fields.at("draws"), draw.fields.at("draws")[0]) > 0;
+               });
+}
+
+bool is_shared(const RunLog& run, const Entry& draw) {
+  std::set<int> ranks;
+  for (const Entry* other : run.facts("stray_draw")) {
+    if (other->fields.at("draws") == draw.fields.at("draws")) ranks.insert(other->rank);
+  }
+  return std::ssize(ranks) == run.world();
+}
 
 /// One of the run's that went into no source, and that the reference does not make by itself.
 const Entry* other_stray_draw(const Guide& guide, int step) {
@@ -16,7 +40,9 @@ const Entry* other_stray_draw(const Guide& guide, int step) {
     const auto is_same = [&](const Entry* it) {
       return it->fields.at("draws") == draw->fields.at("draws");
     };
-    if (draw->step == step && std::ranges::none_of(own, is_same)) return draw;
+    if (draw->step == step && std::ranges::none_of(own, is_same) &&
+        !is_for_a_later_step(guide.candidate, *draw))
+      return draw;
   }
   return nullptr;
 }
@@ -41,9 +67,19 @@ const Entry* other_kept_draw(const Guide& guide) {
 
 }  // namespace
 
+Doubt doubt_shared_draw(const std::string& line) {
+  return {fmt::format(
+      "the numbers that all ranks draw alike at {} are not the reference's, whose generator has "
+      "moved on by other draws. Draw them from a generator of their own",
+      line)};
+}
+
 std::vector<Doubt> doubts_about_strays(const Guide& guide, int step) {
   std::vector<Doubt> doubts;
-  if (const Entry* draw = other_stray_draw(guide, step)) {
+  if (const Entry* draw = other_stray_draw(guide, step);
+      draw && is_shared(guide.candidate, *draw)) {
+    doubts.push_back(doubt_shared_draw(where_of(draw)));
+  } else if (draw != nullptr) {
     doubts.push_back(
         {fmt::format("the numbers drawn at {} are not the reference's, and have no row for each "
                      "example. Draw them with the examples first, or from one seed",

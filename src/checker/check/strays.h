@@ -10,4 +10,7 @@ namespace rankwise::check {
 
 std::vector<Doubt> doubts_about_strays(const Guide& guide, int step);
 
+/// For one that the reference makes otherwise. It may steer only some gradients, so none lifts it.
+Doubt doubt_shared_draw(const std::string& line);
+
 }  // namespace rankwise::check

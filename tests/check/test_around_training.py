@@ -441,7 +441,7 @@ def test_a_model_may_be_called_within_torch_func():
     assert root_of(rankwise.verify(partial(program, lambda: 1), 2)).cause == "scaled"
 
 
-@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+@either_way
 def test_the_gradient_of_an_input_is_listed(judge):
     def split_by_outputs():
         layer = nn.Linear(12, 4, bias=False)
@@ -449,3 +449,39 @@ def test_the_gradient_of_an_input_is_listed(judge):
         layer(torch.randn(16, 12, requires_grad=True)).square().sum().backward()
 
     assert "unchecked: the gradient of an input" in str(judge(split_by_outputs, 2))
+
+
+def prune_a_layer(model):
+    weight = model[2].weight.data
+    weight[weight.abs() < 0.05] = 0
+
+
+def merge_into_frozen(model):
+    model[0].weight.data += model[2].weight.data.T.sum(1, keepdim=True)
+
+
+@either_way
+@pytest.mark.parametrize("export", [prune_a_layer, merge_into_frozen])
+def test_one_rank_may_change_some_weights_as_it_ends_but_not_after_each_step(judge, export):
+    def run(first):
+        (model := mlp())[0].requires_grad_(False)
+
+        def after_step(model, optimizer, step):
+            if rank() == 0 and step >= first:
+                export(model)
+
+        train(lambda: model, shared_batch, after_step=after_step)
+
+    assert_inconclusive(judge(partial(run, 3), 2), "before it ended")
+    assert root_of(judge(partial(run, 1), 2)).step == 1
+
+
+def test_a_recorded_rank_may_test_its_best_weights_without_no_grad():
+    def run():
+        model, best = mlp(), mlp()
+        train(lambda: model, shared_batch)
+        if rank() == 0:
+            model.load_state_dict(best.state_dict())
+            model.eval()(torch.ones(2, 12))
+
+    assert_inconclusive(diff_runs(run, 2), "before it ended")

@@ -39,7 +39,7 @@ def move_towards(average, model):
         trailing.lerp_(weight.detach(), 0.1)
 
 
-def evaluating(build, evaluated, then=lambda model, step: None):
+def evaluating(build, evaluated, then=lambda model, step: None, steps=3):
     model = build()
     average = copy.deepcopy(model).requires_grad_(False)
 
@@ -50,7 +50,7 @@ def evaluating(build, evaluated, then=lambda model, step: None):
         move_towards(average, model)
         then(model, step)
 
-    train(lambda: model, after_step=after_step)
+    train(lambda: model, after_step=after_step, steps=steps)
 
 
 @pytest.mark.parametrize("evaluated", ["model", "average"])
@@ -68,7 +68,9 @@ def test_a_change_after_the_last_steps_evaluation_is_compared():
         if (step, rank()) == (3, 0):
             model[2].weight[0] = 0
 
-    finding = root_of(rankwise.verify(partial(evaluating, with_positions, "average", prune), 2))
+    run = partial(evaluating, with_positions, "average", prune)
+    assert_inconclusive(rankwise.verify(run, 2), "before it ended")
+    finding = root_of(rankwise.verify(partial(run, steps=4), 2))
     assert (finding.step, finding.name, finding.cause) == (3, "2.weight", "replicas_differ")
 
 

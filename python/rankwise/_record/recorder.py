@@ -43,7 +43,7 @@ class Recorder(Observer):
         self._samples: Samples | None = Samples()
         self._settling: Settling | None = None
         self._gathered_late: set[str] = set()
-        self._replaces_weights = False
+        self._replaces_weights = self._touches_weights = False
         """Whether it does so as part of training, as from master weights."""
         self._stepping: list[Optimizer] = []
         self._thread = threading.get_ident()
@@ -81,6 +81,9 @@ class Recorder(Observer):
             return self._watch(call, module, a, k)
         has_gradients = torch.is_grad_enabled() and not (in_shape_inference() or in_construction())
         trains = has_gradients and any(weight.requires_grad for weight in module.parameters())
+        # A program may test the weights that it has loaded, and forget no_grad.
+        if trains and not module.training and self._settling and self._settling.are_replaced():
+            trains = self._replaces_weights
         # A metric that one rank logs may come between two optimizers of a step.
         is_of_a_pass = has_gradients or has_parameters(module)
         is_first_since_step = is_of_a_pass and not self._stepping and self._is_updated
@@ -218,8 +221,11 @@ class Recorder(Observer):
         if settling := self._settling:
             # No training goes on, so the evaluated weights count, unless they were swapped in.
             keeps_evaluated = settling.were_written_as_stepped and bool(settling.changed())
+            last = self._step - (not self._is_updated)
             if keeps_evaluated or (settling.are_replaced() and not self._replaces_weights):
-                self._output.writer.remark(replaced=self._step - (not self._is_updated))
+                self._output.writer.remark(replaced=last)
+            elif last > 1 and settling.are_touched() and not self._touches_weights:
+                self._output.writer.remark(replaced=last, in_part=True)
             if not keeps_evaluated:
                 self._write_late_changes()
         is_open = self._has_work and not self._is_updated and self._step <= self._last_step
@@ -375,6 +381,7 @@ class Recorder(Observer):
         """The weights of the last finished step are final."""
         if self._settling and not self._is_updated:
             self._replaces_weights |= self._settling.are_replaced()
+            self._touches_weights |= self._settling.are_touched()
             self._settling = None
         if self.is_on and self._step > self._last_step:
             self._output.writer.remark(went_on=goes_on)

@@ -21,10 +21,12 @@ class Settling:
         self.were_written_as_stepped = False
 
     def note_written(self, weights: list[tuple[str, torch.Tensor]]) -> None:
-        roots = self._models.roots.values()
-        self.were_written_as_stepped = not any(map(self._as_stepped.is_changed, roots))
+        self.were_written_as_stepped = not self.are_touched()
         for name, weight in weights:
             self._written.take(name, weight)
+
+    def are_touched(self) -> bool:
+        return any(map(self._as_stepped.is_changed, self._models.roots.values()))
 
     def are_replaced(self) -> bool:
         return any(map(self._as_stepped.is_replaced, self._models.roots.values()))

@@ -385,13 +385,22 @@ class UpdateJudge {
             !runs_.reference().facts("evaluates_first").empty());
   }
 
-  /// Whether a rank replaced its weights as it ended, and after no earlier step.
+  /// Whether a rank replaced its weights as it ended, or changed some as the reference did, and
+  /// after no earlier step.
   bool may_be_exported() const {
-    const Entries facts = runs_.candidate().facts("replaced");
-    const auto is_last = [&](const Entry* it) { return it->step == step_ && it->is("is_at_exit"); };
-    if (facts.empty() || !std::ranges::all_of(facts, is_last)) return false;
-    runs_.checker.inconclusive(replaced_at_exit(facts[0]->rank, step_));
-    return true;
+    const auto only_at_exit = [&](const RunLog& run, const char* name) {
+      const Entries facts = run.facts(name);
+      const auto is_last = [&](const Entry* it) {
+        return it->step == step_ && it->is("is_at_exit");
+      };
+      return !facts.empty() && std::ranges::all_of(facts, is_last) ? facts[0] : nullptr;
+    };
+    const Entry* fact = only_at_exit(runs_.candidate(), "replaced");
+    if (fact == nullptr && step_ > runs_.candidate().first_step() &&
+        only_at_exit(runs_.reference(), "touched") != nullptr)
+      fact = only_at_exit(runs_.candidate(), "touched");
+    if (fact != nullptr) runs_.checker.inconclusive(replaced_at_exit(fact->rank, step_));
+    return fact != nullptr;
   }
 
   /// Whether its model drew in a pass without gradients, where draws are not followed.

@@ -91,6 +91,10 @@ Judgements judge_state(const Pairing& pairing, int step) {
     if (run->replacers().contains(step) && std::erase_if(judgements, may_be_replaced) > 0)
       pairing.checker.inconclusive(replaced_at_exit(run->replacers().at(step), step));
   }
+  const std::map<int, int>& retouchers = pairing.candidate.retouchers();
+  if (retouchers.contains(step) && pairing.reference.retouchers().contains(step) &&
+      std::erase_if(judgements, may_be_replaced) > 0)
+    pairing.checker.inconclusive(replaced_at_exit(retouchers.at(step), step));
   return judgements;
 }
 

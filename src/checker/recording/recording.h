@@ -173,6 +173,8 @@ class Recording {
   }
   /// By step: a rank that replaced its weights after it, and ended.
   const std::map<int, int>& replacers() const { return replacers_; }
+  /// The same for one that only changed some, as it had after no earlier step.
+  const std::map<int, int>& retouchers() const { return retouchers_; }
   /// By step: the ranks that came from its first pass to its update with no collective.
   const std::map<int, std::set<int>>& solitary() const { return solitary_; }
   /// Whether it took more steps than were recorded.
@@ -205,6 +207,7 @@ class Recording {
   std::optional<DType> pass_precision_;
   std::set<std::tuple<int, std::string, int>> calls_;
   std::map<int, int> replacers_;
+  std::map<int, int> retouchers_;
   std::map<int, std::set<int>> solitary_;
   std::optional<bool> went_on_;
   std::vector<Unchecked> unchecked_;

@@ -150,7 +150,8 @@ void Recording::read_rank(int rank) {
         unchecked_.push_back(
             {line["unchecked"].get<std::string>(), line.at("why").get<std::string>()});
       } else if (line.contains("replaced")) {
-        replacers_.emplace(line["replaced"].get<int>(), rank);
+        (line.value("in_part", false) ? retouchers_ : replacers_)
+            .emplace(line["replaced"].get<int>(), rank);
       } else if (line.contains("went_on")) {
         went_on_ = went_on() || line["went_on"].get<bool>();
       } else if (line.contains("deterministic")) {

@@ -4,7 +4,16 @@ import random
 
 import pytest
 import torch
-from loops import assert_equal, assert_inconclusive, mine, rank, root_of, shared_batch, train
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    loaded,
+    mine,
+    rank,
+    root_of,
+    shared_batch,
+    train,
+)
 from torch.utils.data import DataLoader
 
 import rankwise
@@ -72,3 +81,39 @@ def test_draws_do_not_excuse_other_examples():
 
     root = root_of(rankwise.verify(lambda: train_on(late_erasing, indices), 2))
     assert (root.step, root.kind) == (2, "input")
+
+
+def train_after(change):
+    random.seed(rank())
+    batch = loaded()
+
+    def changed(step):
+        x, y = batch(step)
+        return change(x), y
+
+    train(batch=changed)
+
+
+def test_columns_that_each_rank_draws_are_followed():
+    assert_equal(rankwise.verify(lambda: train_after(lambda x: x[:, torch.randperm(12)]), 2))
+
+
+TRANSFORMS = [lambda x: x.flip(1), lambda x: x.roll(1, 1), lambda x: x.roll(2, 1), torch.neg]
+
+
+def shift_each_row(x):
+    return torch.stack([row.roll(random.randrange(12)) for row in x])
+
+
+def choose_a_transform(x):
+    return random.choice(TRANSFORMS)(x)
+
+
+def shuffle_the_transforms(x):
+    random.shuffle(order := list(TRANSFORMS))
+    return order[1](order[0](x))
+
+
+@pytest.mark.parametrize("change", [shift_each_row, choose_a_transform, shuffle_the_transforms])
+def test_what_python_draws_in_the_loop_is_no_alarm(change):
+    assert_inconclusive(rankwise.verify(lambda: train_after(change), 2), "drawn at")

@@ -76,7 +76,7 @@ def test_a_task_may_be_drawn_after_rows_whose_number_depends_on_the_world_size()
 
         train(batch=batch, loss=lambda model, b: model(b[0])[:, b[1]].square().mean())
 
-    assert_inconclusive(rankwise.verify(program, 2), "the random number drawn at")
+    assert_inconclusive(rankwise.verify(program, 2), "all ranks draw alike at")
 
 
 def test_rows_and_a_task_may_be_drawn_on_one_line():

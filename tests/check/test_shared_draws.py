@@ -1,4 +1,4 @@
-"""Numbers that all ranks draw alike, from a generator that dropout has moved on by other amounts."""
+"""Numbers that all ranks draw alike, after dropout has taken more or fewer from the generator."""
 
 from functools import partial
 
@@ -11,6 +11,7 @@ from loops import (
     classify,
     loaded,
     mlp,
+    rank,
     root_of,
     shared_batch,
     world,
@@ -69,4 +70,17 @@ def test_a_generator_of_their_own_lets_the_check_tell():
 
 def test_one_as_long_as_the_global_batch_is_no_alarm():
     report = rankwise.verify(lambda: train(loaded(12), penalise_spectrum), 2)
-    assert_inconclusive(report, "as long as the reference's batch")
+    assert_inconclusive(report, "as long as a batch")
+
+
+def test_a_teachers_matrix_as_long_as_a_ranks_batch_is_no_alarm():
+    def run():
+        teacher, lots = torch.randn(12, 5), torch.Generator().manual_seed(rank() + 1)
+
+        def batch(step):
+            x = torch.randn(24 // world(), 12, generator=lots)
+            return x, x @ teacher
+
+        train(batch, lambda model, batch: F.mse_loss(model(batch[0]), batch[1]))
+
+    assert_equal(rankwise.verify(run, 2))

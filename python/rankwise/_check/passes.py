@@ -103,7 +103,7 @@ class Passes:
                     "was followed. Look for a statistic or a number that goes into it, and is a "
                     "rank's own. If it is meant to be, give the reference the run's microbatches"
                 )
-                self._log.fact("doubt", text=text, is_of_data=True)
+                self._log.fact("doubt", text=text, is_of_data=True, is_of_input=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

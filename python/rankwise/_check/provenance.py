@@ -287,6 +287,10 @@ class Provenance(TorchFunctionMode):
         self._taint.after_operation(results, operands, is_random)
         self._trails.pass_on(results, operands)
 
+    def _is_drawn(self, tensor: torch.Tensor) -> bool:
+        origin = self._origins.get(tensor)
+        return origin is not None and origin.is_drawn and not origin.is_derived()
+
     def _is_just_drawn(self, tensor: torch.Tensor) -> bool:
         """Integers such as offsets. What is read of other data is as a rule only logged."""
         origin = self._origins.get(tensor)
@@ -305,7 +309,8 @@ class Provenance(TorchFunctionMode):
             return result
         by_rows = operation.takes_rows()
         if operation.takes_columns():
-            operands = operands[:1]  # as the positions that one rank takes of a sequence
+            # The positions that one rank takes of a sequence are program, unless it draws them.
+            operands = operands[:1] + list(filter(self._is_drawn, operands[1:]))
         origins = [self.origin_of(tensor) for tensor in operands]
         # A buffer is program, as a queue is, unless batches are cut from it.
         if operation.copies() and self._loop.is_state(operands[0]):

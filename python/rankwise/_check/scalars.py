@@ -1,6 +1,7 @@
 """Logs the plain numbers that steer a step. No rows carry them, so they cannot be followed."""
 
 import math
+import re
 import zlib
 from typing import Any
 
@@ -46,7 +47,7 @@ class Scalars:
         picks = self._picks.setdefault(
             " ".join(place), {"where": place.where, "count": 0, "digest": 0}
         )
-        plain = [it if isinstance(it, int | float | str) else None for it in many[:_MOST_DIGESTED]]
+        plain = list(map(_identity_of, many[:_MOST_DIGESTED]))
         picks["count"] += len(many)
         picks["digest"] = zlib.crc32(ascii(plain).encode(), picks["digest"])
 
@@ -82,6 +83,17 @@ def _holds_a_number(value: object) -> bool:
     if type(value) is not torch.Tensor or value.dim() > 0 or value.requires_grad:
         return False
     return value.is_floating_point() and storage_of(value) is not None
+
+
+def _identity_of(pick: object) -> object:
+    """The same in each process for a number or a transform. Examples are followed, and have none."""
+    if isinstance(pick, tuple):
+        return [_identity_of(part) for part in pick[:_MOST_DIGESTED]]
+    if code := getattr(pick, "__code__", None):
+        return code.co_firstlineno, code.co_code, _identity_of(code.co_consts)
+    if callable(pick):
+        return re.sub(r"0x\w+", "", repr(pick))
+    return pick if isinstance(pick, int | float | str) else None
 
 
 def _listed(values: Any) -> list[Any]:

@@ -24,7 +24,7 @@ _OPERATORS = (
 )
 _OF_PYTHON = (
     *("random", "uniform", "gauss", "normalvariate", "betavariate", "expovariate"),
-    *("randint", "randrange", "choice", "choices", "sample"),
+    *("randint", "randrange", "choice", "choices", "sample", "shuffle"),
 )
 _OF_BOTH = (
     *("random", "uniform", "normal", "standard_normal", "beta", "gamma", "exponential"),
@@ -32,6 +32,8 @@ _OF_BOTH = (
 )
 _OF_GENERATORS = (*_OF_BOTH, "integers")
 _OF_NUMPY = (*_OF_BOTH, "rand", "randn", "randint", "random_sample")
+_SHUFFLED = 16
+"""So many items stand for the order of a list."""
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -46,7 +48,8 @@ def watch_python(stack: contextlib.ExitStack, listener: Callable[[Any], None]) -
         result = original(*args, **kwargs)
         caller = sys._getframe(2).f_code  # noqa: SLF001 (it is documented)
         if _is_programs(caller) and caller is not draw.__code__:  # NumPy's own code has no frames
-            listener(result)
+            is_shuffle = result is None and args and isinstance(args[-1], list)
+            listener(args[-1][:_SHUFFLED] if is_shuffle else result)
         return result
 
     for name in _OF_PYTHON:

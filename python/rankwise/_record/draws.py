@@ -49,7 +49,11 @@ class Draws:
             result = operator.redispatch(operator.read_keys(keys)[0], *a, **k)
             is_a_loaders_seed = name == "random_" and result.dim() == 0
             if is_outside() and not is_a_loaders_seed:
-                self._outside += [described(tensor) for _, tensor in tensors_in(result)]
+                # Only what is left a dict may be noise, and labels may have a bias's shape.
+                self._outside += [
+                    described(tensor) if tensor.is_floating_point() else repr(described(tensor))
+                    for _, tensor in tensors_in(result)
+                ]
             return result
 
         def build(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

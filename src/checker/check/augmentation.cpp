@@ -48,7 +48,10 @@ std::multiset<int64_t> indices_of(const StepSources& step) {
 
 bool have_turned_rows(const StepSources& theirs, const StepSources& own) {
   const auto rows = [](const StepSources& step) {
-    return rows_by_shape(step.run, only(step, may_have_drawn_in_loader).sources);
+    const auto may_be_drawn = [](const Entry* it) {
+      return it->is("is_drawn") || may_have_drawn_in_loader(it);
+    };
+    return rows_by_shape(step.run, only(step, may_be_drawn).sources);
   };
   const auto sizes = [](const auto& it) { return std::pair(it.first, it.second.count); };
   const auto a = rows(theirs);

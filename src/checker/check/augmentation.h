@@ -11,7 +11,7 @@ struct StepSources {
   Entries sources;
 };
 
-/// Whether DataLoaders that may draw gave rows of one shape, with their values in other places, as
+/// Whether sources that may be drawn have rows of one shape, with their values in other places, as
 /// after a flip. A checksum of the values alone does not show that.
 bool have_turned_rows(const StepSources& theirs, const StepSources& own);
 

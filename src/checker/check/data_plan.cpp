@@ -57,13 +57,6 @@ bool keeps_its_length(const std::vector<DataRank>& shares, const DataRank& own, 
          std::ranges::all_of(shares, is_alike) && rows_of(first[slot]) == rows_of(own.slots[slot]);
 }
 
-/// The reference then takes the draw for a source, and the ranks what they compute from it.
-bool has_rows_by_chance(const Entry& own, const Entry& theirs) {
-  const auto use = [](const Entry& it) { return it.fields.at("use").get<std::string>(); };
-  return own.is("is_drawn") && own.is("has_rows") && !theirs.is("has_rows") &&
-         use(own).starts_with(use(theirs)) && own.fields.at("site") != theirs.fields.at("site");
-}
-
 /// A global batch that all ranks load, to take a part each.
 bool is_cut_among_ranks(const RunLog& run, const Entries& sources, const Entry& own) {
   const int64_t rows = rows_of({&own});
@@ -350,9 +343,9 @@ class Planner {
             lines_of({sources}));
         continue;
       }
-      if (has_rows_by_chance(*places[0], *sources[0])) {
+      if (has_rows_by_chance(candidate_, *sources[0], probe_, *places[0])) {
         plan_.doubts[step] = {fmt::format(
-            "the draw at {} happens to be as long as the reference's batch, and so cannot be "
+            "a draw for the tensor at {} happens to be as long as a batch, and so cannot be "
             "followed. Check another batch size",
             lines_of({places}))};
         continue;

@@ -33,6 +33,15 @@ void for_other_numbers(const RunComparison& runs, int step, const char* field, c
   }
 }
 
+/// The plan knows only their values, which a turn or a shift leaves as they are.
+bool has_other_inputs(const RunComparison& runs, int step) {
+  const auto is_not_found = [&](const Entry* it) {
+    return it->step == step && it->is("is_of_input");
+  };
+  return !runs.guide.data.has_same_inputs ||
+         std::ranges::any_of(runs.reference().facts("doubt"), is_not_found);
+}
+
 /// Whether for `step` all ranks have drawn the same at `site`, and as many as the reference.
 bool is_shared(const RunComparison& runs, int step, const std::string& site) {
   const RunLog& run = runs.candidate();
@@ -96,7 +105,7 @@ std::vector<Doubt> doubts_about_numbers(const RunComparison& runs, int step) {
       doubts.push_back(doubt_shared_draw(line));
     } else if (picks.at("count") <= 2 * runs.candidate().of_rank(Role::Input, step, rank).size()) {
       doubts.push_back({drawn_otherwise(line, rank), Proof::Gradient});
-    } else if (runs.guide.data.replacements.empty() && !runs.guide.data.has_same_inputs) {
+    } else if (runs.guide.data.replacements.empty() && has_other_inputs(runs, step)) {
       doubts.push_back(
           {fmt::format("the numbers drawn at {} are not the reference's on rank {}, and are used "
                        "as no tensor, as the bounds of a crop are. Use them as a tensor, or in a "

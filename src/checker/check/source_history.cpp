@@ -58,4 +58,14 @@ bool is_from_a_changing_table(const RunLog& run, const Entry& source) {
   return !tables.empty() && std::ranges::any_of(history_of(run, source), has_others);
 }
 
+bool has_rows_by_chance(const RunLog& run, const Entry& theirs, const RunLog& probe,
+                        const Entry& own) {
+  if (!own.is("is_drawn") || !theirs.is("is_drawn") ||
+      own.fields.at("site") == theirs.fields.at("site"))
+    return false;
+  const auto use = [](const Entry& it) { return it.fields.at("use").get<std::string>(); };
+  return (own.is("has_rows") && !theirs.is("has_rows") && use(own).starts_with(use(theirs))) ||
+         never_changes(run, theirs) != never_changes(probe, own);
+}
+
 }  // namespace rankwise::check

@@ -25,4 +25,9 @@ bool is_from_a_table(const RunLog& run, const Entry& source);
 /// As the weights that labels look up, where each batch's classes are counted. That is program.
 bool is_from_a_changing_table(const RunLog& run, const Entry& source);
 
+/// Whether one run takes a draw for a source, as it is as long as that run's batch, where the other
+/// takes what is computed from it.
+bool has_rows_by_chance(const RunLog& run, const Entry& theirs, const RunLog& probe,
+                        const Entry& own);
+
 }  // namespace rankwise::check

@@ -61,4 +61,9 @@ Contents loaded_in(const RunLog& run, int step) {
   return distinct_contents(run, sources);
 }
 
+bool have_same_inputs(const RunLog& candidate, const RunLog& reference, int step) {
+  const Contents fed = inputs_of(reference, step);
+  return fed.count > 0 && fed == inputs_of(candidate, step);
+}
+
 }  // namespace rankwise::check

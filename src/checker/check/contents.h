@@ -26,4 +26,7 @@ Contents inputs_of(const RunLog& run, int step);
 /// The same for what their DataLoaders gave them.
 Contents loaded_in(const RunLog& run, int step);
 
+/// Whether both runs fed their models something, and the same.
+bool have_same_inputs(const RunLog& candidate, const RunLog& reference, int step);
+
 }  // namespace rankwise::check

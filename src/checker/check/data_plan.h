@@ -46,6 +46,11 @@ struct DataPlan {
   std::map<int, std::string> doubts_if_interleaved;
   std::set<int> padded_steps;
   std::map<int, Doubt> doubts;
+
+  /// Adds a doubt that one right gradient lifts, unless the step has another.
+  void doubt(int step, std::string text) {
+    doubts.try_emplace(step, Doubt{std::move(text), Proof::Gradient});
+  }
 };
 
 /// Which of the candidate's rows the reference gets, if not those that it lacks.

@@ -71,6 +71,13 @@ bool may_mistake_rows(const RunComparison& runs, int step) {
   return std::ranges::count(runs.reference().facts("repeated_rows"), step, &Entry::step) > 0;
 }
 
+Proof proof_against(const Entry& doubt) {
+  if (doubt.is("is_firm")) return Proof::None;
+  if (doubt.is("has_rivals")) return Proof::Replicas;
+  if (doubt.is("is_by_order")) return Proof::Cause;
+  return doubt.is("is_of_data") || doubt.is("is_small") ? Proof::Gradient : Proof::Forward;
+}
+
 std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward& forward,
                              const std::vector<Gradient>& gradients) {
   std::vector<Doubt> doubts = runs.doubts;
@@ -100,13 +107,8 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
          "dropout masks. Set dropout to 0 for the check"});
   }
   for (const Entry* fact : runs.reference().facts("doubt")) {
-    const bool is_of_data = fact->is("is_of_data");
-    if (fact->step != step || (is_of_data && data.replacements.empty())) continue;
-    const Proof proof = fact->is("has_rivals")               ? Proof::Replicas
-                        : fact->is("is_by_order")            ? Proof::Cause
-                        : is_of_data || fact->is("is_small") ? Proof::Gradient
-                                                             : Proof::Forward;
-    doubts.push_back({fact->fields.at("text"), fact->is("is_firm") ? Proof::None : proof});
+    if (fact->step != step || (fact->is("is_of_data") && data.replacements.empty())) continue;
+    doubts.push_back({fact->fields.at("text"), proof_against(*fact)});
   }
   const Entry* first_input = runs.candidate().find(Role::Input, step, 0, "0");
   for (const Entry* fact : runs.reference().facts("time_first")) {

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from rankwise._check.ledger import Ledger
 from rankwise._check.origins import CONSTANT
 from rankwise._check.passes import Passes
-from rankwise._check.provenance import Provenance
 from rankwise._check.sources import Sources
 from rankwise._program.tensors import map_tensors, tensors_in
 
@@ -32,13 +32,13 @@ def is_layer(function: Callable[..., Any], arguments: Arguments) -> bool:
 class Feeding:
     """Its methods return the arguments that the program gets."""
 
-    def __init__(self, provenance: Provenance, sources: Sources, passes: Passes) -> None:
-        self._provenance, self._sources, self._passes = provenance, sources, passes
+    def __init__(self, ledger: Ledger, sources: Sources, passes: Passes) -> None:
+        self._ledger, self._sources, self._passes = ledger, sources, passes
         self.is_fed = False
         """Whether a pass has had data since the last backward."""
 
     def has_data(self, arguments: Arguments) -> bool:
-        return any(self._provenance.is_data(tensor) for _, tensor in _tensors_in(arguments))
+        return any(self._ledger.is_data(tensor) for _, tensor in _tensors_in(arguments))
 
     def to_model(self, model: object, arguments: Arguments) -> Arguments:
         """Begins a pass, unless the model goes on from what another has computed."""
@@ -51,8 +51,8 @@ class Feeding:
         if not inputs:
             return arguments
         first = inputs[0]
-        is_constant = self._provenance.origin_of(first) is CONSTANT
-        if first.requires_grad and not self._provenance.is_data(first):
+        is_constant = self._ledger.origin_of(first) is CONSTANT
+        if first.requires_grad and not self._ledger.is_data(first):
             self._passes.begin([first], stage=model)
             return self.to_loss(arguments)
         if is_constant and (self.is_fed or not (first.is_floating_point() or first.dim() > 1)):
@@ -69,7 +69,7 @@ class Feeding:
             return
         for module in model.modules():
             for name, value in vars(module).items():
-                origin = isinstance(value, torch.Tensor) and self._provenance.origin_of(value)
+                origin = isinstance(value, torch.Tensor) and self._ledger.origin_of(value)
                 if origin and origin.is_drawn and origin.has_rows(current.rows):
                     self._passes.doubt_attribute(f"{type(module).__name__}.{name}")
 
@@ -82,7 +82,7 @@ class Feeding:
         used: dict[int, torch.Tensor] = {}
 
         def use(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) not in used and (tensor is first or self._provenance.is_data(tensor)):
+            if id(tensor) not in used and (tensor is first or self._ledger.is_data(tensor)):
                 path = paths[id(tensor)]
                 used[id(tensor)] = self._sources.use(tensor, path, rows, tensor is first)
             return used.get(id(tensor), tensor)

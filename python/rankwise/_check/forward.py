@@ -15,6 +15,7 @@ from rankwise._check.draws import Draws
 from rankwise._check.feeding import Feeding, is_layer
 from rankwise._check.follower import Follower
 from rankwise._check.intake import Intake
+from rankwise._check.ledger import Ledger
 from rankwise._check.log import Log
 from rankwise._check.loop import Loop
 from rankwise._check.lots import Lots
@@ -44,15 +45,16 @@ class Forward:
         self._loop, self._log, self._models, self._follows = loop, log, models, settings.follows
         self.taint, self.trails = taint, trails = Taint(), Trails()
         self._draws = Draws(self._drew)
-        self.provenance = Provenance(loop, self, self._draws, taint, trails, follower)
-        self.intake = Intake(self.provenance, taint, trails, lambda: loop.is_on)
-        strays = Strays(log, self.provenance, self.trails)
-        self._sources = Sources(settings, log, self.provenance, taint, strays)
+        self._ledger = Ledger(loop, self, trails, follower)
+        self.provenance = Provenance(loop, self, self._draws, taint, trails, self._ledger)
+        self.intake = Intake(self.provenance, self._ledger, taint, trails, lambda: loop.is_on)
+        strays = Strays(log, self._ledger, self.trails)
+        self._sources = Sources(settings, log, self._ledger, taint, strays)
         self._scalars = Scalars(log, trails)
         self._lots = Lots(log)
         self.noise = Noise(settings, log, follower, self._lots)
         self.passes = Passes(settings, log, models, follower, self.noise)
-        self.feeding = Feeding(self.provenance, self._sources, self.passes)
+        self.feeding = Feeding(self._ledger, self._sources, self.passes)
         self._thread = threading.get_ident()
         self._in_model = False
         self._has_drawn = False
@@ -117,11 +119,11 @@ class Forward:
                 self.passes.drew_array()
         if not self.intake.in_loader and threading.get_ident() == self._thread:
             self._has_drawn = True
-            self.provenance.exports.drew()
+            self._ledger.exports.drew()
             self._scalars.drew(values, self._in_model or self.feeding.is_fed)
 
     def read_drawn(self, values: Any) -> None:
-        self.provenance.exports.drew()
+        self._ledger.exports.drew()
         self._scalars.drew(values, is_in_pass=False)
 
     def drew_data(self, site: str, distribution: str) -> None:
@@ -211,7 +213,7 @@ class Forward:
                 and (part := self._models.part(module))
             ):
                 self._log.fact("sampled", model=part.model)
-            return self.provenance.computed(output, inputs, drawn_from)
+            return self._ledger.computed(output, inputs, drawn_from)
 
     def _only_gathers(self, has_drawn: bool) -> bool:
         """Whether a pass may communicate for its sharded weights alone.

@@ -14,6 +14,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.data import default_collate
 
 from rankwise import _torch
+from rankwise._check.ledger import Ledger
 from rankwise._check.origins import Fetch
 from rankwise._check.places import here
 from rankwise._check.provenance import Provenance
@@ -24,13 +25,19 @@ from rankwise._intercept import intercept
 
 class Intake:
     def __init__(
-        self, provenance: Provenance, taint: Taint, trails: Trails, is_on: Callable[[], bool]
+        self,
+        provenance: Provenance,
+        ledger: Ledger,
+        taint: Taint,
+        trails: Trails,
+        is_on: Callable[[], bool],
     ) -> None:
         self.in_loader = False
         """Whether the training thread is making a DataLoader's batch."""
         self.epochs = 0
         """How often a DataLoader has run out."""
-        self._provenance, self._taint, self._trails, self._is_on = provenance, taint, trails, is_on
+        self._provenance, self._ledger = provenance, ledger
+        self._taint, self._trails, self._is_on = taint, trails, is_on
         self._thread = threading.get_ident()
         self._indices: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
         """Of the batches that each DataLoader has asked for, and not yet handed over."""
@@ -89,7 +96,7 @@ class Intake:
         indices = (self._indices.get(loader) or deque([None])).popleft()
         is_own_collator = _torch.collator_of(loader) not in (None, default_collate)
         with _torch.unobserved():
-            return self._provenance.loaded(
+            return self._ledger.loaded(
                 batch,
                 _torch.dataset_of(loader),
                 Fetch(_integers_in(indices), self._has_drawn, _torch.has_workers(loader)),
@@ -102,8 +109,8 @@ class Intake:
         if self._taint.may_be_drawn(array):
             with _torch.unobserved():
                 self._taint.mark(tensor)
-        else:
-            self._provenance.imported(tensor)
+        elif not self._provenance.is_paused:
+            self._ledger.imported(tensor)
         return tensor.detach()
 
     def _gather(self, gather: Callable[..., Any], /, object_list: Any, *a: Any, **k: Any) -> Any:
@@ -113,8 +120,8 @@ class Intake:
 
     def _swap(self, swap: Callable[..., None], /, t1: torch.Tensor, t2: torch.Tensor) -> None:
         """torch refuses to swap a tensor to which anything refers, even weakly."""
-        self._provenance.forget(t1)
-        self._provenance.forget(t2)
+        self._ledger.forget(t1)
+        self._ledger.forget(t2)
         swap(t1, t2)
 
 

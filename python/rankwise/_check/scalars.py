@@ -86,7 +86,7 @@ def _holds_a_number(value: object) -> bool:
 
 
 def _identity_of(pick: object) -> object:
-    """The same in each process for a number or a transform. Examples are followed, and have none."""
+    """The same in each process for a number or a transform. A followed example has none."""
     if isinstance(pick, tuple):
         return [_identity_of(part) for part in pick[:_MOST_DIGESTED]]
     if code := getattr(pick, "__code__", None):

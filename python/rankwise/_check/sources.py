@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 import torch
 
 from rankwise import _torch
+from rankwise._check.ledger import Ledger
 from rankwise._check.log import Log
 from rankwise._check.origins import (
     CONSTANT,
@@ -17,7 +18,6 @@ from rankwise._check.origins import (
     unique,
 )
 from rankwise._check.places import Place, here
-from rankwise._check.provenance import Provenance
 from rankwise._check.settings import Settings
 from rankwise._check.strays import Strays
 from rankwise._check.taint import Taint
@@ -46,9 +46,9 @@ class _Use:
 
 class Sources:
     def __init__(
-        self, settings: Settings, log: Log, provenance: Provenance, taint: Taint, strays: Strays
+        self, settings: Settings, log: Log, ledger: Ledger, taint: Taint, strays: Strays
     ) -> None:
-        self._log, self._provenance, self._taint, self._strays = log, provenance, taint, strays
+        self._log, self._ledger, self._taint, self._strays = log, ledger, taint, strays
         self._is_logged = not settings.follows
         self._is_followed, self._store = settings.role == "candidate", settings.store
         self._sites = frozenset(settings.source_sites)
@@ -62,10 +62,10 @@ class Sources:
         """Takes data that enters a model or its loss, and returns what the program gets."""
         place = here()
         label = f"{place.site}:{path}"
-        origin = self._provenance.origin_of(tensor)
+        origin = self._ledger.origin_of(tensor)
         if origin is None or origin is CONSTANT:
-            tensor = self._provenance.made(tensor, Place(label, place.where), paths=[path])
-            origin = self._provenance.origin_of(tensor)
+            tensor = self._ledger.made(tensor, Place(label, place.where), paths=[path])
+            origin = self._ledger.origin_of(tensor)
         assert origin is not None
         if is_input and self._log.is_checked:
             for at in origin.within_batch():
@@ -87,8 +87,8 @@ class Sources:
             self._uses[source].is_input |= use.is_input
             return
         use.may_be_drawn = not source.is_statistic and any(map(self._may_be_drawn, source.values))
-        use.may_be_derived = self._provenance.exports.may_have_made(source, self._uses)
-        use.is_after_plain_draw = self._provenance.exports.has_drawn_since(self._uses)
+        use.may_be_derived = self._ledger.exports.may_have_made(source, self._uses)
+        use.is_after_plain_draw = self._ledger.exports.has_drawn_since(self._uses)
         source.freeze()  # a model may change its input
         self._uses[source] = use
         parent = source.parents[0] if source.parents else None
@@ -154,16 +154,16 @@ class Sources:
         for (label, rows), lengths in self._pieces.items():
             self._log.fact("pieces", use=label, rows=rows, lengths=lengths)
         self._pieces.clear()
-        for where in self._provenance.unjoined:
+        for where in self._ledger.unjoined:
             text = f"the batch at {where} has a tensor without a row for each example"
             self._log.fact("doubt", text=text, is_of_data=True)
-        for where in self._provenance.unbatched:
+        for where in self._ledger.unbatched:
             text = (
                 f"the DataLoader at {where} may yield single examples, and they were joined as if "
                 "they were batches. Let it make the batches, with batch_size=1 if need be"
             )
             self._log.fact("doubt", text=text, is_of_data=True)
-        for where in self._provenance.with_numbers:
+        for where in self._ledger.with_numbers:
             text = (
                 f"the batch at {where} has a single number, such as a count, that is not of the "
                 "run's rows. Compute it from the batch's tensors, or give the reference the global "

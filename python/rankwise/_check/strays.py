@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 
+from rankwise._check.ledger import Ledger
 from rankwise._check.log import Log
 from rankwise._check.origins import Origin, next_serial
-from rankwise._check.provenance import Provenance
 from rankwise._check.trails import Trails
 
 
 class Strays:
-    def __init__(self, log: Log, provenance: Provenance, trails: Trails) -> None:
-        self._log, self._provenance, self._trails = log, provenance, trails
+    def __init__(self, log: Log, ledger: Ledger, trails: Trails) -> None:
+        self._log, self._ledger, self._trails = log, ledger, trails
         self._data: list[Origin] = []
         """What this step has used."""
         self._latest_use = self._end_of_last_step = 0
@@ -36,7 +36,7 @@ class Strays:
 
     def _log_kept_draws(self, sources: Collection[Origin]) -> None:
         followed = {digest for source in sources for digest in source.draws}
-        for origin in self._provenance.drawn_and_kept():
+        for origin in self._ledger.drawn_and_kept():
             if origin.serial < self._latest_use and origin.draws.isdisjoint(followed):
                 shapes = [list(values.shape) for values in origin.values]
                 self._log.fact(

@@ -1,18 +1,23 @@
 """Runs that read the same examples, and draw other changes to them."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from loops import (
     assert_equal,
     assert_inconclusive,
     loaded,
     mine,
+    mlp,
     rank,
     root_of,
     shared_batch,
     train,
+    world,
 )
 from torch.utils.data import DataLoader
 
@@ -117,3 +122,125 @@ def shuffle_the_transforms(x):
 @pytest.mark.parametrize("change", [shift_each_row, choose_a_transform, shuffle_the_transforms])
 def test_what_python_draws_in_the_loop_is_no_alarm(change):
     assert_inconclusive(rankwise.verify(lambda: train_after(change), 2), "drawn at")
+
+
+def keep_by_lot(kept):
+    def loss(model, batch):
+        x, y = batch
+        return (F.cross_entropy(model(x), y, reduction="none") * kept(len(y))).mean()
+
+    return loss
+
+
+def torch_mask(rows):
+    return torch.bernoulli(torch.full((rows,), 0.5))
+
+
+def python_mask(rows):
+    return torch.tensor([float(random.random() < 0.5) for _ in range(rows)])
+
+
+def seed_with_as_many(mask):
+    """The first with which two ranks' first masks have as many ones as the reference's."""
+
+    def ones(seed, rows):
+        torch.manual_seed(seed)
+        random.seed(seed)
+        return mask(rows).sum()
+
+    return next(s for s in range(1000) if ones(s, 8) + ones(s + 1, 8) == ones(s, 16))
+
+
+@pytest.mark.parametrize("mask, verdict", [(torch_mask, "equal"), (python_mask, "inconclusive")])
+def test_masks_that_happen_to_keep_as_many_rows(mask, verdict):
+    seed = seed_with_as_many(mask)
+
+    def batch(step):
+        if step == 1:
+            torch.manual_seed(seed + rank())
+            random.seed(seed + rank())
+        return shared_batch(step)
+
+    report = rankwise.verify(partial(train, batch=batch, loss=keep_by_lot(mask)), 2)
+    assert report.verdict == verdict, str(report)
+
+
+def stacked(x):
+    return torch.stack([row + 0.1 * torch.randn_like(row) for row in x])
+
+
+def joined(x):
+    return torch.cat([row + 0.1 * torch.randn_like(row) for row in x.split(1)])
+
+
+def assigned(x):
+    for i in range(len(x)):
+        x[i] = x[i] * (torch.rand(12) > 0.2)
+    return x
+
+
+def train_with(augment, seed):
+    load = loaded()
+
+    def batch(step):
+        torch.manual_seed(10 * step + seed())
+        x, y = load(step)
+        return augment(x), y
+
+    train(batch=batch)
+
+
+@pytest.mark.parametrize("augment", [stacked, joined, assigned])
+@pytest.mark.parametrize("seed", [rank, lambda: 0])
+def test_noise_that_is_drawn_row_by_row(augment, seed):
+    assert_equal(rankwise.verify(partial(train_with, augment, seed), 2))
+
+
+def test_ranks_that_repeat_a_part_of_the_references_unfollowed_draws():
+    def run():
+        load, teacher = loaded(), mlp().requires_grad_(False)
+
+        def batch(step):
+            torch.manual_seed(step)
+            x, _ = load(step)
+            with torch.no_grad():
+                return x, stacked(teacher(x)).softmax(1)
+
+        train(batch=batch)
+
+    assert_inconclusive(rankwise.verify(run, 2), "no row for each example")
+
+
+def test_a_dataset_that_draws_only_labels_and_as_many_of_each():
+    class Relabelled(Examples):
+        def __getitem__(self, index):
+            if index % 8 == 0:
+                self.labels = random.sample([0, 1, 2, 3] * 2, 8)
+            return self.rows[index], self.labels[index % 8]
+
+    def run():
+        random.seed(rank())
+        runs = [mine(rows).tolist() for rows in torch.arange(64).split(16)]
+        batches = iter(DataLoader(Relabelled(None), batch_sampler=runs))
+        train(batch=lambda step: next(batches))
+
+    assert_equal(rankwise.verify(run, 2))
+
+
+def test_a_batchs_mask_with_the_shape_of_a_bias_is_no_noise_on_the_update():
+    def run():
+        load = loaded(5 * world())
+
+        def batch(step):
+            torch.manual_seed(step)
+            x, y = load(step)
+            count = torch.ones_like(y).sum()
+            dist.all_reduce(count)
+            return x, y, torch.bernoulli((4.9 + y % 2 / 100) / count)
+
+        def loss(model, batch):
+            return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * batch[2]).mean()
+
+        train(batch=batch, loss=loss, steps=4)
+
+    assert_equal(rankwise.verify(run, 2))

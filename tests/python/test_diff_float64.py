@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from free_runs import diff_runs
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -124,3 +125,14 @@ def test_the_rounding_of_a_models_own_casts_is_measured(cast):
     assert report, report
     assert report.sensitivity < 0.1
     assert diff_runs(partial(train, partial(Narrow, cast), 2), 2).findings[0].cause == "scaled"
+
+
+def test_a_mask_that_is_sampled_from_the_output_stays_as_in_fp32():
+    def train():
+        model = nn.Linear(8, 8)
+        output = model(torch.randn(16, 8))
+        F.mse_loss(output, output.detach().sigmoid().bernoulli()).backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    report = diff_runs(train, 1)
+    assert report and report.sensitivity < 1e-5, str(report)

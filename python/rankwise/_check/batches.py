@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rankwise._check.storages import storage_of
+from rankwise._program.storages import storage_of
 from rankwise._program.tensors import map_parts, parts_in, tensors_in
 
 Columns = dict[str, list[str]]

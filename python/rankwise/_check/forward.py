@@ -104,12 +104,13 @@ class Forward:
         return self._loop.step.backwards > 0 and self._log.is_checked and not is_busy
 
     def _is_for_update(self, drawn: torch.Tensor) -> bool:
-        """In an optimizer, or in the shape of a weight, or of all end to end."""
+        """In an optimizer, or in the shape of a weight, or of all end to end, and no batch."""
         if self._loop.is_stepping and self.provenance.is_paused:
             return True
         shapes = [held.tensor.shape for held in self._loop.held if held.tensor.requires_grad]
         flat = (sum(shape.numel() for shape in shapes),)
-        return drawn.is_floating_point() and (drawn.shape in shapes or drawn.shape == flat)
+        fits = drawn.is_floating_point() and (drawn.shape in shapes or drawn.shape == flat)
+        return fits and not self._sources.has_drawn_at(here())
 
     def drew_plain(self, values: Any) -> None:
         self.intake.drew()

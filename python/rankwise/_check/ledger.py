@@ -21,8 +21,8 @@ from rankwise._check.loop import Loop
 from rankwise._check.origins import CONSTANT, Fetch, Origin
 from rankwise._check.places import Place, here
 from rankwise._check.statistics import Statistics, inherited_from
-from rankwise._check.storages import sampled_digest, storage_of
 from rankwise._check.trails import Trails
+from rankwise._program.storages import sampled_digest, storage_of
 from rankwise._program.tensors import map_tensors
 
 _MOST_COPIED = 1 << 22

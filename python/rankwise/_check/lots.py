@@ -11,8 +11,8 @@ import torch
 from rankwise import _torch
 from rankwise._check.log import Log
 from rankwise._check.places import here
-from rankwise._check.storages import storage_of
 from rankwise._program.hooks import watch_operators
+from rankwise._program.storages import storage_of
 
 
 class Lots:

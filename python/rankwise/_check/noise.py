@@ -11,7 +11,7 @@ from rankwise._check.log import Log
 from rankwise._check.lots import Lots
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
-from rankwise._check.storages import sampled_digest
+from rankwise._program.storages import sampled_digest
 
 
 class Noise:

@@ -233,6 +233,8 @@ def sources_of(
             return [at]
         if at.drew:
             return []
+        if _joins_drawn_rows(at, lengths):
+            return [at]
         below = [walk(parent) for parent in at.parents if parent is not CONSTANT]
         is_slice = at.slices and not any(whole.has_rows(*lengths) for whole in at.cut_from()[:1])
         if is_slice or at.is_gathered or not at.constant_rows.isdisjoint(lengths):
@@ -243,6 +245,15 @@ def sources_of(
         return unique(source for found in below for source in found)
 
     return walk(origin)
+
+
+def _joins_drawn_rows(origin: Origin, lengths: Collection[int]) -> bool:
+    """Whether it makes a batch of rows for which a loop has drawn, one by one."""
+    is_joined = not any(parent and parent.has_rows(*lengths) for parent in origin.parents)
+    if not (origin.is_drawn and is_joined and origin.has_rows(*lengths)) or origin.is_derived():
+        return False
+    steps = origin.lineage(lambda at: at is origin or (at.is_drawn and not at.has_rows(*lengths)))
+    return len(origin.parents) > 1 and any(at.drew and not at.has_rows(*lengths) for at in steps)
 
 
 def _loaded_lengths(sources: list[Origin]) -> set[int]:

@@ -23,9 +23,9 @@ from rankwise._check.origins import (
 )
 from rankwise._check.places import Place, here
 from rankwise._check.statistics import inherited_from
-from rankwise._check.storages import on_this_rank, storage_of
 from rankwise._check.taint import Taint
 from rankwise._check.trails import Trails
+from rankwise._program.storages import on_this_rank, storage_of
 from rankwise._program.tensors import map_tensors
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
@@ -279,9 +279,10 @@ class Provenance(TorchFunctionMode):
         if not drew and any(origin and origin.is_computed for origin in origins):
             self._ledger[tensor] = Origin(parents=origins, is_computed=True, **facts)
             return
-        is_fresh = drew or self._may_set_own_positions(operation)
-        is_random = is_fresh or any(origin and origin.is_drawn for origin in origins[1:])
-        if is_random and (batch := _torch.base_of(tensor)).dim() > tensor.dim():
+        takes_drawn = any(origin and origin.is_drawn for origin in origins[1:])
+        sets_a_drawn_row = takes_drawn and operation.sets_one_row()
+        is_fresh = drew or sets_a_drawn_row or self._may_set_own_positions(operation)
+        if (is_fresh or takes_drawn) and (batch := _torch.base_of(tensor)).dim() > tensor.dim():
             # It is augmented row by row, and taken as it is when it is used.
             self._ledger.forget(batch)
         theirs = self._ledger.made(

@@ -24,12 +24,12 @@ from rankwise._check.places import here
 from rankwise._check.seek import Seek
 from rankwise._check.settings import Settings
 from rankwise._check.state import State
-from rankwise._check.storages import storage_of
 from rankwise._check.updates import Updates
 from rankwise._program.callers import in_shape_inference
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples
 from rankwise._program.optimizers import parameters_of
+from rankwise._program.storages import storage_of
 from rankwise._program.tensors import tensors_in
 from rankwise._rank import rank_and_world
 

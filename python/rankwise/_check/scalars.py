@@ -10,8 +10,8 @@ import torch
 
 from rankwise._check.log import Log
 from rankwise._check.places import Place, here
-from rankwise._check.storages import storage_of
 from rankwise._check.trails import Trails
+from rankwise._program.storages import storage_of
 from rankwise._program.tensors import tensors_in
 
 _MOST_DIGESTED = 256

@@ -52,6 +52,7 @@ class Sources:
         self._is_logged = not settings.follows
         self._is_followed, self._store = settings.role == "candidate", settings.store
         self._sites = frozenset(settings.source_sites)
+        self._drawing_sites: set[str] = set()
         self._uses: dict[Origin, _Use] = {}
         self._lengths: set[int] = set()
         """Of the batches behind the latest pass."""
@@ -67,6 +68,8 @@ class Sources:
             tensor = self._ledger.made(tensor, Place(label, place.where), paths=[path])
             origin = self._ledger.origin_of(tensor)
         assert origin is not None
+        draws = (at for at in origin.within_batch() if at.drew)
+        self._drawing_sites.update(at.place.site.rpartition(":")[0] for at in draws)
         if is_input and self._log.is_checked:
             for at in origin.within_batch():
                 if at.slices and at.values:
@@ -81,6 +84,10 @@ class Sources:
             for i, source in enumerate(found):
                 self._add(source, _Use(f"{label}:{i}", is_input))
         return tensor
+
+    def has_drawn_at(self, place: Place) -> bool:
+        """Whether what was drawn there has been data before."""
+        return place.site in self._drawing_sites
 
     def _add(self, source: Origin, use: _Use) -> None:
         if source in self._uses:

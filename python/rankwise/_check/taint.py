@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rankwise import _torch
-from rankwise._check.storages import digest_of_flat, on_this_rank, sampled_digest, storage_of
+from rankwise._program.storages import digest_of_flat, on_this_rank, sampled_digest, storage_of
 
 _FILLS = {"zero_", "fill_", "constant_"}
 _BLENDS = re.compile(r"(add|sub|mul|div|lerp|addc\w+)_|__i(add|sub|mul|truediv)__")

@@ -9,7 +9,7 @@ import torch
 
 from rankwise._check.origins import Origin
 from rankwise._check.places import Place
-from rankwise._check.storages import on_this_rank, storage_of
+from rankwise._program.storages import on_this_rank, storage_of
 from rankwise._rank import rank_and_world
 
 _MOST_NUMBERS = 64

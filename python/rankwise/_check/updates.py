@@ -14,10 +14,10 @@ from rankwise._check.log import Log
 from rankwise._check.models import Models
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
-from rankwise._check.storages import storage_of
 from rankwise._host_memory import fingerprint
 from rankwise._program.graph import graph_behind
 from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of
+from rankwise._program.storages import storage_of
 from rankwise._program.terms import Terms
 
 _BY_HAND = {"algorithm": "", "numbers": {}}

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from rankwise import _torch
 from rankwise._intercept import intercept
+from rankwise._program.aliases import double_with_aliases
 from rankwise._program.callers import in_construction
 from rankwise._program.casts import Casts
 from rankwise._program.models import has_parameters, outermost
@@ -47,7 +48,7 @@ def _widened(values: Any) -> Any:
 
 
 def _in_fp32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """For a kernel that has no wide form, as a grouped product of experts."""
+    """For a kernel that has no wide form, as a grouped product, or that would draw otherwise."""
     args, kwargs = map_tensors(lambda t: t.float() if t.is_floating_point() else t, (args, kwargs))
     return _widened(func(*args, **kwargs))
 
@@ -102,6 +103,8 @@ class _WidenOnConflict(TorchFunctionMode):
             return _observed_in_fp32(func, *args, **kwargs)
         if name in _DRAWS and self.has_widened_fp32 and _asks_for_float64(args, kwargs):
             return _drawn_in_fp32(func, args, kwargs)
+        if name == "bernoulli" and self.has_widened_fp32 and _asks_for_float64(args, {}):
+            return _in_fp32(func, args, kwargs)
         if (
             name == "softmax"
             and kwargs.get("dtype") is torch.float32
@@ -142,7 +145,8 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
 
     def double(model: nn.Module) -> None:
         mode.has_widened_fp32 |= any(it.dtype == torch.float32 for it in model.parameters())
-        model.double()
+        with torch.no_grad(), _torch.unobserved():
+            double_with_aliases(model)
 
     def widen(module: nn.Module) -> None:
         model = outermost(module) if has_parameters(module) else module

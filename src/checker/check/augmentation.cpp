@@ -5,6 +5,7 @@
 #include <set>
 
 #include "checker/check/contents.h"
+#include "checker/check/source_history.h"
 
 namespace rankwise::check {
 namespace {
@@ -33,6 +34,14 @@ StepSources without_new_draws(const StepSources& step) {
   });
 }
 
+/// A mask of Python's or NumPy's may have been like the reference's by chance.
+StepSources without_plain_lots(const StepSources& step) {
+  return only(step, [&](const Entry* source) {
+    return source->is("is_loaded") || !source->is("is_after_plain_draw") ||
+           is_from_a_table(step.run, *source) || !has_few_values(step.run, *source);
+  });
+}
+
 bool have_same_values(const StepSources& a, const StepSources& b) {
   return contents_of(a.run, a.sources) == contents_of(b.run, b.sources);
 }
@@ -46,23 +55,48 @@ std::multiset<int64_t> indices_of(const StepSources& step) {
 
 }  // namespace
 
-bool have_turned_rows(const StepSources& theirs, const StepSources& own) {
-  const auto rows = [](const StepSources& step) {
-    const auto may_be_drawn = [](const Entry* it) {
-      return it->is("is_drawn") || may_have_drawn_in_loader(it);
+std::set<int64_t> draws_behind(const Entries& sources) {
+  std::set<int64_t> digests;
+  for (const Entry* source : sources)
+    digests.merge(source->fields.at("draws").get<std::set<int64_t>>());
+  return digests;
+}
+
+bool is_drawn_anew(const RunLog& run, const Entry& source) {
+  return source.is("is_drawn") && !is_from_a_table(run, source);
+}
+
+bool are_drawn_apart(const StepSources& theirs, const StepSources& own) {
+  const bool have_own_draws = draws_behind(theirs.sources) != draws_behind(own.sources);
+  const auto is_own_draw = [&](const RunLog& run, const Entry* source) {
+    return have_own_draws && is_drawn_anew(run, *source);
+  };
+  const std::set<int64_t> known = draws_behind(own.sources);
+  const auto may_match_by_chance = [&](const Entry* source) {
+    return is_own_draw(theirs.run, source) &&
+           !std::ranges::includes(known, draws_behind({source})) &&
+           has_few_values(theirs.run, *source);
+  };
+  if (std::ranges::any_of(theirs.sources, may_match_by_chance)) return true;
+
+  const auto examples = [&](const StepSources& step) {
+    const auto may_be_drawn = [&](const Entry* it) {
+      return is_own_draw(step.run, it) || may_have_drawn_in_loader(it);
     };
-    return rows_by_shape(step.run, only(step, may_be_drawn).sources);
+    return examples_by_form(step.run, only(step, may_be_drawn).sources);
   };
   const auto sizes = [](const auto& it) { return std::pair(it.first, it.second.count); };
-  const auto a = rows(theirs);
-  const auto b = rows(own);
+  const auto a = examples(theirs);
+  const auto b = examples(own);
   return a != b && std::ranges::equal(a, b, {}, sizes, sizes);
 }
 
 Augmentation late_augmentation(const StepSources& theirs, const StepSources& own) {
   const StepSources a = without_new_draws(theirs);
   const StepSources b = without_new_draws(own);
-  if (have_same_values(a, b) && !have_turned_rows(a, b)) return Augmentation::Seen;
+  if (have_same_values(a, b) && !are_drawn_apart(a, b)) return Augmentation::Seen;
+  if (have_same_values(without_plain_lots(a), without_plain_lots(b)) && !are_drawn_apart(a, b))
+    return Augmentation::Possible;
   const auto is_fixed = std::not_fn(may_have_drawn_in_loader);
   if (!have_same_values(only(a, is_fixed), only(b, is_fixed))) return Augmentation::None;
   const std::multiset<int64_t> indices = indices_of(only(a, may_have_drawn_in_loader));

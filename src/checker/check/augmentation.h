@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "checker/check/run_log.h"
 
 // Two runs that read the same examples may still draw other changes to them.
@@ -11,9 +13,15 @@ struct StepSources {
   Entries sources;
 };
 
-/// Whether sources that may be drawn have rows of one shape, with their values in other places, as
-/// after a flip. A checksum of the values alone does not show that.
-bool have_turned_rows(const StepSources& theirs, const StepSources& own);
+/// The digests of those that went into the sources.
+std::set<int64_t> draws_behind(const Entries& sources);
+
+/// For its step, rather than once for a table.
+bool is_drawn_anew(const RunLog& run, const Entry& source);
+
+/// Whether the runs' own draws may have put the same values in other places, as a flip or a mask
+/// does. A checksum of the values alone does not show that.
+bool are_drawn_apart(const StepSources& theirs, const StepSources& own);
 
 enum class Augmentation { None, Possible, Seen };
 

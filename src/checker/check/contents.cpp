@@ -1,7 +1,10 @@
 #include "checker/check/contents.h"
 
 #include <bit>
+#include <cmath>
 #include <map>
+#include <ranges>
+#include <set>
 
 #include "checker/check/data_ranks.h"
 #include "common/numeric/convert.h"
@@ -9,8 +12,8 @@
 namespace rankwise::check {
 namespace {
 
-void add(Contents& contents, double value, uint64_t place = 0) {
-  const uint64_t bits = std::bit_cast<uint64_t>(value) + place * 0x94d049bb133111eb;
+void add(Contents& contents, uint64_t value, uint64_t place = 0) {
+  const uint64_t bits = value + place * 0x94d049bb133111eb;
   const uint64_t mixed = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
   contents.checksum += (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
   ++contents.count;
@@ -30,25 +33,44 @@ Contents contents_of(const RunLog& run, const Entries& entries) {
   Contents contents;
   for (const Entry* entry : entries) {
     for (const StoredTensor& tensor : entry->tensors) {
-      for (const double value : to_doubles(run.values(tensor))) add(contents, value);
+      for (const double value : to_doubles(run.values(tensor)))
+        add(contents, std::bit_cast<uint64_t>(value));
     }
   }
   return contents;
 }
 
-std::map<Shape, Contents> rows_by_shape(const RunLog& run, const Entries& entries) {
-  std::map<Shape, Contents> rows;
+std::map<std::vector<Shape>, Contents> examples_by_form(const RunLog& run, const Entries& entries) {
+  std::map<std::vector<Shape>, Contents> by_form;
   for (const Entry* entry : entries) {
+    // Tensors of one length hold the parts of the same examples.
+    std::map<int64_t, std::pair<std::vector<Shape>, std::vector<Contents>>> by_length;
     for (const StoredTensor& tensor : entry->tensors) {
       if (tensor.shape.empty()) continue;
-      const Shape row(tensor.shape.begin() + 1, tensor.shape.end());
-      const int64_t length = element_count(row);
-      Contents& contents = rows[row];
-      for (const double value : to_doubles(run.values(tensor)))
-        add(contents, value, contents.count % length);
+      auto& [form, examples] = by_length[tensor.shape[0]];
+      const int64_t width =
+          element_count(form.emplace_back(tensor.shape.begin() + 1, tensor.shape.end()));
+      examples.resize(tensor.shape[0]);
+      for (int64_t i = 0; const double value : to_doubles(run.values(tensor))) {
+        Contents& example = examples[i++ / width];
+        add(example, std::bit_cast<uint64_t>(value), example.count);
+      }
+    }
+    for (const auto& [form, examples] : std::views::values(by_length)) {
+      for (const Contents& example : examples) add(by_form[form], example.checksum);
     }
   }
-  return rows;
+  return by_form;
+}
+
+bool has_few_values(const RunLog& run, const Entry& entry) {
+  constexpr size_t kFew = 16;
+  std::set<double> values;
+  for (const double value : to_doubles(run.values(entry.tensor()))) {
+    if (value != std::round(value)) return false;
+    if (values.insert(value).second && values.size() > kFew) return false;
+  }
+  return true;
 }
 
 Contents inputs_of(const RunLog& run, int step) {

@@ -17,8 +17,11 @@ struct Contents {
 
 Contents contents_of(const RunLog& run, const Entries& entries);
 
-/// For each shape that the rows have. Here a value's place within its row counts.
-std::map<Shape, Contents> rows_by_shape(const RunLog& run, const Entries& entries);
+/// For each form that the entries' examples have. Here a value's place within its example counts.
+std::map<std::vector<Shape>, Contents> examples_by_form(const RunLog& run, const Entries& entries);
+
+/// As a mask or labels have. Another draw may well have each of them as often.
+bool has_few_values(const RunLog& run, const Entry& entry);
 
 /// What all ranks' models were fed, however the batch was cut. Peers' copies count once.
 Contents inputs_of(const RunLog& run, int step);

@@ -59,12 +59,12 @@ class Planner {
  private:
   void plan_step(int step) { deal_step(step, theirs_, own_, choice_, plan_); }
 
-  bool has_turned_rows(int step) const {
-    return have_turned_rows({candidate_, theirs_.sources(step)}, {probe_, own_.sources(step)});
+  bool is_drawn_apart(int step) const {
+    return are_drawn_apart({candidate_, theirs_.sources(step)}, {probe_, own_.sources(step)});
   }
 
   bool has_same_batch(int step) const {
-    return theirs_.contents(step) == own_.contents(step) && !has_turned_rows(step);
+    return theirs_.contents(step) == own_.contents(step) && !is_drawn_apart(step);
   }
 
   /// The batches were the same in the first step, and are not in this one.
@@ -77,19 +77,12 @@ class Planner {
       case Augmentation::Possible:
         plan_.doubts[step] = {fmt::format(
             "the batch at {} is not the reference's, although the first step's was. If a random "
-            "augmentation explains that, turn it off or set num_workers=0",
+            "augmentation explains that, turn it off, or draw with torch and num_workers=0",
             lines_of(theirs_.shares(step)[0].slots))};
         return;
       case Augmentation::None:
         plan_.steps_with_other_data.insert(step);
     }
-  }
-
-  static std::set<int64_t> draws_behind(const RunData& run, int step) {
-    std::set<int64_t> digests;
-    for (const Entry* source : run.sources(step))
-      digests.merge(source->fields.at("draws").get<std::set<int64_t>>());
-    return digests;
   }
 
   bool has_same_inputs(int step) const { return have_same_inputs(candidate_, probe_, step); }
@@ -103,7 +96,7 @@ class Planner {
 
   /// Where the models get the same rows, what is read along with those is not free to differ.
   bool keeps_own_data(int step) {
-    if (!has_same_inputs(step) || has_turned_rows(step) || theirs_.is_ragged() || own_.is_ragged())
+    if (!has_same_inputs(step) || is_drawn_apart(step) || theirs_.is_ragged() || own_.is_ragged())
       return false;
     const auto are_same = [&](const auto& is_chosen) {
       const auto contents = [&](const RunData& data) {
@@ -114,10 +107,8 @@ class Planner {
       };
       return contents(theirs_) == contents(own_);
     };
-    const auto is_drawn = [](const RunLog& run, const Entry& it) {
-      return it.is("is_drawn") && !is_from_a_table(run, it);
-    };
-    if (!are_same(is_drawn) && draws_behind(theirs_, step) != draws_behind(own_, step))
+    if (!are_same(is_drawn_anew) &&
+        draws_behind(theirs_.sources(step)) != draws_behind(own_.sources(step)))
       return false;
     // What a DataLoader, Python or NumPy makes may have been drawn unseen.
     if (!are_same([](const RunLog& run, const Entry& it) {

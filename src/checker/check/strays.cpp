@@ -47,6 +47,23 @@ const Entry* other_stray_draw(const Guide& guide, int step) {
   return nullptr;
 }
 
+/// One that only the reference makes, at a line where the ranks repeat each other's for their rows.
+const Entry* further_stray_draw(const Guide& guide, int step) {
+  const Entries theirs = guide.candidate.facts("stray_draw");
+  for (const Entry* draw : guide.probe.facts("stray_draw")) {
+    const auto is_there = [&](const Entry* it) {
+      return it->step == step && where_of(it) == where_of(draw);
+    };
+    const auto is_same = [&](const Entry* it) {
+      return it->step == step && it->fields.at("draws") == draw->fields.at("draws");
+    };
+    if (draw->step == step && !draw->is("may_be_data") && std::ranges::any_of(theirs, is_there) &&
+        std::ranges::none_of(theirs, is_same))
+      return draw;
+  }
+  return nullptr;
+}
+
 /// One that all ranks hold alike, as they should, and the reference with other values.
 const Entry* other_kept_draw(const Guide& guide) {
   const Entries own = guide.probe.facts("kept_draw");
@@ -79,7 +96,7 @@ std::vector<Doubt> doubts_about_strays(const Guide& guide, int step) {
   if (const Entry* draw = other_stray_draw(guide, step);
       draw && is_shared(guide.candidate, *draw)) {
     doubts.push_back(doubt_shared_draw(where_of(draw)));
-  } else if (draw != nullptr) {
+  } else if (draw = draw ? draw : further_stray_draw(guide, step); draw != nullptr) {
     doubts.push_back(
         {fmt::format("the numbers drawn at {} are not the reference's, and have no row for each "
                      "example. Draw them with the examples first, or from one seed",

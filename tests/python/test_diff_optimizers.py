@@ -358,3 +358,23 @@ def test_layers_may_be_clipped_in_another_order(limits):
 def test_a_clip_before_the_reduction_is_named_though_it_does_not_bite():
     report = diff_runs(partial(clip_by_layer, reversed, (5, 5), is_reduced_first=False), 2)
     assert "a reduction is missing before the clip" in report.findings[0].detail
+
+
+@pytest.mark.slow
+def test_a_setting_that_is_a_pair():
+    honest = partial(train, optim.Rprop, lr=1e-6)
+    root = diff_runs(partial(honest, step_sizes=(1e-6, 25)), 2, reference=honest).findings[0]
+    assert "step_sizes[1] is 25, and 50 in the reference" in root.detail
+
+
+@pytest.mark.slow
+def test_a_setting_of_the_programs_own_is_listed_if_it_differs():
+    def algorithm(weights, floor):
+        optimizer = optim.RMSprop(weights)
+        optimizer.defaults["floor"] = optimizer.param_groups[0]["floor"] = floor
+        return optimizer
+
+    honest = partial(train, algorithm, floor=1)
+    assert not diff_runs(honest, 2).unchecked
+    report = diff_runs(partial(honest, floor=2), 2, reference=honest)
+    assert list(report.unchecked) == ["the setting floor of RMSprop"]

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 _REPLAYED = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
 _ALWAYS_READ = ("lr", "weight_decay", "betas", "eps", "momentum")
+_PAIRS = ("eps", "etas", "step_sizes")
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -87,5 +88,7 @@ def _numbers(group: dict[str, Any], keys: set[str]) -> Iterator[tuple[str, float
             continue
         if key == "betas":
             yield from ((f"beta{i}", float(beta)) for i, beta in enumerate(value, 1))
+        elif key in _PAIRS and isinstance(value, tuple | list):
+            yield from ((f"{key}[{i}]", float(it)) for i, it in enumerate(value) if it is not None)
         elif isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1):
             yield key, float(value)

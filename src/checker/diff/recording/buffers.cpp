@@ -41,7 +41,9 @@ class BufferJudge {
     }
     if (own.shape != first_.shape) return unchecked("its shape changes");
     if (!begins_alike()) {
-      if (start_ == 0) doubt_start();
+      if (start_ > 0)
+        return unchecked("it differs when it is first seen, and nothing shows how it was made");
+      doubt_start();
       return unchecked("the runs begin with other values of it");
     }
 

@@ -12,12 +12,33 @@ namespace rankwise::recording {
 namespace {
 
 /// Those of torch's optimizers that change the result. A program's own keys may differ by rank.
-constexpr std::array kSettings{
-    "lr",    "weight_decay", "momentum",    "dampening", "nesterov",
-    "beta1", "beta2",        "eps",         "amsgrad",   "maximize",
-    "alpha", "centered",     "rho",         "lr_decay",  "momentum_decay",
-    "lambd", "t0",           "beta2_decay", "d",         "ns_steps",
-    "step"};
+constexpr std::array kSettings{"lr",
+                               "weight_decay",
+                               "momentum",
+                               "dampening",
+                               "nesterov",
+                               "beta1",
+                               "beta2",
+                               "eps",
+                               "amsgrad",
+                               "maximize",
+                               "alpha",
+                               "centered",
+                               "rho",
+                               "lr_decay",
+                               "momentum_decay",
+                               "lambd",
+                               "t0",
+                               "beta2_decay",
+                               "d",
+                               "ns_steps",
+                               "eps[0]",
+                               "eps[1]",
+                               "etas[0]",
+                               "etas[1]",
+                               "step_sizes[0]",
+                               "step_sizes[1]",
+                               "step"};
 
 /// Adam and AdamW differ only in how they apply a weight decay.
 std::string_view algorithm_of(const OptimizerSettings& settings) {
@@ -50,6 +71,20 @@ SettingNoise noise_of(const Pairing& pairing, const Weight& weight, const std::s
     is_constant &= setting(pairing.reference, step) == setting(pairing.reference, 1);
   if (pairing.twin == nullptr && !is_constant && key != "step") noise.mark_uncalibrated();
   return noise;
+}
+
+void list_other_settings(Checker& checker, const OptimizerSettings& ours,
+                         const OptimizerSettings& theirs) {
+  constexpr std::array kKernelFlags{"foreach", "fused", "capturable", "differentiable"};
+  if (is_replayable(theirs)) return;
+  for (const auto& [key, expected] : theirs.numbers) {
+    const auto found = ours.numbers.find(key);
+    if (found == ours.numbers.end() || is_same_setting(found->second, expected) ||
+        std::ranges::count(kSettings, key) > 0 || std::ranges::count(kKernelFlags, key) > 0)
+      continue;
+    checker.unchecked(fmt::format("the setting {} of {}", key, theirs.algorithm),
+                      "it is not the reference's, and only the optimizer knows what it means");
+  }
 }
 
 }  // namespace
@@ -113,6 +148,7 @@ std::optional<Judgement> judge_settings(const Pairing& pairing, const Subject& s
     const bool are_comparable = settings.algorithm == theirs.algorithm ||
                                 (is_replayable(settings) && is_replayable(theirs));
     if (!are_comparable) continue;
+    list_other_settings(pairing.checker, settings, theirs);
     const OptimizerSettings due = due_settings(pairing, weight, subject.step, &settings, theirs);
     std::string text = differences(&settings, &due);
     if (text.empty()) continue;

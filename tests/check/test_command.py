@@ -91,6 +91,17 @@ def test_an_honest_run_is_equal_and_saves_no_model(folder):
     assert "equal" in (folder / "page.html").read_text()
 
 
+@pytest.mark.slow
+def test_the_references_runs_share_the_order_of_a_set(folder, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    noted = 'print(hash("word"), file=open("hashes", "a"), flush=True)\n'
+    (folder / "train.py").write_text(noted + SCRIPT)
+    assert check("--", *TORCHRUN, "train.py").returncode == 0
+    first, second, *of_the_reference = (folder / "hashes").read_text().split()
+    assert first != second
+    assert len(of_the_reference) == 3 and len(set(of_the_reference)) == 1
+
+
 def test_the_example_shows_its_bug():
     result = check("--", *TORCHRUN, EXAMPLE)
     assert result.returncode == 1, result.stderr

@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import assert_equal, gathered, loaded, mine, own_batch, rank, root_of, train, world
+from loops import (
+    assert_equal,
+    assert_inconclusive,
+    gathered,
+    loaded,
+    mine,
+    own_batch,
+    rank,
+    root_of,
+    train,
+    world,
+)
 
 import rankwise
 
@@ -87,3 +98,31 @@ def test_labels_that_are_read_after_a_metric_was_logged_are_data(rows):
     assert_equal(report)
     assert "what NumPy or Python computes within a step" in report.unchecked
     assert root_of(rankwise.verify(partial(program, world), 2)).factor == 2
+
+
+def prepared_by(prepare):
+    def run():
+        load = loaded()
+
+        def batch(step):
+            x, y = load(step)
+            return torch.from_numpy(prepare(x.numpy())), y
+
+        np.random.seed(rank())
+        train(batch=batch)
+
+    return rankwise.verify(run, 2)
+
+
+@pytest.mark.parametrize(
+    "prepare", [lambda x: (x - x.mean(0)) / x.std(0), lambda x: np.roll(x, 1, 1) * (1 + rank())]
+)
+def test_an_input_that_is_made_otherwise_of_the_same_examples(prepare):
+    assert_inconclusive(prepared_by(prepare), "makes other values of them")
+
+
+@pytest.mark.parametrize(
+    "prepare", [np.tanh, lambda x: x + np.random.randn(*x.shape).astype(np.float32)]
+)
+def test_an_input_that_is_made_row_by_row_or_with_noise(prepare):
+    assert_equal(prepared_by(prepare))

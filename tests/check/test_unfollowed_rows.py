@@ -469,3 +469,13 @@ def test_an_all_reduce_for_the_log_must_leave_the_targets_alone():
 
     assert_equal(rankwise.verify(partial(program, torch.clone), 2))
     assert root_of(rankwise.verify(partial(program, torch.detach), 2)).step == 1
+
+
+def test_a_drawn_first_state_with_the_examples_second():
+    def loss(model, batch):
+        return model(batch[0].view(-1, 3, 4), torch.randn(1, len(batch[0]), 6))[0].square().mean()
+
+    def run():
+        train(lambda: nn.GRU(4, 6, batch_first=True), loaded(), loss)
+
+    assert_inconclusive(rankwise.verify(run, 2), "has no row for each example")

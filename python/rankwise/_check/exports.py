@@ -14,7 +14,7 @@ _MOST_KEPT = 16
 class Exports:
     def __init__(self) -> None:
         self._latest: deque[Origin] = deque(maxlen=_MOST_KEPT)
-        self._latest_draw = 0
+        self._latest_draw = self._latest_draw_in_torch = self._first_load = 0
 
     def add(self, origin: Origin | None) -> None:
         if origin is not None and origin is not CONSTANT:
@@ -22,6 +22,18 @@ class Exports:
 
     def drew(self) -> None:
         self._latest_draw = next_serial()
+
+    def drew_in_torch(self) -> None:
+        self._latest_draw_in_torch = next_serial()
+
+    def loaded(self) -> None:
+        self._first_load = self._first_load or next_serial()
+
+    def is_made_without_draws(self, source: Origin) -> bool:
+        """Whether it came from outside torch, in a loop over a DataLoader that has not drawn."""
+        has_drawn = max(self._latest_draw, self._latest_draw_in_torch) >= self._first_load
+        is_taken = source.lookup or source.slices
+        return not (has_drawn or is_taken) and _is_imported_after(source, self._first_load)
 
     def has_drawn_since(self, used: Collection[Origin]) -> bool:
         """Whether Python or NumPy has, since the first of these was made."""

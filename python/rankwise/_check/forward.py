@@ -88,6 +88,8 @@ class Forward:
             self.taint.drew(values)
             self.intake.drew()
             self._has_drawn |= not self._in_model and not self.intake.in_loader
+            if not (self.intake.in_loader or self.passes.is_drawing or _torch.in_backward()):
+                self._ledger.exports.drew_in_torch()
             if threading.get_ident() == self._thread or _torch.in_backward():
                 is_late = self._is_after_backward() and values.numel() > 0
                 is_for_update = is_late and self._is_for_update(values)

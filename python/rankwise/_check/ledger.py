@@ -101,6 +101,7 @@ class Ledger:
         """
         place = Place("DataLoader", here().where)
         name = self.count(place)
+        self.exports.loaded()
         examples = Examples(batch, listed_rows)
         folded = examples.folded
         if self._follower.has_source(name):

@@ -55,7 +55,7 @@ class Passes:
         self._is_candidate = settings.role == "candidate"
         self.current: _Pass | None = None
         self.dtypes: set[torch.dtype] = set()
-        self._is_drawing = False
+        self.is_drawing = False
         self._module, self._is_nested = "", False
         self._begin_step()
 
@@ -100,7 +100,7 @@ class Passes:
             if not found and local is not None:
                 text = (
                     f"the model's input at {here().where} is not the run's, although its data "
-                    "was followed. Look for a statistic or a number that goes into it, and is a "
+                    "was followed. Look for a statistic or a draw that goes into it, and is a "
                     "rank's own. If it is meant to be, give the reference the run's microbatches"
                 )
                 self._log.fact("doubt", text=text, is_of_data=True, is_of_input=True)
@@ -113,11 +113,11 @@ class Passes:
             return
         with _torch.unobserved():
             self._states.add(state_of(default_generator(self.current.device)))
-        self._is_drawing = True
+        self.is_drawing = True
         try:
             yield
         finally:
-            self._is_drawing = False
+            self.is_drawing = False
         with _torch.unobserved():
             self._look_for_unseen_draw()
 
@@ -127,7 +127,7 @@ class Passes:
         if part is None or not self._log.is_checked:
             return call(module, *args, **kwargs)
         self._called[id(module)] = module
-        current = self.current if self._is_drawing else None
+        current = self.current if self.is_drawing else None
         if current and not self._is_nested:
             self._log.fact("mode", module=part.name, is_training=module.training)
         if current and part.weight:
@@ -156,7 +156,7 @@ class Passes:
         elif is_for_update:
             self._states.add(state_of(default_generator(values.device)))
             self._noise.drew_for_update(values, distribution)
-        elif self._is_drawing and self.current is not None:
+        elif self.is_drawing and self.current is not None:
             if values.device.type != "cpu" and state not in self._states:
                 self._doubt_unseen_draw()
             self._states.update((state, state_of(default_generator(values.device))))
@@ -167,7 +167,7 @@ class Passes:
             self._unfollowed.add(state)
 
     def drew_array(self) -> None:
-        if self._is_drawing and self._follower.is_on:
+        if self.is_drawing and self._follower.is_on:
             self._doubt("come from NumPy", "Draw them with torch", is_firm=True)
 
     def doubt_plain_rows(self, arguments: Any) -> None:

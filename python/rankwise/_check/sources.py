@@ -40,6 +40,7 @@ class _Use:
     may_be_derived: bool = False
     """From the step's other data, outside torch."""
     is_after_plain_draw: bool = False
+    is_prepared_outside: bool = False
     whole: list[Origin] = field(default_factory=list)
     """The sources of the tensor that it was split from."""
 
@@ -96,6 +97,7 @@ class Sources:
         use.may_be_drawn = not source.is_statistic and any(map(self._may_be_drawn, source.values))
         use.may_be_derived = self._ledger.exports.may_have_made(source, self._uses)
         use.is_after_plain_draw = self._ledger.exports.has_drawn_since(self._uses)
+        use.is_prepared_outside = self._ledger.exports.is_made_without_draws(source)
         source.freeze()  # a model may change its input
         self._uses[source] = use
         parent = source.parents[0] if source.parents else None
@@ -148,6 +150,7 @@ class Sources:
                     may_be_drawn=source.is_drawn or use.may_be_drawn,
                     may_be_derived=use.may_be_derived,
                     is_after_plain_draw=use.is_after_plain_draw,
+                    is_prepared_outside=use.is_prepared_outside,
                     is_from_a_model=source.is_from_a_model,
                     distributions=source.distributions,
                     statistics=source.statistics,

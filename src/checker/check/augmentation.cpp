@@ -46,13 +46,6 @@ bool have_same_values(const StepSources& a, const StepSources& b) {
   return contents_of(a.run, a.sources) == contents_of(b.run, b.sources);
 }
 
-std::multiset<int64_t> indices_of(const StepSources& step) {
-  std::multiset<int64_t> indices;
-  for (const Entry* source : step.sources)
-    indices.merge(source->fields.at("fetch").at("indices").get<std::multiset<int64_t>>());
-  return indices;
-}
-
 }  // namespace
 
 std::set<int64_t> draws_behind(const Entries& sources) {
@@ -85,7 +78,7 @@ bool are_drawn_apart(const StepSources& theirs, const StepSources& own) {
     };
     return examples_by_form(step.run, only(step, may_be_drawn).sources);
   };
-  const auto sizes = [](const auto& it) { return std::pair(it.first, it.second.count); };
+  const auto sizes = [](const auto& it) { return std::pair(it.first, it.second.size()); };
   const auto a = examples(theirs);
   const auto b = examples(own);
   return a != b && std::ranges::equal(a, b, {}, sizes, sizes);
@@ -99,8 +92,8 @@ Augmentation late_augmentation(const StepSources& theirs, const StepSources& own
     return Augmentation::Possible;
   const auto is_fixed = std::not_fn(may_have_drawn_in_loader);
   if (!have_same_values(only(a, is_fixed), only(b, is_fixed))) return Augmentation::None;
-  const std::multiset<int64_t> indices = indices_of(only(a, may_have_drawn_in_loader));
-  if (indices != indices_of(only(b, may_have_drawn_in_loader))) return Augmentation::None;
+  const std::multiset<int64_t> indices = indices_of(only(a, may_have_drawn_in_loader).sources);
+  if (indices != indices_of(only(b, may_have_drawn_in_loader).sources)) return Augmentation::None;
   return !indices.empty() && std::ranges::any_of(a.sources, drew_in_loader)
              ? Augmentation::Seen
              : Augmentation::Possible;

@@ -89,6 +89,8 @@ std::string CommandRunner::run(const nlohmann::json& settings) {
   environment.try_emplace("TORCHINDUCTOR_CACHE_DIR",
                           fs::temp_directory_path() / ("torchinductor_" + user));
   environment["TMPDIR"] = temporary_;
+  // Or the order of a set would differ between the reference's runs, and pass for rounding.
+  if (!is_candidate) environment.try_emplace("PYTHONHASHSEED", "0");
 
   const fs::path output = run / "output";
   HangWatch watch(run / "trace", timeout_);

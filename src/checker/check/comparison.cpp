@@ -8,6 +8,7 @@
 #include <set>
 
 #include "checker/check/data_faults.h"
+#include "checker/check/duplicated_data.h"
 #include "checker/check/replicas.h"
 #include "checker/check/sketch.h"
 #include "checker/check/stage_data.h"

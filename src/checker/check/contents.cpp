@@ -4,7 +4,6 @@
 #include <cmath>
 #include <map>
 #include <ranges>
-#include <set>
 
 #include "checker/check/data_ranks.h"
 #include "common/numeric/convert.h"
@@ -40,8 +39,8 @@ Contents contents_of(const RunLog& run, const Entries& entries) {
   return contents;
 }
 
-std::map<std::vector<Shape>, Contents> examples_by_form(const RunLog& run, const Entries& entries) {
-  std::map<std::vector<Shape>, Contents> by_form;
+Examples examples_by_form(const RunLog& run, const Entries& entries) {
+  Examples by_form;
   for (const Entry* entry : entries) {
     // Tensors of one length hold the parts of the same examples.
     std::map<int64_t, std::pair<std::vector<Shape>, std::vector<Contents>>> by_length;
@@ -57,10 +56,17 @@ std::map<std::vector<Shape>, Contents> examples_by_form(const RunLog& run, const
       }
     }
     for (const auto& [form, examples] : std::views::values(by_length)) {
-      for (const Contents& example : examples) add(by_form[form], example.checksum);
+      for (const Contents& example : examples) by_form[form].insert(example.checksum);
     }
   }
   return by_form;
+}
+
+std::multiset<int64_t> indices_of(const Entries& batches) {
+  std::multiset<int64_t> indices;
+  for (const Entry* source : batches)
+    indices.merge(source->fields.at("fetch").at("indices").get<std::multiset<int64_t>>());
+  return indices;
 }
 
 bool has_few_values(const RunLog& run, const Entry& entry) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 
 #include "checker/check/run_log.h"
 
@@ -17,8 +18,13 @@ struct Contents {
 
 Contents contents_of(const RunLog& run, const Entries& entries);
 
-/// For each form that the entries' examples have. Here a value's place within its example counts.
-std::map<std::vector<Shape>, Contents> examples_by_form(const RunLog& run, const Entries& entries);
+/// A checksum of each example, in which a value's place counts, by the shapes of its parts.
+using Examples = std::map<std::vector<Shape>, std::multiset<uint64_t>>;
+
+Examples examples_by_form(const RunLog& run, const Entries& entries);
+
+/// By which DataLoaders fetched these batches.
+std::multiset<int64_t> indices_of(const Entries& batches);
 
 /// As a mask or labels have. Another draw may well have each of them as often.
 bool has_few_values(const RunLog& run, const Entry& entry);

@@ -11,98 +11,6 @@
 namespace rankwise::check {
 namespace {
 
-Judgement fault_in(const Entry* source, int step, const char* mistake, std::string detail,
-                   std::vector<int> ranks) {
-  Judgement judgement =
-      failure({step, Kind::Input, "batch"}, Cause::Unknown, std::move(detail), std::move(ranks));
-  judgement.finding->mistake = mistake;
-  if (source != nullptr) judgement.finding->where = source->fields.at("where");
-  return judgement;
-}
-
-/// The DataLoaders' batches that a rank feeds to its model with all their rows.
-std::string whole_batches(const RunLog& run, int step, int rank) {
-  const Entry* input = run.find(Role::Input, step, rank, "0");
-  Entries sources = run.of_rank(Role::Source, step, rank);
-  std::erase_if(sources, [&](const Entry* source) {
-    return !source->is("is_loaded") || !source->is("is_input") || input == nullptr ||
-           source->tensor().shape.at(0) != input->tensor().shape.at(0);
-  });
-  return digests_of(sources);
-}
-
-/// Whether two ranks' own gradients, before any reduction, are of one size.
-bool have_same_terms(const RunLog& run, int step, int first, int rank) {
-  constexpr double kAtomicKernels = 1e-3;
-  // Of the greatest. Below it, one may be nothing but rounding, as that of a key's bias.
-  constexpr double kNegligible = 1e-5;
-  const auto terms = [](const Entry* it) { return it->fields.value("terms", 0.0); };
-  const Entries gradients = run.of_rank(Role::Gradient, step, first);
-  const double floor =
-      gradients.empty() ? 0 : kNegligible * terms(std::ranges::max(gradients, {}, terms));
-  return std::ranges::all_of(gradients, [&](const Entry* own) {
-    const Entry* other = run.find(Role::Gradient, step, rank, own->name);
-    if (other == nullptr) return true;
-    const auto [least, most] = std::minmax({terms(own), terms(other)});
-    return most <= floor || most - least <= kAtomicKernels * most;
-  });
-}
-
-/// Whether `rank` does the work of `first` again. `are_peers` if they have the same inputs.
-bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
-  const auto is_same = [&](Role role, int at, const char* unless) {
-    const auto digests = [&](int of) {
-      Entries entries = run.of_rank(role, at, of);
-      std::erase_if(entries, [&](const Entry* entry) { return entry->is(unless); });
-      return digests_of(entries);
-    };
-    return digests(rank) == digests(first);
-  };
-  if (run.of_rank(Role::Input, step, rank).empty() || !is_same(Role::Weight, step - 1, "is_fsdp"))
-    return false;
-  // Ranks that split the work on their rows communicate in forward, or compute other things.
-  const auto has_terms = [](const Entry* it) { return it->fields.contains("terms"); };
-  if (std::ranges::count(run.facts("communicates"), rank, &Entry::rank) > 0 &&
-      !(std::ranges::any_of(run.of_rank(Role::Gradient, step, rank), has_terms) &&
-        have_same_terms(run, step, first, rank)))
-    return false;
-  const std::string batches = whole_batches(run, step, rank);
-  const bool loads_the_same = !batches.empty() && batches == whole_batches(run, step, first);
-  if (!are_peers) return loads_the_same;
-  if (!is_same(Role::Input, step, "") || !is_same(Role::Activation, step, "is_after_draw"))
-    return false;
-  if (!is_same(Role::Source, step, "is_input")) return loads_the_same;
-  return !is_same(Role::Draw, step, "") || have_same_terms(run, step, first, rank);
-}
-
-/// Whether `rank` computes on a part of each of the reference's rows, as of a sequence.
-bool has_narrower_rows(const RunComparison& runs, int step, int rank) {
-  const auto is_narrower = [](const Entry* theirs, const Entry* own) {
-    if (theirs == nullptr || own == nullptr) return false;
-    const Shape& a = theirs->tensor().shape;
-    const Shape& b = own->tensor().shape;
-    return a.size() == b.size() && element_count(a) * b[0] < element_count(b) * a[0];
-  };
-  const RunLog& run = runs.candidate();
-  const auto input = [&](const RunLog& of, int at) { return of.find(Role::Input, step, at, "0"); };
-  return is_narrower(input(run, rank), input(runs.reference(), 0)) ||
-         std::ranges::any_of(runs.reference().all(Role::Activation, step), [&](const Entry* own) {
-           return is_narrower(run.find(Role::Activation, step, rank, own->fields.at("output")),
-                              own);
-         });
-}
-
-/// Stages may start with the same values.
-bool hold_the_same_layers(const StateMap& map, int first, int rank) {
-  return std::ranges::none_of(map.tensors, [&](const WholeTensor& whole) {
-    const auto lies_on = [&](int holder) {
-      return std::ranges::any_of(whole.locations,
-                                 [&](const Location& it) { return it.local->rank == holder; });
-    };
-    return whole.is_guess && lies_on(first) != lies_on(rank);
-  });
-}
-
 /// The digest of each operand of `source` that its rank has used again and again, or else "".
 std::vector<std::string> constants_in(const RunLog& run, const Entry& source, const char* field) {
   const auto operands = [&](const Entry& it) {
@@ -190,59 +98,15 @@ std::set<std::string> distributions_when_following(const RunLog& reference, int 
   return texts;
 }
 
-/// The share of a rank's passes that have the inputs of an earlier one.
-double repeated_share(const RunLog& run, int step, int rank) {
-  const Entries inputs = run.of_rank(Role::Input, step, rank);
-  std::set<std::pair<std::string, nlohmann::json>> distinct;
-  for (const Entry* input : inputs)
-    distinct.emplace(input->tensor().digest, input->fields.value("keys", nlohmann::json()));
-  return inputs.empty() ? 0 : 1 - static_cast<double>(distinct.size()) / inputs.size();
-}
-
 }  // namespace
 
-void doubt_repeated_passes(RunComparison& runs) {
-  if (runs.guide.data.replacements.empty() || runs.guide.data.has_same_repeats) return;
-  const RunLog& run = runs.candidate();
-  const auto steps = std::views::iota(run.first_step(), runs.reference().last_step() + 1);
-  for (int rank = 0; rank < run.world() && !steps.empty(); ++rank) {
-    const auto repeats_more = [&](int step) {
-      return repeated_share(run, step, rank) > repeated_share(runs.guide.probe, step, 0);
-    };
-    if (!std::ranges::all_of(steps, repeats_more)) continue;
-    return runs.checker.inconclusive(fmt::format(
-        "in every step, rank {} runs the same input in several passes, and the reference does "
-        "not. If they should be its microbatches, give each its own rows",
-        rank));
-  }
-}
-
-std::optional<Judgement> find_duplicated_data(const RunComparison& runs, int step) {
-  // Ranks may deal out the samples that the reference takes of one batch.
-  if (runs.guide.data.has_same_repeats) return std::nullopt;
-  const std::vector<DataRank> shares = data_ranks(runs.candidate(), step);
-  for (const DataRank& share : shares) {
-    const int first = share.ranks[0];
-    for (int rank = first + 1; rank < runs.candidate().world(); ++rank) {
-      const bool are_peers = std::ranges::count(share.ranks, rank) > 0;
-      // Ranks may deal out the views that the reference makes of one batch.
-      if (!are_peers && runs.guide.data.has_same_inputs) continue;
-      if (!repeats(runs.candidate(), step, first, rank, are_peers) ||
-          !hold_the_same_layers(runs.guide.map, first, rank))
-        continue;
-      // Other draws hide whether they compute the same, and are no proof that they do.
-      if (!have_same_terms(runs.candidate(), step, first, rank) &&
-          has_narrower_rows(runs, step, rank))
-        continue;
-      return fault_in(
-          share.slots.empty() ? nullptr : share.slots[0][0], step, "duplicated_data",
-          fmt::format("is the same on ranks {} and {}, which do the same work and so "
-                      "repeat each other. Give each its own rows, as DistributedSampler does",
-                      first, rank),
-          {first, rank});
-    }
-  }
-  return std::nullopt;
+Judgement fault_in_batch(const Entry* source, int step, const char* mistake, std::string detail,
+                         std::vector<int> ranks) {
+  Judgement judgement =
+      failure({step, Kind::Input, "batch"}, Cause::Unknown, std::move(detail), std::move(ranks));
+  judgement.finding->mistake = mistake;
+  if (source != nullptr) judgement.finding->where = source->fields.at("where");
+  return judgement;
 }
 
 std::optional<Judgement> find_other_data(const RunComparison& runs, int step) {
@@ -276,12 +140,12 @@ std::optional<Judgement> find_local_constants(RunComparison& runs, int step) {
         source->fields.at("where").get<std::string>(), rank, source->rank));
     return std::nullopt;
   }
-  return fault_in(source, step, "local_constants",
-                  fmt::format("is computed from a tensor that never changes, but differs "
-                              "between ranks {} and {}. Compute that from all the data, or "
-                              "broadcast it",
-                              rank, source->rank),
-                  {rank, source->rank});
+  return fault_in_batch(source, step, "local_constants",
+                        fmt::format("is computed from a tensor that never changes, but differs "
+                                    "between ranks {} and {}. Compute that from all the data, or "
+                                    "broadcast it",
+                                    rank, source->rank),
+                        {rank, source->rank});
 }
 
 void doubt_local_statistics(RunComparison& runs, int step) {

@@ -42,7 +42,7 @@ class Planner {
       if (choice_.keeps_own) continue;
       if (!plan_.is_same_batch) {
         if (!is_forced) doubt_late_batch(step);
-        if (is_forced || !keeps_own_data(step)) plan_step(step);
+        if (is_forced || !(keeps_own_data(step) || keeps_own_preparation(step))) plan_step(step);
       } else if (has_same_batch(step)) {
         doubt_windows(step);
       } else if (is_resumed) {
@@ -120,6 +120,31 @@ class Planner {
                     "them. Either those do not belong to their rows, or they are drawn unseen",
                     lines_of(theirs_.shares(step)[0].slots)));
     }
+    return true;
+  }
+
+  /// Nor is what Python or NumPy makes of the same examples, with no draw.
+  bool keeps_own_preparation(int step) {
+    const auto those = [&](const RunData& data, const char* flag) {
+      Entries sources = data.sources(step);
+      std::erase_if(sources, [&](const Entry* source) { return !source->is(flag); });
+      return sources;
+    };
+    const auto contents = [&](const RunData& data, const char* flag) {
+      return contents_of(data.log(), those(data, flag));
+    };
+    const Contents theirs = contents(theirs_, "is_prepared_outside");
+    const Contents own = contents(own_, "is_prepared_outside");
+    if (theirs == own || theirs.count != own.count || theirs_.is_ragged() || own_.is_ragged() ||
+        those(own_, "is_loaded").empty() || is_drawn_apart(step) ||
+        contents(theirs_, "is_loaded") != contents(own_, "is_loaded") ||
+        indices_of(those(theirs_, "is_loaded")) != indices_of(those(own_, "is_loaded")))
+      return false;
+    plan_.doubt(step,
+                fmt::format("the ranks load the reference's examples, and Python or NumPy makes "
+                            "other values of them at {}. Look for a statistic or a table "
+                            "that is a rank's own",
+                            lines_of({those(own_, "is_prepared_outside")})));
     return true;
   }
 

@@ -189,7 +189,7 @@ class Dealer {
           "followed. Check another batch size",
           lines_of({places}))};
     } else if (!sources[0]->is("is_per_row") || keeps_its_length(theirs_, own_[0], slot)) {
-      if (const auto shared = shared_by(sources)) {
+      if (const auto shared = shared_by(sources, *places[0])) {
         for (const Entry* place : places) dealt_.emplace_back(place, *shared);
       }
     } else {
@@ -250,13 +250,14 @@ class Dealer {
 
   /// A tensor that has no row for each example is followed only if it is drawn, and alike on all
   /// ranks. Any other is program, as a count or a scheduled coefficient is.
-  std::optional<Batch> shared_by(const Entries& sources) {
+  std::optional<Batch> shared_by(const Entries& sources, const Entry& place) {
     const auto digest = [](const Entry* source) { return source->tensor().digest; };
     if (std::ranges::count(sources, digest(sources[0]), digest) != std::ssize(sources)) {
       plan_.doubts[step_] = {fmt::format(
           "the tensor made at {} differs between ranks or microbatches, and has no row for each "
           "example. Make it the same for all, or make one for each row",
           lines_of({sources}))};
+      if (sources[0]->tensor().shape != place.tensor().shape) return std::nullopt;
     }
     if (!sources[0]->is("may_be_drawn")) return std::nullopt;
     return deal({sources[0]}, 1)[0];

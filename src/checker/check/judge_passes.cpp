@@ -5,6 +5,7 @@
 
 #include "checker/check/data_faults.h"
 #include "checker/check/doubts.h"
+#include "checker/check/duplicated_data.h"
 #include "checker/check/ingredients.h"
 #include "checker/check/late_reduction.h"
 #include "checker/check/mistakes.h"

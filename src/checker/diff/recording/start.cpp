@@ -188,7 +188,7 @@ Start judge_start(const Run& reference, const Run& candidate, const Alignment& a
   if (!unknown.empty()) {
     checker.inconclusive(fmt::format(
         "not checked, as the reference has no such weights: {}. Match them with --rename "
-        "REGEX=TEXT, or leave them out with --ignore",
+        "REGEX=TEXT, or leave them out with --ignore. Flat or fused ones need rankwise check",
         some_of(std::vector(unknown.begin(), unknown.end()))));
   }
   list_idle_copies(candidate, start.weights, checker);

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <iterator>
 
+#include "checker/report/render.h"
+
 namespace rankwise::recording {
 namespace {
 
@@ -164,7 +166,7 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
     return fmt::format(
         "{} differs by {:.1e}, but the model's inputs already differ by rounding: compute them in "
         "a module, so that --float64 measures that",
-        root.name, root.error);
+        subject_of(root), root.error);
   }
   const double explained =
       root.kind == Kind::Gradient ? forward.flips_in_backward : forward.flips_in_forward;
@@ -173,7 +175,7 @@ std::string doubt_about(const Forward& forward, const Judgements& judgements,
       "{} differs by {:.1e}, as it would where rounding has put a value on the other side of a "
       "ReLU, a top-k, a max pool, a quantiser's step or another jump: record the candidate with "
       "--float64 too, and compare it with the float64 run",
-      root.name, root.error);
+      subject_of(root), root.error);
 }
 
 /// Recordings cannot be run again to sample more noise, so a near miss is no proof.
@@ -189,7 +191,7 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
   };
   if ((root.kind == Kind::Gradient || root.kind == Kind::Loss) &&
       std::ranges::all_of(judgements, is_drowned))
-    return fmt::format("{} differs, but {}", root.name, kAllZero);
+    return fmt::format("{} differs, but {}", subject_of(root), kAllZero);
   const auto all = [&](const auto& holds) {
     return std::ranges::all_of(judgements, [&](const Judgement& judgement) {
       const auto& finding = judgement.finding;
@@ -204,9 +206,9 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
         return may_be_rounding && finding.error < kClearExcess * finding.allowed;
       })) {
     return fmt::format(
-        "{} is off by {:.2g}, where {:.2g} is allowed, which is too near the rounding noise to be "
-        "sure of. rankwise check can tell",
-        root.name, root.error, root.allowed);
+        "{} is off by {:.2g}, or {:.2f} times what is allowed, which is too near the rounding "
+        "noise to be sure of. rankwise check can tell",
+        subject_of(root), root.error, root.error / root.allowed);
   }
   const bool begins_near = root.kind == Kind::Gradient && root.allowed > kBlunt &&
                            root.error < kClearExcess * root.allowed;
@@ -217,7 +219,7 @@ std::string doubt_about_noise(const Judgements& judgements, bool is_uncalibrated
     return fmt::format(
         "{} is off by {:.2g}, as it may be by TF32, a narrow kernel or terms that cancel. Measure "
         "the noise with --calibrate or, for a program in fp64, with rankwise check",
-        root.name, root.error);
+        subject_of(root), root.error);
   }
   return "";
 }

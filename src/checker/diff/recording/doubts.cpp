@@ -6,6 +6,7 @@
 
 #include "checker/diff/recording/clips.h"
 #include "checker/diff/recording/made_good.h"
+#include "checker/report/render.h"
 
 namespace rankwise::recording {
 namespace {
@@ -56,7 +57,7 @@ std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements&
   return fmt::format(
       "{} differs, but the ranks drew other noise for their gradients or weights than the "
       "reference: turn it off for the recordings",
-      root->name);
+      subject_of(*root));
 }
 
 std::string doubt_about_passes(const Pairing& pairing, int step, const Judgements& judgements) {

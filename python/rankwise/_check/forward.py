@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rankwise import _torch
+from rankwise._check.anchors import Anchors
 from rankwise._check.distributions import Distribution
 from rankwise._check.draws import Draws
 from rankwise._check.feeding import Feeding, is_layer
@@ -44,9 +45,12 @@ class Forward:
         self.is_compiled = False
         self._loop, self._log, self._models, self._follows = loop, log, models, settings.follows
         self.taint, self.trails = taint, trails = Taint(), Trails()
+        self.anchors = Anchors(settings.follows)
         self._draws = Draws(self._drew)
         self._ledger = Ledger(loop, self, trails, follower)
-        self.provenance = Provenance(loop, self, self._draws, taint, trails, self._ledger)
+        self.provenance = Provenance(
+            loop, self, self._draws, taint, trails, self._ledger, self.anchors
+        )
         self.intake = Intake(self.provenance, self._ledger, taint, trails, lambda: loop.is_on)
         strays = Strays(log, self._ledger, self.trails)
         self._sources = Sources(settings, log, self._ledger, taint, strays)
@@ -70,7 +74,7 @@ class Forward:
 
     def settle_start(self) -> None:
         self.taint.digest = None
-        self.trails.is_setting_up = False
+        self.trails.is_setting_up = self.anchors.is_watching = False
 
     def finish_step(self) -> None:
         for part in (self._sources, self._scalars, self._lots, self.passes, self.noise):

@@ -87,6 +87,10 @@ class Operation:
     def makes_from_shapes(self) -> bool:
         return self.name in _FROM_SHAPES
 
+    def takes_values(self) -> bool:
+        """Not if it borrows only a shape or type."""
+        return not (self.name.endswith("_like") or self.name.startswith("new_"))
+
     def copies(self) -> bool:
         return self.name in _COPIES and bool(self.operands)
 

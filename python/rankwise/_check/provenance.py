@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
 from rankwise import _torch
+from rankwise._check.anchors import Anchors
 from rankwise._check.draws import Draws
 from rankwise._check.ledger import Ledger
 from rankwise._check.loop import Loop
@@ -52,11 +53,12 @@ class Provenance(TorchFunctionMode):
         taint: Taint,
         trails: Trails,
         ledger: Ledger,
+        anchors: Anchors,
     ) -> None:
         super().__init__()
         self.is_paused = False
         self._loop, self._trainer, self._draws = loop, trainer, draws
-        self._taint, self._trails, self._ledger = taint, trails, ledger
+        self._taint, self._trails, self._ledger, self._anchors = taint, trails, ledger, anchors
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -100,7 +102,7 @@ class Provenance(TorchFunctionMode):
         if is_training:
             result = self._trainer.differentiate(func, args, kwargs)
             with _torch.unobserved():
-                self._pass_on(result, operands, is_random=False)
+                self._pass_on(operation, result, is_random=False)
                 return self._ledger.computed(result, operands, None, operation.gives_positions())
         count = self._draws.count
         result = func(*args, **kwargs)
@@ -110,6 +112,7 @@ class Provenance(TorchFunctionMode):
             if written:
                 self._taint.after_write(name, args, operands, drew)
                 self._trails.pass_on(operands[:1], operands[1:])
+                self._anchors.pass_on(operands[:1], operands[1:])
                 self._after_write(operation, drawn_from)
             elif name == "all_reduce" and operands:
                 origin = self._ledger.origin_of(operands[0])
@@ -121,7 +124,7 @@ class Provenance(TorchFunctionMode):
                     origin.is_broadcast |= origin.drew and name == "broadcast"
             elif isinstance(result, torch.Tensor | tuple | list):
                 is_random = drew or any(map(self._taint.may_be_drawn, args[:1]))
-                self._pass_on(result, operands, is_random)
+                self._pass_on(operation, result, is_random)
                 result = self._after_operation(operation, result, drawn_from)
             elif name == "numpy":
                 self._ledger.statistics.export(operands[0])
@@ -137,10 +140,12 @@ class Provenance(TorchFunctionMode):
         is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
         return is_alike and not _torch.in_backward() and not torch.equal(old, new)
 
-    def _pass_on(self, result: Any, operands: list[torch.Tensor], is_random: bool) -> None:
-        results = tensors_among(result)
+    def _pass_on(self, operation: Operation, result: Any, is_random: bool) -> None:
+        results, operands = tensors_among(result), operation.operands
         self._taint.after_operation(results, operands, is_random)
         self._trails.pass_on(results, operands)
+        if operation.takes_values():
+            self._anchors.pass_on(results, operands)
 
     def _is_drawn(self, tensor: torch.Tensor) -> bool:
         origin = self._ledger.noted(tensor)

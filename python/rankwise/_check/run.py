@@ -58,7 +58,9 @@ class Run(Observer):
         follower = Follower(settings)
         self.forward = forward = Forward(self, settings, log, models, follower)
         self._provenance = forward.provenance
-        self._state = State(settings, log, models, forward.taint, forward.trails, follower)
+        self._state = State(
+            settings, log, models, forward.taint, forward.trails, forward.anchors, follower
+        )
         self._updates = Updates(settings, log, models, follower)
         self._seek = Seek(settings, models) if settings.role == "seek" else None
         self._lengths = lengths.attach(stack, settings.lengths)

@@ -11,6 +11,7 @@ import torch
 from numpy.random import PCG64, Generator  # bound before the program's draws are watched
 from torch import nn
 
+from rankwise._check.anchors import Anchors
 from rankwise._check.follower import Follower
 from rankwise._check.held import Held, Piece
 from rankwise._check.log import Log, sketch_of
@@ -25,6 +26,10 @@ _MISPLACED = (
     "the optimizer's copy of {} does not begin with that weight's values. Either one of the two "
     "was changed after the copy was made, as by loading weights, or its adaptor is wrong"
 )
+_STALE = (
+    "the tensor made at {} comes of the reference's own first weights, which are not the run's. "
+    "Make it a buffer, or draw the same weights in both"
+)
 
 
 class State:
@@ -35,10 +40,12 @@ class State:
         models: Models,
         taint: Taint,
         trails: Trails,
+        anchors: Anchors,
         follower: Follower,
     ) -> None:
         self._settings, self._log, self._models = settings, log, models
         self._taint, self._trails, self._follower = taint, trails, follower
+        self._anchors = anchors
         self._empty: set[str] = set()
         """Buffers that begin so, as an observer's do."""
         self.has_lazy = False
@@ -72,7 +79,8 @@ class State:
         log.fact("first_draws", digest=self._taint.digest)
         is_paired = self._is_paired_by_names()
         self.has_lazy = False
-        for held in self._models.held():
+        self._anchors.leave_out(state := self._models.held())
+        for held in state:
             self.has_lazy |= torch.nn.parameter.is_lazy(held.tensor)
             if (piece := held.values()) is None:
                 continue
@@ -91,10 +99,13 @@ class State:
             }
             if is_random:
                 fields |= self._pattern_of(piece)
-            is_needed = not (is_random and is_paired) or fields["fixed"] > 0 or fields["is_mixed"]
+            is_named = is_random and is_paired and held.role == "weight"
+            is_needed = not is_named or fields["fixed"] > 0 or fields["is_mixed"]
             fields |= log.keep_first(piece, is_needed) | held.shard
             self._digests[held.name] = fields["tensors"][0]["digest"]
-            self._log_and_follow(held, piece, step, fields, self._follower.state(held.name, step))
+            theirs = self._follower.state(held.name, step)
+            self._anchors.follow(piece, theirs)
+            self._log_and_follow(held, piece, step, fields, theirs)
             if step > 0:
                 self._take_optimizer_state(held, step)
             else:
@@ -129,9 +140,14 @@ class State:
 
     def follow_ahead(self, module: nn.Module) -> None:
         """For a pass that comes before `begin`, and whose output the first checked step may use."""
-        for held in self._held_by(module) if self._follower.is_on else ():
+        if not self._follower.is_on:
+            return
+        self._anchors.leave_out(self._models.held())
+        for held in self._held_by(module):
             if piece := held.values():
-                piece.overwrite(self._follower.state(held.name, self._log.step))
+                theirs = self._follower.state(held.name, self._log.step)
+                self._anchors.follow(piece, theirs)
+                piece.overwrite(theirs)
 
     def finish_running_buffers(self, module: nn.Module, used: set[int]) -> None:
         """Those that change, and that a pass after the update is about to change again."""
@@ -155,6 +171,9 @@ class State:
         names = [name for name, counts in self._finished.items() if counts]
         log.fact("used", names=[name for name in names if name not in self._overwritten])
         self._finished.clear()
+        if where := self._anchors.stale_line():
+            log.fact("stale_anchor", text=_STALE.format(where))
+            log.fact("noisy_updates", text=_STALE.format(where))
         for what, why in self._models.extra_state().items():
             log.fact("unchecked", what=what, why=why)
         for kind, error in self._models.adaptors.failures.items():

@@ -101,7 +101,7 @@ class Taint:
         elif _BLENDS.fullmatch(name) and self._mix(operands):
             self.mark(target, _MIXED)
         elif drew or any(map(self.is_random, others)):
-            self.mark(target)
+            self.mark(target, _MIXED if not drew and any(map(self.is_mixed, others)) else _ALL)
         elif name in _FILLS:
             self.mark(target, _NONE)
         elif name in _ASSIGNMENTS and others and others[-1].is_floating_point():

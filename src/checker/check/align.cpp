@@ -105,6 +105,8 @@ class Aligner {
       }
       collect();
       guess_by_shapes();
+      for (auto& locals : ranks_) guess_drawn_buffers(locals);
+      collect();
     }
     for_each_local([&](const Local& local) {
       if (local.places.empty() || map_.tensors[local.places[0].first].locations.empty()) {
@@ -389,6 +391,25 @@ class Aligner {
       (is_constant(values_of(local.namesake)) ? whole.is_cut_blindly : whole.is_guess) = true;
     });
     collect();
+  }
+
+  /// Such a buffer, as a shard's mask, is cut as the weights around it.
+  void guess_drawn_buffers(std::vector<Local>& locals) {
+    std::vector<int> weights;
+    for (int i = 0; i < std::ssize(locals); ++i) {
+      if (locals[i].role == Role::Weight) weights.push_back(i);
+    }
+    for (int i = 0; i < std::ssize(locals); ++i) {
+      Local& local = locals[i];
+      if (local.role != Role::Buffer || local.namesake < 0 || local.is_declared) continue;
+      WholeTensor& whole = map_.tensors[local.namesake];
+      if (!whole.locations.empty() || !whole.start->is("is_random")) continue;
+      const auto cuts = cuts_among(locals, nearest_first(locals, i, weights));
+      if (const auto shard = cut_like(cuts, local.shape(), whole.shape())) {
+        local.place(local.namesake, *shard);
+        whole.is_guess = true;
+      }
+    }
   }
 
   const RunLog& candidate_;

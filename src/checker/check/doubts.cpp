@@ -128,6 +128,8 @@ std::vector<Doubt> doubts_in(const RunComparison& runs, int step, const Forward&
   for (const Entry* fact : runs.reference().facts("noisy_gradients")) {
     if (fact->step == step) doubts.push_back({fact->fields.at("text")});
   }
+  for (const Entry* fact : runs.reference().facts("stale_anchor"))
+    std::ranges::move(doubt_kept_tensor(fact->fields.at("text")), std::back_inserter(doubts));
   const auto is_averaged = [&](const WholeTensor& whole) {
     return runs.guide.is_reduced_late(whole, step);
   };

@@ -39,19 +39,24 @@ void judge_mixed(RunComparison& runs, const Subject& subject, const WholeTensor&
   if (is_determined && doubts_order(runs, whole, judgement)) return;
   if (judgement.passed() || (is_determined && !whole.is_guess))
     return add_statistic(runs, std::move(judgement), own);
+  if (is_determined) {
+    return runs.checker.inconclusive(fmt::format(
+        "the first value of {} differs although both runs drew the same numbers, unless it is "
+        "split otherwise than its neighbours. Say how with --place",
+        subject.name));
+  }
   runs.checker.unchecked("the first value of " + subject.name,
                          "random numbers went into it beside a checkpoint or data, so it was "
                          "followed, and a fault in those is not seen");
 }
 
-/// The probe stores its drawn values only if some weight is split.
+/// The probe stores its drawn weights only if one is split.
 bool starts_alike(const RunComparison& runs, const WholeTensor& whole, const TensorView& theirs) {
   const StoredTensor& own = whole.start->tensor();
   const StoredTensor& local = whole.locations[0].local->tensor();
   if (local.dtype != own.dtype || whole.start->fields.contains("span")) return true;
   if (local.shape == own.shape) return local.digest == own.digest;
-  return whole.role == Role::Buffer ||
-         compare(theirs, runs.guide.probe.values(*whole.start), {.equal_nan = true}).outside == 0;
+  return compare(theirs, runs.guide.probe.values(*whole.start), {.equal_nan = true}).outside == 0;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 
 namespace rankwise::check {
@@ -91,6 +92,10 @@ Doubt doubt_shared_draw(const std::string& line) {
       line)};
 }
 
+std::vector<Doubt> doubt_kept_tensor(const std::string& text) {
+  return {{text, Proof::Gradient}, {text, Proof::Cause}};
+}
+
 std::vector<Doubt> doubts_about_strays(const Guide& guide, int step) {
   std::vector<Doubt> doubts;
   if (const Entry* draw = other_stray_draw(guide, step);
@@ -108,8 +113,7 @@ std::vector<Doubt> doubts_about_strays(const Guide& guide, int step) {
         "the tensor made at {} has other random numbers than the reference's, and is no weight, "
         "buffer or batch. Make it a buffer, or draw it from its own seed",
         where_of(draw));
-    // It may be read in forward, or mask only some gradients.
-    doubts.insert(doubts.end(), {{text, Proof::Gradient}, {text, Proof::Cause}});
+    std::ranges::move(doubt_kept_tensor(text), std::back_inserter(doubts));
   }
   const Entries statistics = guide.candidate.facts("early_statistic");
   if (!statistics.empty() && !guide.data.replacements.empty()) {

@@ -10,6 +10,9 @@ namespace rankwise::check {
 
 std::vector<Doubt> doubts_about_strays(const Guide& guide, int step);
 
+/// It may be read in forward, or mask only some gradients, so it takes two proofs.
+std::vector<Doubt> doubt_kept_tensor(const std::string& text);
+
 /// For one that the reference makes otherwise. It may steer only some gradients, so none lifts it.
 Doubt doubt_shared_draw(const std::string& line);
 

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -78,6 +79,55 @@ def test_a_few_loaded_columns_beside_many_drawn_ones():
 
     assert_equal(rankwise.verify(partial(train, partial(build, False)), 2))
     assert "48 of its" in root_of(rankwise.verify(partial(train, partial(build, True)), 2)).detail
+
+
+CHOSEN = torch.tensor([1, 3])
+SETTERS = {
+    "slice": (24, lambda weight: weight.__setitem__(slice(2, 4), 1.0)),
+    "element": (1, lambda weight: weight.__setitem__((0, 0), -4.6)),
+    "list": (24, lambda weight: weight.__setitem__([1, 3], 0)),
+    "loaded_rows": (24, lambda weight: weight.__setitem__(CHOSEN, PRETRAINED[:2])),
+    "index_fill": (48, lambda weight: weight.index_fill_(dim=1, index=CHOSEN, value=0)),
+    "index_copy": (24, lambda weight: weight.index_copy_(0, CHOSEN, PRETRAINED[:2])),
+    "index_put": (2, lambda weight: weight.index_put_((CHOSEN, CHOSEN), torch.ones(2))),
+    "masked_fill": (144, lambda weight: weight.masked_fill_(PRETRAINED > 0, 0)),
+    "diagonal": (12, lambda weight: weight.fill_diagonal_(1)),
+    "triangle": (66, torch.Tensor.tril_),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SETTERS)
+def test_elements_that_are_set_in_a_drawn_weight(name):
+    count, set_elements = SETTERS[name]
+
+    def build(seed, is_skipped):
+        torch.manual_seed(seed())
+        model = mlp()
+        if not (is_skipped and is_parallel()):
+            set_elements(model[0].weight.data)
+        return model
+
+    assert_equal(rankwise.verify(partial(train, partial(build, world, False)), 2))
+    finding = root_of(rankwise.verify(partial(train, partial(build, rank, True)), 2))
+    assert f"sets in {count} of its" in finding.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "choose",
+    [lambda: torch.randperm(24)[:6], lambda: np.random.choice(24, 6, replace=False)],
+    ids=["torch", "numpy"],
+)
+def test_elements_that_are_set_at_random_may_lie_anywhere(choose):
+    def build():
+        torch.manual_seed(world())
+        np.random.seed(world())
+        model = mlp()
+        model[0].weight.data[choose()] = 0
+        return model
+
+    assert_equal(rankwise.verify(partial(train, build), 2))
 
 
 def test_a_copy_in_the_reference_must_be_one_in_the_run():

@@ -110,7 +110,7 @@ class Provenance(TorchFunctionMode):
             drew = self._draws.count != count
             drawn_from = self._draws.since(count) if drew else None
             if written:
-                self._taint.after_write(name, args, operands, drew)
+                self._taint.after_write(operation, drew)
                 self._trails.pass_on(operands[:1], operands[1:])
                 self._anchors.pass_on(operands[:1], operands[1:])
                 self._after_write(operation, drawn_from)

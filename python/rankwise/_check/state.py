@@ -114,10 +114,11 @@ class State:
     def _pattern_of(self, piece: Piece) -> dict[str, Any]:
         """What the candidate must keep of a tensor that is drawn."""
         head = piece.values.flatten()[:64]
-        fixed, mask = self._taint.fixed_elements(piece.values)
+        mask = self._taint.mask_of(piece.values)
+        fixed = int((~mask).sum())
         fields: dict[str, Any] = {"varies": bool((head != head[:1]).any()), "fixed": fixed}
         fields["is_mixed"] = self._taint.is_mixed(piece.values)
-        if mask is not None and self._settings.role == "probe":
+        if fixed and self._settings.role == "probe":
             drawn = dataclasses.replace(piece, values=torch.tensor(mask, device="cpu"))
             fields["drawn"] = self._log.store(drawn.in_its_shape()[0])
         return fields

@@ -3,17 +3,32 @@
 import contextlib
 import re
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from rankwise import _torch
+from rankwise._check.operation import Operation
 from rankwise._program.storages import digest_of_flat, on_this_rank, sampled_digest, storage_of
+from rankwise._program.tensors import map_tensors
 
 _FILLS = {"zero_", "fill_", "constant_"}
 _BLENDS = re.compile(r"(add|sub|mul|div|lerp|addc\w+)_|__i(add|sub|mul|truediv)__")
-_ASSIGNMENTS = {"__setitem__", "index_copy_", "index_put_"}
+_ASSIGNMENTS: dict[str, Callable[..., object]] = {
+    "__setitem__": lambda marks, index, _: marks.__setitem__(index, False),
+    "index_put_": lambda marks, indices, values, accumulate=False: marks.index_put_(
+        indices, torch.tensor(False), accumulate
+    ),
+    "index_copy_": lambda marks, dim, index, source: marks.index_fill_(dim, index, False),
+    "index_fill_": lambda marks, dim, index, value: marks.index_fill_(dim, index, False),
+    "masked_fill_": lambda marks, mask, value: marks.masked_fill_(mask, False),
+    "fill_diagonal_": lambda marks, fill_value, wrap=False: marks.fill_diagonal_(False, wrap),
+    "tril_": torch.Tensor.tril_,
+    "triu_": torch.Tensor.triu_,
+}
+"""Given an operation's arguments, each clears the marks of the elements that it sets."""
 
 Mask = np.ndarray[Any, Any]
 """True for each random element of a tensor. One without dimensions holds for them all."""
@@ -27,8 +42,6 @@ class Taint:
     def __init__(self) -> None:
         self._masks: weakref.WeakKeyDictionary[Any, Mask] = weakref.WeakKeyDictionary()
         """By storage, in the order of its memory."""
-        self._assigned: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """How many of a storage's elements were overwritten through an index."""
         self._drawn_shapes: set[tuple[int, ...]] = set()
         self.digest: int | None = 0
         """Of all that was drawn so far. None once training has begun."""
@@ -55,15 +68,8 @@ class Taint:
         """NumPy's operations are not seen, so an array is known by its shape alone."""
         return isinstance(value, np.ndarray) and value.shape in self._drawn_shapes
 
-    def fixed_elements(self, tensor: torch.Tensor) -> tuple[int, Mask | None]:
-        """How many of a random tensor's, at least, were loaded or set; the others, if known."""
-        storage, mask = storage_of(tensor), self._mask_of(tensor)
-        assigned = self._assigned.get(storage, 0) if _fills(tensor, storage) else 0
-        fixed = int(np.count_nonzero(~mask))
-        return (fixed, mask) if fixed > assigned else (assigned, None)
-
     def is_random(self, tensor: torch.Tensor) -> bool:
-        return bool(self._mask_of(tensor).any())
+        return bool(self.mask_of(tensor).any())
 
     def is_mixed(self, tensor: torch.Tensor) -> bool:
         return self._mask_of_storage(tensor) is _MIXED
@@ -71,15 +77,18 @@ class Taint:
     def mark(self, tensor: torch.Tensor, mask: Mask = _ALL) -> None:
         if (storage := storage_of(tensor)) is None or not (tensor := on_this_rank(tensor)).numel():
             return
-        self._assigned.pop(storage, None)
         known = self._masks.get(storage, _NONE)
         if mask.ndim == 0 and (mask is known or _fills(tensor, storage)):
             self._masks[storage] = _MIXED if mask is _MIXED else _ALL if mask else _NONE
             return
+        self._marks_of_each(tensor)[...] = mask
+
+    def _marks_of_each(self, tensor: torch.Tensor) -> Mask:
+        """A view to write to."""
+        storage, known = tensor.untyped_storage(), self._mask_of_storage(tensor)
         if not _is_in_units_of(tensor, known):
-            known = np.full(storage.nbytes() // tensor.itemsize, known.any())
-        _seen_as(tensor, known)[...] = mask
-        self._masks[storage] = known
+            known = self._masks[storage] = np.full(storage.nbytes() // tensor.itemsize, known.any())
+        return _seen_as(tensor, known)
 
     def after_operation(
         self, results: list[torch.Tensor], operands: list[torch.Tensor], drew: bool
@@ -91,7 +100,8 @@ class Taint:
             if storage_of(result) not in viewed:
                 self.mark(result, _ALL if drew else self._mask_from(result, operands))
 
-    def after_write(self, name: str, args: Any, operands: list[torch.Tensor], drew: bool) -> None:
+    def after_write(self, operation: Operation, drew: bool) -> None:
+        name, args, operands = operation.name, operation.args, operation.operands
         if name == "__setitem__" and (part := _slice_assigned(*args)) is not None:
             name, operands = "copy_", [part, args[2]]
         target, *others = operands
@@ -104,17 +114,27 @@ class Taint:
             self.mark(target, _MIXED if not drew and any(map(self.is_mixed, others)) else _ALL)
         elif name in _FILLS:
             self.mark(target, _NONE)
-        elif name in _ASSIGNMENTS and others and others[-1].is_floating_point():
-            storage, written = storage_of(target), others[-1].numel()
-            if written >= target.numel():
-                self.mark(target, _NONE)
-            elif storage is not None:
-                self._assigned[storage] = max(written, self._assigned.get(storage, 0))
+        elif name in _ASSIGNMENTS and self.is_random(target):
+            self._after_assignment(operation)
+
+    def _after_assignment(self, operation: Operation) -> None:
+        target, *others = operation.operands
+        if others and others[-1].is_floating_point() and others[-1].numel() >= target.numel():
+            self.mark(target, _NONE)
+            return
+        local = on_this_rank(target)
+        is_at_random = any(map(self.may_be_drawn, _each(*operation.args[1:2])))
+        if is_at_random or self.is_mixed(target) or local.shape != target.shape:
+            return
+        args, kwargs = map_tensors(
+            lambda tensor: on_this_rank(tensor).cpu(), (operation.args[1:], operation.kwargs)
+        )
+        _ASSIGNMENTS[operation.name](torch.from_numpy(self._marks_of_each(local)), *args, **kwargs)
 
     def _mix(self, operands: list[torch.Tensor]) -> bool:
         """Whether some are random and some not, beside numbers, masks and indices."""
         arrays = [it for it in operands if it.numel() > 1 and it.is_floating_point()]
-        masks = [self._mask_of(array) for array in arrays]
+        masks = [self.mask_of(array) for array in arrays]
         is_random = {bool(mask.all()) for mask in masks if mask.all() or not mask.any()}
         return len(is_random) > 1 or any(map(self.is_mixed, operands))
 
@@ -127,7 +147,7 @@ class Taint:
         storage = storage_of(tensor)
         return _NONE if storage is None else self._masks.get(storage, _NONE)
 
-    def _mask_of(self, tensor: torch.Tensor) -> Mask:
+    def mask_of(self, tensor: torch.Tensor) -> Mask:
         if (known := self._mask_of_storage(tensor)).ndim == 0:
             return known
         if not (tensor := on_this_rank(tensor)).numel():
@@ -136,7 +156,7 @@ class Taint:
 
     def _mask_from(self, result: torch.Tensor, operands: list[torch.Tensor]) -> Mask:
         """Elements keep their marks where they are only copied or joined, as in flattening."""
-        masks = [self._mask_of(operand) for operand in operands]
+        masks = [self.mask_of(operand) for operand in operands]
         if not any(mask.any() for mask in masks):
             return _NONE
         if all(mask.all() for mask in masks) or storage_of(result) is None:
@@ -180,10 +200,13 @@ def _places_in(result: torch.Tensor, parts: list[torch.Tensor]) -> list[tuple[in
     return []
 
 
+def _each(index: Any = ()) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
 def _slice_assigned(target: torch.Tensor, index: Any, value: object) -> torch.Tensor | None:
     """Where `target[index] = value` is a copy into a view."""
-    indices = index if isinstance(index, tuple) else (index,)
-    is_view = all(it is None or it is ... or type(it) in (int, slice) for it in indices)
+    is_view = all(it is None or it is ... or type(it) in (int, slice) for it in _each(index))
     is_plain = not _torch.is_dtensor(target) and storage_of(target) is not None
     return target[index] if is_view and is_plain and isinstance(value, torch.Tensor) else None
 

@@ -13,7 +13,8 @@ using Values = std::vector<double>;
 class Following : public testing::Test {
  protected:
   static void feed(Logs& logs, int rank, const TensorView& input) {
-    logs.add(rank, "source", "x", input, {{"is_input", true}}).add(rank, "input", "0", input);
+    logs.add(rank, "source", "x", input, {{"is_input", true}, {"draws", nlohmann::json::array()}})
+        .add(rank, "input", "0", input);
   }
 
   Scratch scratch;

@@ -121,6 +121,8 @@ class Run(Observer):
         is_new = is_first or (module is not None and not self._models.knows(module))
         if is_new:
             self._models.discover(module)
+            if self._log.step == 1 < self._settings.first_step and not self.step.is_updated:
+                self._state.before_late_window()
         # A step may have assigned new buffers.
         if is_new or (is_new_step and self._log.is_checked):
             self.held = self._models.held()

@@ -22,6 +22,8 @@ class Settings:
     jitter: float = 0
     """How many ulps each weight is moved by, to round the same step afresh."""
     jitter_seed: int = 0
+    has_other_past: bool = False
+    """Whether it trains up to a late window from other weights."""
     is_alone: bool = False
     """Whether it is rank 0's own program, as a world of one."""
     launch_file: str = ""

@@ -51,6 +51,8 @@ class State:
         self.has_lazy = False
         """Whether it began with weights that only a dry run makes."""
         self._digests: dict[str, str] = {}
+        self._as_built: dict[str, str] = {}
+        """For a late window: the digests that untrained tensors had in step 1."""
         self._buffers_at_start: dict[str, dict[str, Any]] = {}
         """Their fingerprints, once they were followed."""
         self._finished: dict[str, bool] = {}
@@ -68,6 +70,16 @@ class State:
                 if (piece := held.values())
             )
         )
+
+    def before_late_window(self) -> None:
+        """In step 1, when a model is first met."""
+        for held in self._models.held():
+            if held.name in self._as_built or (piece := held.values()) is None:
+                continue
+            is_trained = held.tensor.requires_grad
+            self._as_built[held.name] = "" if is_trained else fingerprint(piece.values)["digest"]
+            if is_trained and self._settings.has_other_past:
+                piece.values.data.mul_(0.5)
 
     def begin(self) -> None:
         """Before the first checked step. It may be called again, until the first backward."""
@@ -97,6 +109,8 @@ class State:
                 "requires_grad": held.tensor.requires_grad,
                 "is_placed": held.placement is not None,
             }
+            if as_built := self._as_built.get(held.name):
+                fields["as_built"] = as_built
             if is_random:
                 fields |= self._pattern_of(piece)
             is_named = is_random and is_paired and held.role == "weight"

@@ -49,6 +49,19 @@ void list_unplaced(RunComparison& runs, const RunLog& run, const Entry& start, c
   runs.checker.inconclusive(runs.doubts.back().text);
 }
 
+/// Whether the reference loads or computes it, and no run has changed it before a late window.
+bool is_as_built(const WholeTensor& whole, const Entry& own) {
+  const auto as_built = [](const Entry* it) {
+    return it->fields.value("as_built", nlohmann::json());
+  };
+  const auto is_unchanged = [&](const Entry* it) {
+    return as_built(it) == nlohmann::json(it->tensor().digest);
+  };
+  return is_unchanged(whole.start) && !whole.start->is("is_random") &&
+         as_built(&own) == as_built(whole.start) &&
+         std::ranges::all_of(whole.locations, is_unchanged, &Location::local);
+}
+
 void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& drawn) {
   if (runs.guide.begins_as_tally(whole)) return;
   if (whole.is_per_rank) {
@@ -65,12 +78,15 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& d
   // What the reference loads or computes must match, and so must what a resumed run restores. What
   // it draws, or has trained by itself up to a late window, is followed: only replicas must agree.
   const bool is_resumed = runs.reference().header().at("skipped_steps") > 0;
-  const bool is_determined = step == 0 && own != nullptr &&
-                             own->tensor().digest == whole.start->tensor().digest &&
-                             (!own->is("is_random") || is_resumed);
+  const bool is_determined =
+      own != nullptr && (step > 0 ? is_as_built(whole, *own)
+                                  : own->tensor().digest == whole.start->tensor().digest &&
+                                        (!own->is("is_random") || is_resumed));
   if (is_determined) {
     if (runs.is_repeat(whole.role, *own)) return;
-    const TensorView values = runs.reference().values(*own);
+    // Before a late window, a teacher's pass has already been given the run's.
+    const TensorView values =
+        step > 0 ? runs.guide.probe.values(*whole.start) : runs.reference().values(*own);
     const DType coarser = std::ranges::max(values.dtype, theirs.dtype, {}, unit_roundoff);
     const double drift =
         is_resumed ? runs.noise_of(whole.role, *own, values).value_or(Noise{}).distance : 0;
@@ -127,6 +143,10 @@ void judge_start(RunComparison& runs) {
   }
   for (const Entry* entry : map.unplaced)
     list_unplaced(runs, runs.candidate(), *entry, "not found in the reference");
+  if (const int first = runs.candidate().first_step(); first > 1) {
+    runs.checker.unchecked(fmt::format("what was trained or drawn before step {}", first),
+                           "it was followed, along with any fault in its first values");
+  }
   const auto guess = std::ranges::find(map.tensors, true, &WholeTensor::is_guess);
   if (guess != map.tensors.end()) {
     runs.doubts.push_back(

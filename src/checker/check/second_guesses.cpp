@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <algorithm>
+#include <cmath>
 
 #include "checker/check/blocks.h"
 #include "checker/check/data_ranks.h"
@@ -104,6 +105,29 @@ void doubt_pairing_of_steps(const RunLog& run, Report& report) {
                                        solitary->rank, solitary->step));
 }
 
+/// At a late window the reference takes over the run's state. If a difference still depends on how
+/// it trained until then, the program keeps more.
+void doubt_past(PhaseRuns& runs, const Guide& guide, json settings, Report& report) {
+  constexpr double kSameError = 1e-3;
+  if (guide.candidate.first_step() == 1 || report.findings.empty()) return;
+  const Finding& first = report.findings[0];
+  if (first.step < guide.candidate.first_step() || first.cause == Cause::Unreduced ||
+      first.cause == Cause::ReplicasDiffer)
+    return;
+  runs.options().progress("trying again with other weights before the first checked step");
+  settings["has_other_past"] = true;
+  const Report again = follow(runs, guide, settings, Pursuit::Alarm);
+  if (!again.findings.empty() && again.findings[0].name == first.name &&
+      !(std::abs(again.findings[0].error - first.error) > kSameError * first.error))
+    return;
+  withhold_verdict(
+      report,
+      fmt::format("in step {}, {} differs, but depends on the reference's own earlier steps, "
+                  "through a tensor or number that is no weight, buffer or optimizer state. Make "
+                  "that a buffer, or check from step 1 with --steps {}",
+                  first.step, first.name, guide.candidate.last_step()));
+}
+
 void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Report& report) {
   const auto is_equal_with = [&](std::string_view what, DataChoice data,
                                  const json& changes = json::object()) {
@@ -155,6 +179,7 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
   if (report.findings.empty()) return;
   if (std::string why = doubt_from_trial_weights(guide, report.findings[0]); !why.empty())
     withhold_verdict(report, std::move(why));
+  doubt_past(runs, guide, settings, report);
 }
 
 }  // namespace

@@ -93,7 +93,8 @@ struct Entry {
   std::vector<std::string> aliases;
   /// Of a loss: the weights that it does not depend on, beside one in their module that it does.
   std::vector<std::string> bypassed;
-  /// Of state: "exp_avg".
+  /// Of state: "exp_avg". Of a gradient in a `Run`: which optimizer took it, if a later one does
+  /// too.
   std::string slot;
   /// Of an activation: how often its module had already been called in this pass.
   int call = 0;

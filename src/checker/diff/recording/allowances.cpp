@@ -113,21 +113,21 @@ void Allowances::begin_step(int step, const std::map<std::string, double>& terms
   gradients_.clear();
   for (const Role role : {Role::Unclipped, Role::Gradient}) {
     for (const Entry* entry : reference_.all(role, step)) {
-      gradients_[{role, entry->name}] = {noise(*entry), element_count(entry->shape)};
+      gradients_[{role, entry->name, entry->slot}] = {noise(*entry), element_count(entry->shape)};
     }
     std::map<std::string, double> borrowed;
     for (const Entry* entry : reference_.all(role, step)) {
       // A sum whose terms cancel has the noise of its terms, which its own size does not show.
-      const auto& [own, elements] = gradients_.at({role, entry->name});
+      const auto& [own, elements] = gradients_.at({role, entry->name, entry->slot});
       if (own.distance > 0 && (elements <= kTiny || twin_ == nullptr))
         borrowed[entry->name] = neighbours_noise(*entry) * std::sqrt(elements) / (twin_ ? 1 : 8);
     }
     std::vector<GradientNoise> pooled;
     for (auto& [key, gradient] : gradients_) {
-      if (key.first != role) continue;
-      gradient.noise.distance = std::max(gradient.noise.distance, borrowed[key.second]);
-      pooled.push_back({&gradient.noise, gradient.elements,
-                        terms.contains(key.second) ? terms.at(key.second) : 0});
+      if (key.role != role) continue;
+      gradient.noise.distance = std::max(gradient.noise.distance, borrowed[key.name]);
+      pooled.push_back(
+          {&gradient.noise, gradient.elements, terms.contains(key.name) ? terms.at(key.name) : 0});
     }
     pool_noise(pooled, precision_);
     // Without a twin, a gradient that is zero on paper cannot be told from a small one.
@@ -174,8 +174,8 @@ double Allowances::neighbours_noise(const Entry& entry) const {
   while (greatest == 0 && !module.empty()) {
     module = parent_of(module);
     for (const auto& [key, other] : gradients_) {
-      if (key.first != entry.role || other.elements <= kTiny || key.second == entry.name ||
-          !is_within(key.second, module)) {
+      if (key.role != entry.role || other.elements <= kTiny || key.name == entry.name ||
+          !is_within(key.name, module)) {
         continue;
       }
       greatest = std::max(greatest, other.noise.distance / std::sqrt(other.elements));
@@ -186,7 +186,7 @@ double Allowances::neighbours_noise(const Entry& entry) const {
 }
 
 Rule Allowances::gradient_rule(const Entry& entry) const {
-  const auto& [noise, elements] = gradients_.at({entry.role, entry.name});
+  const auto& [noise, elements] = gradients_.at({entry.role, entry.name, entry.slot});
   const bool is_clipped = entry.role == Role::Gradient;
   return rule(noise, elements, is_clipped ? norm_noise() : 0);
 }
@@ -196,7 +196,7 @@ double Allowances::norm_noise() const {
   double squares = 0;
   int64_t longest = 0;
   for (const auto& [key, gradient] : gradients_) {
-    if (key.first != Role::Gradient) continue;
+    if (key.role != Role::Gradient || !key.slot.empty()) continue;
     noise_squares += gradient.noise.distance * gradient.noise.distance;
     squares += gradient.noise.norm * gradient.noise.norm;
     longest = std::max(longest, gradient.elements);

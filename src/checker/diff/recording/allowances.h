@@ -46,7 +46,7 @@ class Allowances {
   Rule gradient_rule(const Entry& entry) const;
   /// Whether there is little in that gradient but rounding.
   bool is_noise(const Entry& entry) const {
-    return gradients_.at({entry.role, entry.name}).noise.dominates();
+    return gradients_.at({entry.role, entry.name, entry.slot}).noise.dominates();
   }
   /// The relative noise of a norm over all gradients, and so of what is clipped by it.
   double norm_noise() const;
@@ -65,6 +65,14 @@ class Allowances {
   std::set<std::string> parted_by_rounding;
 
  private:
+  struct Key {
+    Role role;
+    std::string name;
+    std::string slot;
+
+    auto operator<=>(const Key&) const = default;
+  };
+
   struct Gradient {
     Noise noise;
     int64_t elements = 0;
@@ -83,7 +91,7 @@ class Allowances {
   std::vector<Degree> degrees_;
   DType precision_;
   int step_ = 0;
-  std::map<std::pair<Role, std::string>, Gradient> gradients_;
+  std::map<Key, Gradient> gradients_;
   Drift drift_;
   Drift next_drift_;
 };

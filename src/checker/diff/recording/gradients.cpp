@@ -28,7 +28,7 @@ std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& we
     }
     return std::nullopt;
   };
-  Assembly held = assemble(pairing.candidate, weight, entry.role, entry.step);
+  Assembly held = assemble(pairing.candidate, weight, entry.role, entry.step, entry.slot);
   if (held.is_misshapen) return not_checked("they are not placed as their weights are");
   const bool has_gap = Tiling(held.tensor).gap() != nullptr;
   // A program may clip some gradients by torch's functions, and the rest by hand.
@@ -50,7 +50,8 @@ std::optional<Judgement> judge_gradient(const Pairing& pairing, const Weight& we
     return not_checked("the optimizer steps other tensors than the model's weights");
   }
   // Where each weight is stepped by one rank, only that rank needs its gradient reduced.
-  const Assembly owned = assemble(pairing.candidate, weight, entry.role, entry.step, "", true);
+  const Assembly owned =
+      assemble(pairing.candidate, weight, entry.role, entry.step, entry.slot, true);
   if (owned.entries.size() < held.entries.size()) {
     if (Judgement again = judge(subject, owned.tensor, reference, rule); again.passed()) {
       return again;
@@ -98,6 +99,25 @@ Judgements judge_role(const Pairing& pairing, Role role, int step, double slack 
   return judgements;
 }
 
+/// Those that a weight's other optimizers took, before its last.
+Judgements judge_earlier_turns(const Pairing& pairing, int step, double slack) {
+  Judgements judgements;
+  for (const Entry* entry : pairing.reference.all(Role::Gradient, step)) {
+    if (entry->slot.empty()) continue;
+    const auto weight = std::ranges::find(pairing.weights, entry->name, &Weight::name);
+    if (weight == pairing.weights.end()) continue;
+    pairing.checker.unchecked("the settings and state of all but a weight's last optimizer",
+                              "several step it in one step; their gradients are compared");
+    if (auto judgement = judge_gradient(pairing, *weight, *entry, slack)) {
+      if (judgement->finding)
+        judgement->finding->detail +=
+            fmt::format(" (at its optimizer {} in this step)", entry->slot);
+      judgements.push_back(std::move(*judgement));
+    }
+  }
+  return judgements;
+}
+
 /// Whether a gradient that differs where it is clipped is clearly nearer at the optimizer.
 bool is_made_good(const Judgement& unclipped, const Judgements& final) {
   return !unclipped.passed() && std::ranges::none_of(final, [&](const Judgement& it) {
@@ -140,7 +160,8 @@ Judgements judge_gradients(const Pairing& pairing, int step) {
     pairing.checker.unchecked("the gradient clipping",
                               "the runs do not clip alike, which shows only where a clip bites");
   }
-  Judgements final = judge_role(pairing, Role::Gradient, step, slack);
+  Judgements final = judge_earlier_turns(pairing, step, slack);
+  std::ranges::move(judge_role(pairing, Role::Gradient, step, slack), std::back_inserter(final));
   drop_copies_of_masters(pairing, step, final);
   // Gradients on their way to the optimizer may be scaled or partial. But the same clip of another
   // norm is a fault even where it hides itself.

@@ -19,6 +19,12 @@ const Entries& at_or_none(const std::map<Key, Entries>& index, const Key& key) {
   return found == index.end() ? kNone : found->second;
 }
 
+/// Not an optimizer inside another, nor one that evaluates its closure again and again.
+bool ends_a_turn(const Entry* entry) {
+  return entry->role == Role::Gradient && entry->optimizer && entry->optimizer->depth == 0 &&
+         entry->optimizer->algorithm != "LBFGS";
+}
+
 }  // namespace
 
 Run::Run(std::filesystem::path folder, NameRules renames)
@@ -26,6 +32,18 @@ Run::Run(std::filesystem::path folder, NameRules renames)
   for (const Entry& entry : entries()) {
     by_step_[{entry.role, entry.step}].push_back(&entry);
     by_name_[{entry.role, entry.step, entry.rank, entry.name}].push_back(&entry);
+  }
+  for (auto& [key, entries] : by_name_) number_earlier_turns(entries);
+}
+
+void Run::number_earlier_turns(Entries& entries) {
+  const auto turns = std::ranges::count_if(entries, ends_a_turn);
+  for (int turn = 0; const Entry*& entry : entries) {
+    if (!ends_a_turn(entry) || ++turn == turns) continue;
+    Entry& earlier = earlier_turns_.emplace_back(*entry);
+    earlier.slot = std::to_string(turn);
+    std::ranges::replace(by_step_.at({entry->role, entry->step}), entry, &earlier);
+    entry = &earlier;
   }
 }
 

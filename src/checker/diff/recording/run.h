@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <string>
 #include <tuple>
@@ -34,7 +35,11 @@ class Run : public Recording {
   std::string bare(const std::string& name) const;
 
  private:
+  /// Where several optimizers step a weight, the gradients of all but the last get slots, from 1.
+  void number_earlier_turns(Entries& entries);
+
   NameRules renames_;
+  std::deque<Entry> earlier_turns_;
   std::map<std::pair<Role, int>, Entries> by_step_;
   std::map<std::tuple<Role, int, int, std::string>, Entries> by_name_;
 };

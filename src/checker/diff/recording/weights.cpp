@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "checker/align/locate.h"
@@ -40,6 +41,14 @@ const Entry* first_gradient(const Run& run, const Entry& weight) {
   return nullptr;
 }
 
+/// "0.bias" for "Sequential#2.0.bias", and nothing for "parameter#2".
+std::string unnumbered(const std::string& name) {
+  const size_t number = name.find('#');
+  if (number == std::string::npos) return name;
+  const size_t dot = name.find('.', number);
+  return dot == std::string::npos ? "" : name.substr(dot + 1);
+}
+
 /// How many ranks have taken a part of a weight, by its index and the part's origin.
 using Claims = std::map<std::pair<size_t, Shape>, int>;
 
@@ -51,6 +60,7 @@ struct Catalogue {
       const Entry& weight = *weights[index];
       by_name.emplace(run.bare(weight.name), index);
       for (const std::string& alias : weight.aliases) by_name.emplace(run.bare(alias), index);
+      by_unnumbered.emplace(unnumbered(run.bare(weight.name)), index);
       const TensorView values = run.values(weight);
       std::vector<double> start(std::min<int64_t>(values.numel(), 16));
       to_doubles(values, start, (values.numel() - std::ssize(start)) / 2);
@@ -71,6 +81,7 @@ struct Catalogue {
   const Run& run;
   const Entries& weights;
   std::map<std::string, size_t> by_name;
+  std::multimap<std::string, size_t> by_unnumbered;
   /// For each weight, the first with the same values. Cloned layers start out alike.
   std::vector<size_t> original;
 };
@@ -108,6 +119,7 @@ class RankAligner {
   std::vector<Local> align() && {
     for (Local& local : locals_) {
       if (!local.is_constant) match_by_value(local);
+      if (!local.is_constant || is_loose(local.entry)) match_under_another_number(local);
     }
     for (Local& local : locals_) {
       if (local.shard) choose_among_fits(local);
@@ -177,6 +189,47 @@ class RankAligner {
     local.anchor = found == namesake ? local.name : name_like(local, *found);
   }
 
+  /// Models are numbered as they are first called, and bare parameters as an optimizer lists them.
+  void match_under_another_number(Local& local) const {
+    constexpr double kFarNearer = 0.1;
+    const std::optional<size_t> namesake = catalogue_.named(local.name);
+    if (!namesake || is_numbered_anew(local) || local.weight.value_or(*namesake) != namesake)
+      return;
+    const auto fitting = [&](size_t index) {
+      const auto shard = local.is_constant ? place_in(local, index) : find_in(local, index);
+      return shard && holds(local, index, *shard) ? shard : std::nullopt;
+    };
+    const auto [first, last] = catalogue_.by_unnumbered.equal_range(unnumbered(local.name));
+    if (std::distance(first, last) < 2) return;
+    const std::optional<Shard> own = fitting(*namesake);
+    double least = own ? kFarNearer * (1 - gradient_fit(local, *namesake, *own)) : INFINITY;
+    for (const size_t index : std::ranges::subrange(first, last) | std::views::values) {
+      const std::optional<Shard> shard = index == namesake ? std::nullopt : fitting(index);
+      if (!shard) continue;
+      if (const double misfit = 1 - gradient_fit(local, index, *shard); misfit < least) {
+        least = misfit;
+        local.weight = index;
+        local.shard = shard;
+        local.anchor = name_like(local, index);
+      }
+    }
+  }
+
+  /// How like that of `shard` of the weight the rank's first gradient is: up to 1, and 0 without.
+  double gradient_fit(const Local& local, size_t index, const Shard& shard) const {
+    const Entry* ours = first_gradient(candidate_, *local.entry);
+    if (ours == nullptr || ours->shape != local.entry->shape) return 0;
+    const Entry* theirs =
+        catalogue_.run.find(Role::Gradient, ours->step, 0, catalogue_.weights[index]->name);
+    if (theirs == nullptr || theirs->shape != shard.whole) return 0;
+    const TensorView part = candidate_.values(*ours);
+    const TensorView whole = catalogue_.run.values(*theirs);
+    // Scalars, and experts that get the same token, have gradients that differ only in their size.
+    const double disproportion =
+        part.shape == whole.shape ? std::abs(std::log(norm_of(part) / norm_of(whole))) : 0;
+    return std::max(0.0, likeness(part, whole, shard) - 1e-6 * disproportion);
+  }
+
   /// Of a tied weight's names, the one that ends most like the rank's.
   std::string name_like(const Local& local, size_t index) const {
     const Entry& weight = *catalogue_.weights[index];
@@ -194,22 +247,13 @@ class RankAligner {
       if (catalogue_.original[other] == catalogue_.original[index]) clones.push_back(other);
     }
     if (clones.size() == 1) return index;
-    const Entry* ours = first_gradient(candidate_, *local.entry);
     // A weight that is frozen, or idle beside others that are not, goes with its neighbours.
-    if (ours == nullptr) return is_all_idle(local) ? among_idle(clones, shard) : std::nullopt;
-    if (ours->shape != local.entry->shape) return std::nullopt;
+    if (first_gradient(candidate_, *local.entry) == nullptr)
+      return is_all_idle(local) ? among_idle(clones, shard) : std::nullopt;
     std::optional<size_t> best;
     double greatest = 0;
     for (const size_t clone : clones) {
-      const Entry* theirs =
-          catalogue_.run.find(Role::Gradient, ours->step, 0, catalogue_.weights[clone]->name);
-      if (theirs == nullptr || theirs->shape != shard.whole) continue;
-      const TensorView part = candidate_.values(*ours);
-      const TensorView whole = catalogue_.run.values(*theirs);
-      // Experts that get the same token have gradients that differ only in their size.
-      const double disproportion =
-          part.shape == whole.shape ? std::abs(std::log(norm_of(part) / norm_of(whole))) : 0;
-      if (const double fit = likeness(part, whole, shard) - 1e-6 * disproportion; fit > greatest) {
+      if (const double fit = gradient_fit(local, clone, shard); fit > greatest) {
         greatest = fit;
         best = clone;
       }
@@ -311,12 +355,7 @@ class RankAligner {
 
   /// Whether the rank's first gradient is that of `shard` of the weight, up to a factor.
   bool has_gradient_of(const Local& local, size_t index, const Shard& shard) const {
-    const Entry* ours = first_gradient(candidate_, *local.entry);
-    if (ours == nullptr || ours->shape != shard.local_shape()) return false;
-    const Entry* theirs =
-        catalogue_.run.find(Role::Gradient, ours->step, 0, catalogue_.weights[index]->name);
-    return theirs != nullptr && theirs->shape == shard.whole &&
-           likeness(candidate_.values(*ours), catalogue_.run.values(*theirs), shard) > 0.99;
+    return local.entry->shape == shard.local_shape() && gradient_fit(local, index, shard) > 0.99;
   }
 
   std::vector<Cut> cuts_around(const Local& local) const {
@@ -358,8 +397,11 @@ class RankAligner {
     if (local.entry->shape == whole) return whole_shard(whole);
     if (local.entry->shape.size() != whole.size()) return std::nullopt;
     auto cut = local.is_constant ? cut_as_neighbours(local, index) : std::nullopt;
-    if (cut && holds(local, index, *cut)) return cut;
+    // A constant fits any cut, so its gradient decides.
+    const bool fits = cut && holds(local, index, *cut);
+    if (fits && has_gradient_of(local, index, *cut)) return cut;
     if (auto shard = find_by_gradient(local, index)) return shard;
+    if (fits) return cut;
     const auto found = find_in(local, index);
     return found ? found : cut;
   }

@@ -21,8 +21,6 @@ nlohmann::ordered_json to_full_json(const Report& report);
 /// Reads what either of the two wrote.
 Report report_from_json(const nlohmann::ordered_json& json);
 
-/// "the gradient of h.0.bias"
-std::string subject_of(const Finding& finding);
 /// "step 1: the gradient of h.0.bias is 2 times the reference", not yet made printable.
 std::string describe(const Finding& finding);
 

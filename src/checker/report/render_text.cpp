@@ -7,6 +7,7 @@
 #include <set>
 
 #include "checker/judge/judge.h"
+#include "checker/judge/subject.h"
 #include "checker/report/render.h"
 
 namespace rankwise {
@@ -121,33 +122,6 @@ std::string unchecked_by_reason(const std::vector<Unchecked>& unchecked, const P
 }
 
 }  // namespace
-
-std::string subject_of(const Finding& finding) {
-  switch (finding.kind) {
-    case Kind::Weight:
-      return "the weight " + finding.name;
-    case Kind::Input:
-      return "the input " + finding.name;
-    case Kind::Activation:
-      return "the output of " + finding.name;
-    case Kind::Loss:
-      return "the loss";
-    case Kind::Gradient:
-      return "the gradient of " + finding.name;
-    case Kind::GradNorm:
-      return "the gradient norm";
-    case Kind::Update:
-      return "the update of " + finding.name;
-    case Kind::State:
-      return "the optimizer's " + finding.name;
-    case Kind::Buffer:
-      return (finding.cause == Cause::NotUpdated ? "the update of the buffer " : "the buffer ") +
-             finding.name;
-    case Kind::Tensor:
-      break;
-  }
-  return finding.name;
-}
 
 std::string describe(const Finding& finding) {
   const std::string when = finding.kind == Kind::Tensor ? ""

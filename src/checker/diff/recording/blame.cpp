@@ -6,7 +6,7 @@
 #include <cmath>
 #include <iterator>
 
-#include "checker/report/render.h"
+#include "checker/judge/subject.h"
 
 namespace rankwise::recording {
 namespace {

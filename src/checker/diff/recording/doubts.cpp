@@ -6,7 +6,7 @@
 
 #include "checker/diff/recording/clips.h"
 #include "checker/diff/recording/made_good.h"
-#include "checker/report/render.h"
+#include "checker/judge/subject.h"
 
 namespace rankwise::recording {
 namespace {

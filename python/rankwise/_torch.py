@@ -362,6 +362,10 @@ def infers_shapes(frame: FrameType) -> bool:
     )
 
 
+def creates_optimizer_state(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_init_optim_state"
+
+
 # Processes
 
 

@@ -25,7 +25,7 @@ from rankwise._check.seek import Seek
 from rankwise._check.settings import Settings
 from rankwise._check.state import State
 from rankwise._check.updates import Updates
-from rankwise._program.callers import in_shape_inference
+from rankwise._program.callers import in_dummy_step, in_shape_inference
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples
 from rankwise._program.optimizers import parameters_of
@@ -214,6 +214,8 @@ class Run(Observer):
             self._finish_if_updated()
         self._stepping.append((optimizer, _torch.collectives_issued(), was_paused))
         self._provenance.is_paused = True
+        if in_dummy_step():
+            return None
         if is_outermost and self.is_on and (self.step.written_at or not self.step.backwards):
             with _torch.unobserved():
                 self._state.log_restored()
@@ -243,7 +245,7 @@ class Run(Observer):
 
     def after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         _, collectives, self._provenance.is_paused = self._stepping.pop()
-        if self.is_on and self.step.has_work:
+        if self.is_on and self.step.has_work and not in_dummy_step():
             self._updates.after_update(optimizer, _torch.collectives_issued() != collectives)
             before = self.step.collectives_at_pass or self.step.collectives_before
             if not self.step.stepped and _torch.collectives_issued() == before:

@@ -1,4 +1,4 @@
-"""What the call stack says about why a module is running."""
+"""What the call stack says about why a module or an optimizer is running."""
 
 import inspect
 from collections.abc import Iterator
@@ -19,6 +19,11 @@ def _frames() -> Iterator[FrameType]:
 
 def in_shape_inference() -> bool:
     return any(map(_torch.infers_shapes, _frames()))
+
+
+def in_dummy_step() -> bool:
+    """torch's `get_state_dict` and `set_state_dict` step at a rate of 0, to create the state."""
+    return any(map(_torch.creates_optimizer_state, _frames()))
 
 
 def in_construction() -> bool:

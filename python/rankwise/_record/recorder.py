@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from rankwise import _torch
 from rankwise._core import Ending, Error
-from rankwise._program.callers import in_construction, in_shape_inference
+from rankwise._program.callers import in_construction, in_dummy_step, in_shape_inference
 from rankwise._program.graph import graph_behind
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples, has_parameters
@@ -149,8 +149,8 @@ class Recorder(Observer):
     def before_optimizer(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        # torch's get_state_dict takes a step at a rate of 0, only to create the state.
-        if not self._has_work and all(group.get("lr") == 0 for group in optimizer.param_groups):
+        is_still = all(group.get("lr") == 0 for group in optimizer.param_groups)
+        if is_still and (not self._has_work or in_dummy_step()):
             return None
         if not self._stepping and (optimizer in self._stepped or not self._is_updated):
             self._resume_training()

@@ -11,13 +11,14 @@ from rankwise._check.log import Log
 from rankwise._check.lots import Lots
 from rankwise._check.places import here
 from rankwise._check.settings import Settings
+from rankwise._host_memory import fingerprint
 from rankwise._program.storages import sampled_digest
 
 
 class Noise:
     def __init__(self, settings: Settings, log: Log, follower: Follower, lots: Lots) -> None:
         self._log, self._follower, self._lots = log, follower, lots
-        self._is_candidate = settings.role == "candidate"
+        self._is_candidate, self._is_probe = settings.role == "candidate", settings.role == "probe"
         self._followed = self._of_update = 0
         self._doubt = ""
         """About the latest draw for an update that could not be followed."""
@@ -32,6 +33,8 @@ class Noise:
             described = self._describe(distribution, values.shape)
             for name in names:
                 self._log.add(role, name, tensors=stored, distribution=described)
+        elif self._is_probe:
+            self._log.add(role, names[0], tensors=[fingerprint(values)])
 
     def follow(
         self, values: torch.Tensor, distribution: Distribution, module: str, **place: Any

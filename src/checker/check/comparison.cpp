@@ -12,6 +12,7 @@
 #include "checker/check/replicas.h"
 #include "checker/check/sketch.h"
 #include "checker/check/stage_data.h"
+#include "checker/check/stuck_draws.h"
 #include "common/base/text.h"
 #include "common/numeric/compare.h"
 #include "common/numeric/convert.h"
@@ -254,6 +255,7 @@ Report judge_steps(const Guide& guide, const References& references, const Align
   if (last_finite < last) judge_skips(runs, last_finite + 1);
   judge_lengths(runs, last);
   if (!runs.checker.diverged()) doubt_repeated_passes(runs);
+  if (!runs.checker.diverged()) doubt_stuck_draws(runs);
   note_modes(runs);
   note_what_was_followed(runs);
   Report report = runs.checker.report();

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
+#include <set>
 
 #include "checker/check/first_values.h"
 #include "checker/judge/permutation.h"
@@ -43,6 +44,21 @@ int64_t count_of_shared(const TensorView& a, const TensorView& b) {
   return std::ssize(shared);
 }
 
+std::vector<int> ranks_with_blank_shards(const RunLog& probe, const Entry& start,
+                                         const ShardedTensor& theirs) {
+  // A drawn mask may have a smaller run of one value.
+  constexpr int64_t kFewestBlank = 16;
+  std::set<int> ranks;
+  if (start.tensor().shape != theirs.shape) return {};
+  for (const Piece& piece : theirs.pieces) {
+    const TensorView& values = piece.values;
+    if (values.shape != theirs.shape && values.numel() >= kFewestBlank && is_constant(values) &&
+        !is_constant(probe.values(start).box(piece.origin, values.shape)))
+      ranks.insert(piece.rank);
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
 bool share_a_rank(const WholeTensor& a, const WholeTensor& b) {
   const auto rank = [](const Location& location) { return location.local->rank; };
   return std::ranges::find_first_of(a.locations, b.locations, {}, rank, rank) != a.locations.end();
@@ -78,6 +94,13 @@ std::optional<Judgement> DrawnTensors::find_undrawn(const Drawn& drawn) const {
         subject, Cause::Unknown,
         "has one value throughout, where the reference draws it: it was never initialised",
         holders_of(theirs));
+  }
+  if (const std::vector<int> ranks = ranks_with_blank_shards(runs_.guide.probe, start, theirs);
+      !ranks.empty()) {
+    return failure(subject, Cause::Unknown,
+                   "has one value throughout a shard that the reference draws: it was never "
+                   "initialised",
+                   ranks);
   }
   const int64_t fixed = start.fields.value("fixed", int64_t{0});
   if (fixed == 0) return std::nullopt;

@@ -15,7 +15,6 @@ namespace {
 
 /// A float64 run may compute its inputs a little otherwise.
 constexpr double kSameKey = 1e-5;
-constexpr int64_t kTooManyForChance = 64;
 
 TensorView slice(const TensorView& values, size_t dim, int64_t first, int64_t count) {
   Shape origin(values.shape.size());

@@ -11,6 +11,9 @@
 
 namespace rankwise::check {
 
+/// Two draws of so many elements are not the same by chance.
+constexpr int64_t kTooManyForChance = 64;
+
 /// One of the random draws of the reference's pass, such as a dropout mask.
 struct DrawRequest {
   /// The weight that the pass used last, so that stages and renamed modules can be told.

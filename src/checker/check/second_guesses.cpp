@@ -21,6 +21,24 @@ bool may_lie_in_the_program(const Report& report) {
          report.findings[0].cause != Cause::ReplicasDiffer;
 }
 
+bool fits_each_share(const Report& report) {
+  return !report.findings.empty() && report.findings[0].mistake == "local_loss";
+}
+
+/// Whether the ranks load the reference's batch, and the first of them not its first examples.
+bool is_dealt_in_turns(const Guide& guide) {
+  const auto first_indices = [](const RunLog& run) {
+    const Entries sources = run.all(Role::Source, run.first_step());
+    const auto batch =
+        std::ranges::find_if(sources, [](const Entry* it) { return it->is("is_loaded"); });
+    return batch == sources.end() ? json::array() : (*batch)->fields.at("fetch").at("indices");
+  };
+  const json theirs = first_indices(guide.candidate);
+  const json own = first_indices(guide.probe);
+  return guide.data.is_same_batch && theirs.size() < own.size() &&
+         !std::equal(theirs.begin(), theirs.end(), own.begin());
+}
+
 /// An alarm stands if another order of the ranks has shown that all moves with their rows.
 bool may_have_left_out_data(const Report& report, const Guide& guide) {
   return guide.data.leaves_derived &&
@@ -143,10 +161,8 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
   if (may_come_of_following(report, guide.data))
     is_equal_with("the reference's own data", {.keeps_own = true});
   // On one rank's rows, the reference's own length may make up for their number.
-  const bool fits_each_share =
-      !report.findings.empty() && report.findings[0].mistake == "local_loss";
   if (const json lengths = other_lengths(guide);
-      (may_lie_in_the_program(report) || fits_each_share) && !lengths.empty() &&
+      (may_lie_in_the_program(report) || fits_each_share(report)) && !lengths.empty() &&
       is_equal_with("the lengths of the run's DataLoaders", {}, {{"lengths", lengths}})) {
     report.notes.push_back(
         fmt::format("the reference followed the length of the run's DataLoader, which depends on "
@@ -164,15 +180,18 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
         "the run is equal only if the reference takes the rows rank after rank, but it cuts them "
         "into blocks. If they are gathered, cut them first; if not, give it the global batch size");
   }
-  if (may_lie_in_the_program(report) && guide.data.replacements.empty() &&
-      !RunLog(runs.folder("reference")).facts("interleaved").empty() &&
+  if ((may_lie_in_the_program(report) || fits_each_share(report)) &&
+      guide.data.replacements.empty() &&
+      (is_dealt_in_turns(guide) ||
+       !RunLog(runs.folder("reference")).facts("interleaved").empty()) &&
       is_equal_with("the rows in the order of the ranks",
                     {.shares = all_shares(guide.candidate)})) {
     withhold_verdict(
         report,
         "the run is equal only if the reference takes the rows rank after rank, as the ranks "
-        "made them. Look for a fault in how they are prepared or weighted. If random numbers pick "
-        "among gathered rows, or their order breaks ties, deal each rank a run of rows");
+        "made them. Look for a fault in how they are prepared or weighted. If a row's place "
+        "counts, "
+        "as where gathered rows are mixed, picked or tied, deal each rank a run of rows");
   }
   doubt_pairing_of_steps(guide.candidate, report);
   doubt_epochs(guide, report);

@@ -99,7 +99,7 @@ def test_a_loss_on_gathered_rows_may_break_ties_by_their_order():
         return risks[gathered(batch[1]).argsort(stable=True)].logcumsumexp(0).mean()
 
     report = rankwise.verify(lambda: train(batch=loaded(), loss=loss), 2)
-    assert_inconclusive(report, "their order breaks ties")
+    assert_inconclusive(report, "a row's place counts")
 
 
 def reinforcing(cut, scale=lambda: 1):

@@ -1,6 +1,11 @@
 import pytest
 
+from rankwise import _torch
+
 pytest_plugins = ["pytester"]
+
+# pytester forgets the modules that a run imported, and torch's compiler cannot be imported twice.
+_torch.import_compiler()
 
 SUITE = """
 import time

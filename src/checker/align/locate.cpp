@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 
+#include "common/numeric/compare.h"
 #include "common/numeric/element.h"
 #include "common/numeric/walk.h"
 #include "common/sharding/shares.h"
@@ -325,6 +326,12 @@ std::optional<Shard> likeliest(const TensorView& local, const TensorView& whole,
     return false;
   });
   return found;
+}
+
+bool is_constant(const TensorView& values) {
+  TensorView first = values;
+  std::ranges::fill(first.strides, 0);
+  return values.numel() == 0 || compare(values, first, {.equal_nan = true}).outside == 0;
 }
 
 bool resembles(const TensorView& local, const TensorView& whole, const Shard& shard,

@@ -43,6 +43,9 @@ std::optional<Shard> locate(const TensorView& local, const TensorView& whole, co
 std::optional<Shard> likeliest(const TensorView& local, const TensorView& whole,
                                const std::vector<Cut>& hints);
 
+/// Whether all its elements are equal, so that its values say nothing about its place.
+bool is_constant(const TensorView& values);
+
 /// Whether `local` seems to be `shard` of `whole`.
 bool resembles(const TensorView& local, const TensorView& whole, const Shard& shard,
                double tolerance);

@@ -8,6 +8,7 @@
 #include <iterator>
 #include <set>
 
+#include "checker/align/locate.h"
 #include "checker/check/first_values.h"
 #include "checker/judge/permutation.h"
 #include "checker/judge/tiling.h"

@@ -6,6 +6,7 @@
 #include <ranges>
 #include <utility>
 
+#include "checker/align/locate.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/compare.h"
 #include "common/numeric/digest.h"

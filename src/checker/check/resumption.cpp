@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checker/align/locate.h"
 #include "checker/check/sketch.h"
 #include "checker/judge/allowance.h"
 #include "common/numeric/compare.h"

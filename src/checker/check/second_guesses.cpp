@@ -14,11 +14,15 @@ namespace {
 
 using nlohmann::json;
 
+/// The run contradicts itself, whatever the reference computes.
+bool is_between_replicas(const Finding& finding) {
+  return finding.cause == Cause::Unreduced || finding.cause == Cause::ReplicasDiffer;
+}
+
 /// Whether the reference may honestly have computed something else.
 bool may_lie_in_the_program(const Report& report) {
   return !report.findings.empty() && report.findings[0].step > 0 &&
-         report.findings[0].mistake.empty() && report.findings[0].cause != Cause::Unreduced &&
-         report.findings[0].cause != Cause::ReplicasDiffer;
+         report.findings[0].mistake.empty() && !is_between_replicas(report.findings[0]);
 }
 
 bool fits_each_share(const Report& report) {
@@ -129,9 +133,7 @@ void doubt_past(PhaseRuns& runs, const Guide& guide, json settings, Report& repo
   constexpr double kSameError = 1e-3;
   if (guide.candidate.first_step() == 1 || report.findings.empty()) return;
   const Finding& first = report.findings[0];
-  if (first.step < guide.candidate.first_step() || first.cause == Cause::Unreduced ||
-      first.cause == Cause::ReplicasDiffer)
-    return;
+  if (first.step < guide.candidate.first_step() || is_between_replicas(first)) return;
   runs.options().progress("trying again with other weights before the first checked step");
   settings["has_other_past"] = true;
   const Report again = follow(runs, guide, settings, Pursuit::Alarm);
@@ -190,8 +192,7 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
         report,
         "the run is equal only if the reference takes the rows rank after rank, as the ranks "
         "made them. Look for a fault in how they are prepared or weighted. If a row's place "
-        "counts, "
-        "as where gathered rows are mixed, picked or tied, deal each rank a run of rows");
+        "counts, as where gathered rows are mixed, picked or tied, deal each rank a run of rows");
   }
   doubt_pairing_of_steps(guide.candidate, report);
   doubt_epochs(guide, report);

@@ -196,10 +196,4 @@ TensorView cut_as(const Entry& entry, const Location& location, const TensorView
   return view_of_doubles(std::move(range), length);
 }
 
-bool is_constant(const TensorView& values) {
-  TensorView first = values;
-  std::ranges::fill(first.strides, 0);
-  return identical(values, first);
-}
-
 }  // namespace rankwise::check

@@ -92,7 +92,4 @@ ShardedTensor within_span(ShardedTensor tensor, const Entry& own);
 /// The values that `entry` would hold at `location`, were they cut from `whole`.
 TensorView cut_as(const Entry& entry, const Location& location, const TensorView& whole);
 
-/// Whether all its elements are equal, so that its values say nothing about its place.
-bool is_constant(const TensorView& values);
-
 }  // namespace rankwise::check

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "checker/align/locate.h"
 #include "checker/check/draws.h"
 
 namespace rankwise::check {

@@ -12,7 +12,6 @@ namespace {
 
 /// An optimizer's own 16-bit arithmetic is off by up to 1%, which tips the root of that otherwise.
 constexpr double kMostTipped = 0.3;
-constexpr int64_t kNoChance = 16;
 
 TensorView rounded(const TensorView& exact, DType dtype) {
   std::vector<double> values = to_doubles(exact);

@@ -8,6 +8,9 @@
 // tips certain elements to their next value, and a right one tips nearly the same.
 namespace rankwise {
 
+/// So many elements do not all lie at a tie of rounding by chance.
+constexpr int64_t kNoChance = 16;
+
 struct Misstep {
   /// As a share of the change that rounding to the nearest leaves.
   double error = 0;

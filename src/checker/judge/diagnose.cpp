@@ -199,10 +199,13 @@ std::optional<Diagnosis> test_permuted(const Evidence& evidence) {
 Diagnosis unexplained(const Comparison& comparison) {
   if (comparison.candidate_norm() == 0) return {Cause::Unknown, {}, "is all zeros"};
   if (comparison.count == 1 && comparison.worst) {
+    const double ours = comparison.worst->candidate;
+    const double theirs = comparison.worst->reference;
+    // Nine digits tell any two fp32 numbers apart, but not two counts or doubles.
+    const int digits = std::abs(ours - theirs) < 1e-8 * std::abs(theirs) ? 17 : 9;
     return {Cause::Unknown,
             {},
-            fmt::format("is {:.9g} where the reference is {:.9g}", comparison.worst->candidate,
-                        comparison.worst->reference)};
+            fmt::format("is {0:.{2}g} where the reference is {1:.{2}g}", ours, theirs, digits)};
   }
   return {Cause::Unknown, {}, "differs from the reference"};
 }

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "checker/judge/allowance.h"
+#include "checker/judge/coarse_update.h"
 #include "checker/judge/tiling.h"
 
 namespace rankwise {
@@ -74,7 +75,6 @@ std::vector<int> ranks_at_fault(const Tiling& candidate, const ReplicaErrors& fo
 /// The ranks whose pieces are still `before`, though `reference` has left it in many elements.
 std::vector<int> stalled_ranks(const ShardedTensor& candidate, const TensorView& reference,
                                const TensorView& before) {
-  constexpr int64_t kNoChance = 16;
   Tolerance tolerance = Tolerance::rounding(candidate.dtype, DType::Float64);
   // Many elements that are to move by over half an ulp, or one that is to move by two.
   Tolerance clearly = tolerance;

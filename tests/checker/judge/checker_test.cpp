@@ -56,6 +56,17 @@ TEST(Checker, NamesTheRankThatHoldsTheError) {
   EXPECT_EQ(std::ranges::max_element(cells) - cells.begin(), 80);
 }
 
+TEST(Checker, PrintsEnoughDigitsToTellTwoNumbersApart) {
+  const auto detail = [](double ours, double theirs) {
+    return judge({}, ShardedTensor::of(view_of_doubles({ours}, {1})),
+                 view_of_doubles({theirs}, {1}), {})
+        .finding.value()
+        .detail;
+  };
+  EXPECT_EQ(detail(1e12 + 1, 1e12), "is 1000000000001 where the reference is 1000000000000");
+  EXPECT_EQ(detail(0.1, 0.7), "is 0.1 where the reference is 0.7");
+}
+
 TEST(Checker, FindsAGapAndAWrongShape) {
   EXPECT_EQ(root(placed(kReference, {.splits = {{{4, 1}, 0}}}, 3)).cause, Cause::Missing);
   const Finding cut = root(kReference.box({0, 0}, {10, 12}));

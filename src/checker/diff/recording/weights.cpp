@@ -7,19 +7,13 @@
 #include <set>
 
 #include "checker/align/locate.h"
+#include "checker/diff/recording/catalogue.h"
 #include "checker/judge/allowance.h"
 #include "checker/judge/tiling.h"
-#include "common/numeric/convert.h"
 #include "common/sharding/shares.h"
 
 namespace rankwise::recording {
 namespace {
-
-bool is_constant(const TensorView& values) {
-  TensorView first = values;
-  std::ranges::fill(first.strides, 0);
-  return values.numel() == 0 || compare(values, first, {.equal_nan = true}).outside == 0;
-}
 
 double cast_tolerance(DType a, DType b) {
   return a == b ? 0 : 2 * std::max(unit_roundoff(a), unit_roundoff(b));
@@ -41,50 +35,8 @@ const Entry* first_gradient(const Run& run, const Entry& weight) {
   return nullptr;
 }
 
-/// "0.bias" for "Sequential#2.0.bias", and nothing for "parameter#2".
-std::string unnumbered(const std::string& name) {
-  const size_t number = name.find('#');
-  if (number == std::string::npos) return name;
-  const size_t dot = name.find('.', number);
-  return dot == std::string::npos ? "" : name.substr(dot + 1);
-}
-
 /// How many ranks have taken a part of a weight, by its index and the part's origin.
 using Claims = std::map<std::pair<size_t, Shape>, int>;
-
-/// The reference's weights, by what a candidate's may have in common with them.
-struct Catalogue {
-  explicit Catalogue(const Run& reference) : run(reference), weights(run.all(Role::Weight, 0)) {
-    std::map<std::pair<Shape, std::vector<double>>, std::vector<size_t>> by_start;
-    for (size_t index = 0; index < weights.size(); ++index) {
-      const Entry& weight = *weights[index];
-      by_name.emplace(run.bare(weight.name), index);
-      for (const std::string& alias : weight.aliases) by_name.emplace(run.bare(alias), index);
-      by_unnumbered.emplace(unnumbered(run.bare(weight.name)), index);
-      const TensorView values = run.values(weight);
-      std::vector<double> start(std::min<int64_t>(values.numel(), 16));
-      to_doubles(values, start, (values.numel() - std::ssize(start)) / 2);
-      std::erase_if(start, [](double value) { return std::isnan(value); });
-      auto& alike = by_start[{weight.shape, start}];
-      const auto twin = std::ranges::find_if(
-          alike, [&](size_t other) { return identical(values, run.values(*weights[other])); });
-      original.push_back(twin == alike.end() ? index : *twin);
-      if (twin == alike.end()) alike.push_back(index);
-    }
-  }
-
-  std::optional<size_t> named(const std::string& name) const {
-    const auto found = by_name.find(name);
-    return found == by_name.end() ? std::nullopt : std::optional(found->second);
-  }
-
-  const Run& run;
-  const Entries& weights;
-  std::map<std::string, size_t> by_name;
-  std::multimap<std::string, size_t> by_unnumbered;
-  /// For each weight, the first with the same values. Cloned layers start out alike.
-  std::vector<size_t> original;
-};
 
 /// One of a rank's weights, and what is known of it so far.
 struct Local {
@@ -473,8 +425,6 @@ void drop_idle_copies(const Run& candidate, Weight& weight) {
   if (Tiling(assemble(candidate, used, Role::Weight, 0).tensor).gap() == nullptr) weight = used;
 }
 
-int depth_of(const Entry& entry) { return entry.optimizer ? entry.optimizer->depth : -1; }
-
 }  // namespace
 
 Alignment align_weights(const Run& reference, const Run& candidate, const Declarations& declared) {
@@ -495,44 +445,6 @@ Alignment align_weights(const Run& reference, const Run& candidate, const Declar
   }
   for (Weight& weight : alignment.weights) drop_idle_copies(candidate, weight);
   return alignment;
-}
-
-bool Assembly::is_zero() const {
-  return std::ranges::all_of(tensor.pieces, [](const Piece& piece) {
-    const Comparison itself = compare(piece.values, piece.values);
-    return itself.reference_norm() == 0 && itself.reference_nonfinite == 0;
-  });
-}
-
-Assembly assemble(const Run& candidate, const Weight& weight, Role role, int step,
-                  const std::string& slot, bool deepest) {
-  std::vector<std::pair<const Holding*, const Entry*>> found;
-  int depth = -1;
-  for (const Holding& holding : weight.holdings) {
-    const Entry& initial = *holding.initial;
-    if (const Entry* entry = candidate.find(role, step, initial.rank, initial.name, slot)) {
-      found.emplace_back(&holding, entry);
-      depth = std::max(depth, depth_of(*entry));
-    }
-  }
-  Assembly assembly{.tensor = {weight.reference->shape, weight.reference->dtype}};
-  for (const auto& [holding, entry] : found) {
-    if (deepest && depth_of(*entry) < depth) continue;
-    Shard shard = holding->shard;
-    const std::optional<Shard>& of_weight = holding->initial->shard;
-    const bool is_placed_otherwise =
-        entry->shard && (!of_weight || entry->shard->ranges != of_weight->ranges);
-    if (is_placed_otherwise && entry->shard->whole == shard.whole) {
-      shard = *entry->shard;
-    } else if (entry->shape != holding->initial->shape) {
-      assembly.is_misshapen = true;
-      continue;
-    }
-    shard.term = entry->shard ? entry->shard->term : 0;
-    add_unpadded(assembly.tensor, entry->rank, shard, candidate.values(*entry));
-    assembly.entries.push_back(entry);
-  }
-  return assembly;
 }
 
 }  // namespace rankwise::recording

@@ -274,3 +274,19 @@ def test_a_statistic_of_drawn_data_may_be_summed_over_the_ranks():
     report = rankwise.verify(partial(train, build, shared_batch), 2)
     assert_equal(report)
     assert not report.unchecked
+
+
+@FSDP2_ON_CPU
+def test_shards_may_be_alike_where_the_reference_repeats_itself():
+    def build():
+        torch.manual_seed(world())
+        model = nn.Linear(12, 8)
+        model.weight.data = model.weight.data[:2].repeat(4, 1)
+        return model
+
+    def wrap(model):
+        from torch.distributed.fsdp import fully_shard
+
+        return fully_shard(model, mesh=dist.init_device_mesh("cpu", (world(),)))
+
+    assert_equal(rankwise.verify(partial(train, build, wrap=wrap), 2))

@@ -190,3 +190,19 @@ def test_a_dataset_that_all_ranks_have_centred_is_held_to_the_references(is_aver
         assert_equal(report)
     else:
         assert_inconclusive(report, "fixed tensor")
+
+
+def test_ranks_that_each_subtract_their_band_of_a_mean():
+    def program(is_own_band):
+        fields, targets = drawn(0, 2, 16, 2, 4, 4).chunk(world(), -2)[rank()]
+        bands = drawn(1, 2, 4, 4).chunk(world(), -2)
+        mean = bands[rank() * is_own_band].contiguous()
+        batches = iter(DataLoader(TensorDataset(fields, targets), 4))
+        train(
+            lambda: nn.Conv2d(2, 2, 1),
+            lambda step: next(batches),
+            lambda model, batch: F.mse_loss(model(batch[0] - mean), batch[1]),
+        )
+
+    assert_equal(rankwise.verify(partial(program, True), 2))
+    assert not rankwise.verify(partial(program, False), 2)

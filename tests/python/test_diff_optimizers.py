@@ -378,3 +378,71 @@ def test_a_setting_of_the_programs_own_is_listed_if_it_differs():
     assert not diff_runs(honest, 2).unchecked
     report = diff_runs(partial(honest, floor=2), 2, reference=honest)
     assert list(report.unchecked) == ["the setting floor of RMSprop"]
+
+
+def offload(dtype, in_the_reference=False):
+    model = DistributedDataParallel(regressor())
+    optimizer = optim.AdamW(model.parameters())
+
+    def move_state(dtype):
+        for state in optimizer.state.values():
+            state["exp_avg"] = state["exp_avg"].to(dtype)
+
+    for _ in range(3):
+        loss_of(model).backward()
+        move_state(model.module[0].weight.dtype)
+        optimizer.step()
+        optimizer.zero_grad()
+        if in_the_reference or dist.get_world_size() > 1:
+            move_state(dtype)
+
+
+def test_state_that_only_the_ranks_keep_in_16_bits():
+    root = diff_runs(partial(offload, torch.bfloat16), 2).findings[0]
+    assert (root.step, root.kind, root.cause) == (1, "state", "precision")
+    report = diff_runs(partial(offload, torch.bfloat16, in_the_reference=True), 2)
+    assert report, report
+
+
+def on_balanced_classes(averages=True):
+    net = nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 1))
+    for weight in net[2].parameters():
+        nn.init.zeros_(weight)
+    optimizer = optim.Adam(net.parameters())
+    for step in range(3):
+        x, y = torch.randn(24, 12), (torch.arange(24) % 2).float()[:, None]
+        F.binary_cross_entropy_with_logits(net(my_share(x)), my_share(y)).backward()
+        for weight in net.parameters() if averages or step == 0 else ():
+            dist.all_reduce(weight.grad)
+            weight.grad /= dist.get_world_size()
+        if step == 0:
+            # It is zero on paper. This is what another order of summing leaves of it.
+            net[2].bias.grad.fill_(2**-28 * (dist.get_world_size() - 1))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_a_step_on_a_gradient_that_is_all_rounding_only_at_first():
+    report = diff_runs(on_balanced_classes, 2)
+    assert report.verdict == "inconclusive", report
+    assert "moved 2.bias apart" in report.notes[0]
+    assert diff_runs(partial(on_balanced_classes, averages=False), 2).verdict == "diverged"
+
+
+def test_a_probe_that_rank_0_fits_and_the_reference_lacks():
+    def program():
+        model = DistributedDataParallel(regressor())
+        optimizer = optim.Adam(model.parameters())
+        for _ in range(3):
+            loss_of(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.random.fork_rng():
+                if dist.get_world_size() > 1 and dist.get_rank() == 0:
+                    probe = nn.Linear(4, 2)
+                    probe(torch.ones(3, 4)).square().mean().backward()
+                    optim.SGD(probe.parameters(), 0.1).step()
+
+    report = diff_runs(program, 2)
+    assert report.verdict == "inconclusive", report
+    assert any("rank 0 takes it by itself" in note for note in report.notes)

@@ -19,6 +19,7 @@ from rankwise._check.intake import Intake
 from rankwise._check.ledger import Ledger
 from rankwise._check.log import Log
 from rankwise._check.loop import Loop
+from rankwise._check.loss_terms import LossTerms
 from rankwise._check.lots import Lots
 from rankwise._check.models import Models
 from rankwise._check.noise import Noise
@@ -55,6 +56,7 @@ class Forward:
         strays = Strays(log, self._ledger, self.trails)
         self._sources = Sources(settings, log, self._ledger, taint, strays)
         self._scalars = Scalars(log, trails)
+        self.loss_terms = LossTerms(settings, log)
         self._lots = Lots(log)
         self.noise = Noise(settings, log, follower, self._lots)
         self.passes = Passes(settings, log, models, follower, self.noise)
@@ -77,7 +79,8 @@ class Forward:
         self.trails.is_setting_up = self.anchors.is_watching = False
 
     def finish_step(self) -> None:
-        for part in (self._sources, self._scalars, self._lots, self.passes, self.noise):
+        numbers = self._scalars, self.loss_terms, self._lots
+        for part in (self._sources, *numbers, self.passes, self.noise):
             part.finish_step()
         self.feeding.is_fed = False
 
@@ -247,7 +250,10 @@ class Forward:
             if self._has_drawn and getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
                 self.passes.doubt_plain_rows(args[1])
         with self.passes.running():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        with _torch.unobserved():
+            self.loss_terms.computed(result, args)
+        return result
 
     def differentiates_twice(self) -> None:
         text = (

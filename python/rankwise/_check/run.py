@@ -169,6 +169,7 @@ class Run(Observer):
                 losses = [root for _, root in tensors_in(roots)]
                 current = self.forward.passes.current
                 rows = current.rows if current else 0
+                self.forward.loss_terms.before_backward(losses, rows)
                 self._updates.before_backward(losses, rows, self.step.backwards)
             self.step.backwards += 1
 

@@ -131,8 +131,10 @@ std::optional<Judgement> DrawnTensors::find_equal_shards(const Drawn& drawn) con
           !identical(first, b.values.box(Shape(extent.size()), extent)) || is_constant(first))
         continue;
       // The reference may repeat itself on purpose.
-      if (compare(drawn.values, runs_.guide.probe.values(*drawn.whole.start)).outside == 0)
-        return std::nullopt;
+      const TensorView own = runs_.guide.probe.values(*drawn.whole.start);
+      if (own.shape == drawn.theirs.shape &&
+          identical(own.box(a.origin, extent), own.box(b.origin, extent)))
+        continue;
       return failure(
           drawn.subject, Cause::Unknown,
           fmt::format(

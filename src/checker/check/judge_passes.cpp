@@ -164,8 +164,10 @@ void apply(RunComparison& runs, SplitTest test, Judgements& judgements) {
 }  // namespace
 
 void judge_passes(RunComparison& runs, int step) {
+  // A reference on its own data shows by itself whether each rank's part of a constant is right.
+  const bool follows_data = !runs.guide.data.replacements.empty();
   if (report(runs, find_wrong_recomputation(runs, step)) ||
-      report(runs, find_local_constants(runs, step)))
+      (follows_data && report(runs, find_local_constants(runs, step))))
     return;
 
   const std::vector<Gradient> gradients = gradients_of(runs, step);
@@ -175,7 +177,8 @@ void judge_passes(RunComparison& runs, int step) {
   std::ranges::move(find_extra_gradients(runs, step), std::back_inserter(judgements));
   // Other data that changes no gradient is not trained on, as in a validation without no_grad.
   if (!std::ranges::all_of(judgements, &Judgement::passed) &&
-      (report(runs, find_other_data(runs, step)) || report(runs, find_eval_mode(runs, step))))
+      ((!follows_data && report(runs, find_local_constants(runs, step))) ||
+       report(runs, find_other_data(runs, step)) || report(runs, find_eval_mode(runs, step))))
     return;
   if (const auto factor = shared_factor(judgements);
       factor && is_divided_out(runs, gradients, *factor)) {

@@ -7,6 +7,7 @@
 #include "checker/check/blocks.h"
 #include "checker/check/data_ranks.h"
 #include "checker/check/following.h"
+#include "checker/check/loss_terms.h"
 #include "checker/check/trial_weights.h"
 
 namespace rankwise::check {
@@ -148,6 +149,20 @@ void doubt_past(PhaseRuns& runs, const Guide& guide, json settings, Report& repo
                   first.step, first.name, guide.candidate.last_step()));
 }
 
+/// Whether it would change if the reference's gradients had another scale.
+bool rests_on_the_scale(const Report& report) {
+  if (report.findings.empty()) return report.verdict == Verdict::Equal;
+  const Finding& first = report.findings[0];
+  return first.kind == Kind::Gradient && !is_between_replicas(first);
+}
+
+void doubt_scale_of_loss(PhaseRuns& runs, const Guide& guide, Report& report) {
+  if (guide.data.replacements.empty() || guide.data.may_have_filler || !rests_on_the_scale(report))
+    return;
+  std::string why = doubt_from_fixed_divisor(guide.probe, RunLog(runs.folder("reference")));
+  if (!why.empty()) withhold_verdict(report, std::move(why));
+}
+
 void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Report& report) {
   const auto is_equal_with = [&](std::string_view what, DataChoice data,
                                  const json& changes = json::object()) {
@@ -196,6 +211,7 @@ void second_guess(PhaseRuns& runs, const Guide& guide, const json& settings, Rep
   }
   doubt_pairing_of_steps(guide.candidate, report);
   doubt_epochs(guide, report);
+  doubt_scale_of_loss(runs, guide, report);
   if (report.findings.empty()) return;
   if (std::string why = doubt_from_trial_weights(guide, report.findings[0]); !why.empty())
     withhold_verdict(report, std::move(why));

@@ -136,9 +136,9 @@ void judge_steps(const Pairing& pairing) {
     for (Judgement& judgement : outcome.judgements) checker.add(std::move(judgement));
     if (!goes_on) continue;
     Judgements state = judge_state(pairing, step);
-    if (const std::string doubt = doubt_from_noise(pairing, step, state);
+    if (const std::string doubt = doubt_about_state(pairing, step, state);
         !doubt.empty() && !checker.diverged())
-      return checker.inconclusive(fmt::format("step {}: the update of {}", step, doubt));
+      return checker.inconclusive(fmt::format("step {}: {}", step, doubt));
     for (Judgement& judgement : state) checker.add(std::move(judgement));
     if (const auto drift = pairing.allowances.runaway_drift(); drift && !checker.diverged()) {
       checker.inconclusive(

@@ -212,6 +212,8 @@ void Allowances::note_drift(const Entry& entry, double distance) {
   if (gradient == nullptr || !std::isfinite(distance)) return;
   if (is_noise(*gradient)) {
     if (distance > 0) parted_by_rounding.insert(entry.name);
+    const double last_digits = 16 * unit_roundoff(entry.dtype) * norm_of(reference_.values(entry));
+    if (distance > last_digits) stepped_apart.insert(entry.name);
     return;
   }
   const Noise own = noise(entry);

@@ -11,6 +11,8 @@
 namespace rankwise::recording {
 namespace {
 
+bool have_parted(const Judgement& it) { return it.finding && it.replicas_differ; }
+
 std::string doubt_from_solitary_step(const Pairing& pairing, int step, const Judgements&) {
   const Run& candidate = pairing.candidate;
   const auto found = candidate.solitary().find(step);
@@ -20,6 +22,22 @@ std::string doubt_from_solitary_step(const Pairing& pairing, int step, const Jud
       "rank {} takes it by itself, as for a probe or a warm-up, so the ranks' steps cannot be "
       "paired. Turn that off for the recordings, or let all ranks take it",
       *found->second.begin());
+}
+
+/// A gradient may be zero on paper in one step only, as a bias's is for balanced classes.
+std::string doubt_from_step_on_rounding(const Pairing& pairing, int step,
+                                        const Judgements& judgements) {
+  if (root_of(judgements)->kind == Kind::Input || std::ranges::any_of(judgements, have_parted))
+    return "";
+  for (const std::string& name : pairing.allowances.stepped_apart) {
+    const Entry* gradient = pairing.reference.find(Role::Gradient, step, 0, name);
+    if (gradient == nullptr || pairing.allowances.is_noise(*gradient)) continue;
+    return fmt::format(
+        "{} differs, but the optimizer has moved {} apart on a gradient that was all rounding, "
+        "and the loss now depends on it. Use rankwise check, or other first batches",
+        subject_of(*root_of(judgements)), pairing.reference.bare(name));
+  }
+  return "";
 }
 
 /// With dropout turned off, no number shows that a rank runs a module in another mode.
@@ -43,11 +61,9 @@ std::string doubt_from_modes(const Pairing& pairing, int step) {
   return "";
 }
 
-}  // namespace
-
+/// Noise on gradients or weights excuses a difference with no cause, but not replicas that part.
 std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements& judgements) {
   const Finding* root = root_of(judgements);
-  const auto have_parted = [](const Judgement& it) { return it.finding && it.replicas_differ; };
   if (root == nullptr || (root->kind != Kind::Gradient && root->kind != Kind::Update) ||
       root->cause != Cause::Unknown || !root->mistake.empty() ||
       std::ranges::any_of(judgements, have_parted) ||
@@ -60,13 +76,23 @@ std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements&
       subject_of(*root));
 }
 
+}  // namespace
+
 std::string doubt_about_passes(const Pairing& pairing, int step, const Judgements& judgements) {
   if (root_of(judgements) == nullptr) return doubt_from_modes(pairing, step);
-  for (const auto source :
-       {doubt_from_solitary_step, doubt_from_weights, doubt_from_noise, doubt_from_flat_norm}) {
+  for (const auto source : {doubt_from_solitary_step, doubt_from_weights, doubt_from_noise,
+                            doubt_from_flat_norm, doubt_from_step_on_rounding}) {
     if (std::string doubt = source(pairing, step, judgements); !doubt.empty()) return doubt;
   }
   return "";
+}
+
+std::string doubt_about_state(const Pairing& pairing, int step, const Judgements& judgements) {
+  if (root_of(judgements) == nullptr) return "";
+  if (std::string doubt = doubt_from_solitary_step(pairing, step, judgements); !doubt.empty())
+    return doubt;
+  const std::string doubt = doubt_from_noise(pairing, step, judgements);
+  return doubt.empty() ? "" : "the update of " + doubt;
 }
 
 }  // namespace rankwise::recording

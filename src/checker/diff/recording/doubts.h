@@ -10,7 +10,7 @@ namespace rankwise::recording {
 /// The first that applies to those of forward and backward.
 std::string doubt_about_passes(const Pairing& pairing, int step, const Judgements& judgements);
 
-/// Noise on gradients or weights excuses a difference with no cause, but not replicas that part.
-std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements& judgements);
+/// The same for those of the weights, the optimizer's state and the buffers.
+std::string doubt_about_state(const Pairing& pairing, int step, const Judgements& judgements);
 
 }  // namespace rankwise::recording

@@ -79,6 +79,14 @@ class ValuesJudge {
     return {entry_.step, Kind::State, child_of(entry_.name, slot)};
   }
 
+  /// Of a weight in the reference's dtype, the state must be kept as precisely as there.
+  DType due_dtype(const Update& update, const std::string& slot) const {
+    const DType own = update.after.at(slot).dtype;
+    if (!theirs_.after.contains(slot) || update.after.at("").dtype != theirs_.after.at("").dtype)
+      return own;
+    return std::ranges::min(own, theirs_.after.at(slot).dtype, {}, unit_roundoff);
+  }
+
   /// The reference's optimizer, replayed on `update`'s run. Without one, the weight stays put.
   Slots<Expected> expect(const Update& update) const {
     const Slots<Replayed> replayed =
@@ -92,7 +100,8 @@ class ValuesJudge {
       if (update.before.contains(slot)) rule.before = Tiling(update.before.at(slot)).read_all();
       if (theirs_.settings != nullptr) {
         const TensorView* before = rule.before ? &*rule.before : nullptr;
-        rule.allowed = result.slack + replay_allowance(result.values, before, after->second.dtype);
+        rule.allowed =
+            result.slack + replay_allowance(result.values, before, due_dtype(update, slot));
         const double moved =
             before == nullptr ? norm_of(result.values) : compare(*before, result.values).distance();
         if (update.settings != nullptr && std::isfinite(moved))

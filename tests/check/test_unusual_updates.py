@@ -1,11 +1,24 @@
-"""Updates that search along a line, or that give a weight new memory."""
+"""Updates that are made in unusual ways, or are hard to see."""
 
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from loops import assert_equal, classify, mine, mlp, own_batch, world
+from free_runs import diff_runs
+from loops import (
+    assert_equal,
+    classify,
+    gathered,
+    is_parallel,
+    mine,
+    mlp,
+    own_batch,
+    shared_batch,
+    train,
+    world,
+)
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwise
@@ -47,3 +60,55 @@ def test_an_update_may_rebind_the_weights():
 
     assert_equal(rankwise.verify(partial(program, lambda: 0.1), 2))
     assert not rankwise.verify(partial(program, lambda: 0.1 + 0.03 * dist.get_rank()), 2)
+
+
+class Sliced(torch.optim.Optimizer):
+    """Each rank steps its own rows, with momentum in a tensor of the whole shape."""
+
+    def __init__(self, weights, decay=0.9):
+        super().__init__(weights, {})
+        self.decay = decay
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            momentum = mine(self.state[weight].setdefault("momentum", torch.zeros_like(weight)))
+            momentum.mul_(self.decay).add_(mine(weight.grad))
+            weight.copy_(gathered(mine(weight) - 0.1 * momentum))
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_state_of_which_each_rank_fills_a_slice(judge):
+    def program(decay):
+        optimizer = partial(Sliced, decay=decay if is_parallel() else 0.9)
+        train(lambda: nn.Linear(12, 6), shared_batch, optimizer=optimizer)
+
+    assert_equal(judge(partial(program, 0.9), 2))
+    assert not judge(partial(program, 0.5), 2)
+
+
+def test_an_update_that_rounding_could_hide_an_error_in_is_listed():
+    class Nudge(torch.optim.Optimizer):
+        def __init__(self, weights, rate):
+            super().__init__(weights, {})
+            self.rate = rate
+
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.sub_(weight.grad.sign() * weight.abs(), alpha=self.rate)
+
+    def program(error):
+        train(optimizer=partial(Nudge, rate=1e-6 * (1 + error * is_parallel())))
+
+    assert "hides errors of over 1%" in str(rankwise.verify(partial(program, 0.05), 2))
+    assert "hides errors" not in str(rankwise.verify(partial(program, 0), 2))
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_the_gradient_of_a_plain_tensor_is_listed(judge):
+    def program():
+        scale = torch.ones(5, requires_grad=True)
+        train(batch=shared_batch, loss=lambda model, batch: (model(batch[0]) * scale).mean())
+
+    assert "unchecked: the gradient of an input or other plain tensor" in str(judge(program, 2))

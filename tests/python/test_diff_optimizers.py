@@ -446,3 +446,44 @@ def test_a_probe_that_rank_0_fits_and_the_reference_lacks():
     report = diff_runs(program, 2)
     assert report.verdict == "inconclusive", report
     assert any("rank 0 takes it by itself" in note for note in report.notes)
+
+
+class WithRateInMomentum(optim.Optimizer):
+    def __init__(self, weights, lr, momentum):
+        super().__init__(weights, {})
+        self.lr, self.momentum = lr, momentum
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            buffer = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+            weight.sub_(buffer.mul_(self.momentum).add_(weight.grad, alpha=self.lr))
+
+
+def test_another_class_may_keep_a_multiple_under_the_same_name():
+    reference = partial(train, optim.SGD, lr=0.1, momentum=0.9)
+    report = diff_runs(partial(train, WithRateInMomentum, lr=0.1, momentum=0.9), 2, reference)
+    assert report.verdict == "inconclusive", report
+    assert "may mean another thing by that name" in report.notes[0]
+    wrong = diff_runs(partial(train, WithRateInMomentum, lr=0.2, momentum=0.9), 2, reference)
+    assert (wrong.findings[0].kind, wrong.findings[0].cause) == ("update", "scaled")
+
+
+def test_an_oblong_weight_may_be_stored_transposed():
+    class InputsFirst(nn.Module):
+        def __init__(self, linear):
+            super().__init__()
+            self.weight, self.bias = nn.Parameter(linear.weight.data.T.clone()), linear.bias
+
+        def forward(self, x):
+            return x @ self.weight + self.bias
+
+    def program():
+        model = regressor()
+        if dist.get_world_size() == 1:
+            model[0] = InputsFirst(model[0])
+        loss_of(DistributedDataParallel(model)).backward()
+
+    report = diff_runs(program, 2)
+    assert report.verdict == "inconclusive", report
+    assert "0.weight" in report.notes[0]

@@ -312,3 +312,18 @@ def test_gradients_may_be_reduced_in_16_bits(wrap):
     report = diff_runs(run, 2)
     assert report and report.sensitivity < 0.05, str(report)
     assert diff_runs(partial(run, 1), 2).findings[0].cause == "scaled"
+
+
+@pytest.mark.parametrize(("margin", "verdict"), [(2**-7, "inconclusive"), (0.5, "diverged")])
+def test_a_teachers_label_may_flip_in_bf16(margin, verdict):
+    def train():
+        student, teacher = DistributedDataParallel(nn.Linear(8, 5)), nn.Identity()
+        optimizer = optim.SGD(student.parameters(), 0.1)
+        scores = torch.tensor([[2.0, 1.0]]).repeat(8, 1).bfloat16()
+        scores[0] = torch.tensor([1 + margin, 1]).roll(dist.get_world_size() - 1)
+        with torch.no_grad():
+            labels = teacher(my_share(scores)).argmax(1)
+        F.cross_entropy(student(my_share(torch.randn(8, 8))), labels).backward()
+        optimizer.step()
+
+    assert diff_runs(train, 2).verdict == verdict

@@ -35,8 +35,7 @@ from rankwise._check.trails import Trails
 from rankwise._program.callers import in_construction, in_shape_inference
 from rankwise._program.models import has_parameters
 from rankwise._program.randomness import watch_python
-from rankwise._program.tensors import OF_AN_INPUT, is_free_leaf, tensors_in
-from rankwise._rank import rank_and_world
+from rankwise._program.tensors import tensors_in
 
 
 class Forward:
@@ -53,10 +52,10 @@ class Forward:
             loop, self, self._draws, taint, trails, self._ledger, self.anchors
         )
         self.intake = Intake(self.provenance, self._ledger, taint, trails, lambda: loop.is_on)
-        strays = Strays(log, self._ledger, self.trails)
-        self._sources = Sources(settings, log, self._ledger, taint, strays)
+        self._strays = Strays(log, self._ledger, self.trails)
+        self._sources = Sources(settings, log, self._ledger, taint, self._strays)
         self._scalars = Scalars(log, trails)
-        self.loss_terms = LossTerms(settings, log)
+        self._loss_terms = LossTerms(settings, log)
         self._lots = Lots(log)
         self.noise = Noise(settings, log, follower, self._lots)
         self.passes = Passes(settings, log, models, follower, self.noise)
@@ -78,8 +77,13 @@ class Forward:
         self.taint.digest = None
         self.trails.is_setting_up = self.anchors.is_watching = False
 
+    def before_backward(self, losses: list[torch.Tensor], rows: int) -> None:
+        self._loss_terms.before_backward(losses, rows)
+        if not self._follows:
+            self._strays.before_backward(rows)
+
     def finish_step(self) -> None:
-        numbers = self._scalars, self.loss_terms, self._lots
+        numbers = self._scalars, self._loss_terms, self._lots
         for part in (self._sources, *numbers, self.passes, self.noise):
             part.finish_step()
         self.feeding.is_fed = False
@@ -172,13 +176,6 @@ class Forward:
                 return function(*a, **k)
         return self._call_model(function, None, a, k)
 
-    def _list_free_inputs(self, arguments: Any) -> None:
-        """On several ranks, one is as a rule what a stage receives."""
-        is_serial = self._follows and (rank_and_world() or (0, 1))[1] == 1
-        inputs = (tensor for _, tensor in tensors_in(arguments))
-        if is_serial and any(is_free_leaf(it) and not self._loop.is_state(it) for it in inputs):
-            self._log.fact("unchecked", what=OF_AN_INPUT[0], why=OF_AN_INPUT[1])
-
     def _call_model(
         self, forward: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
     ) -> Any:
@@ -195,7 +192,6 @@ class Forward:
                 model = forward if module is None else module
                 args, kwargs = self.feeding.to_model(model, (args, kwargs))
                 self._scalars.used(args, kwargs)
-                self._list_free_inputs((args, kwargs))
                 if self._has_drawn:
                     self.passes.doubt_plain_rows((args, kwargs))
                 if self._has_drawn and self._follows and module is not None:
@@ -252,7 +248,7 @@ class Forward:
         with self.passes.running():
             result = func(*args, **kwargs)
         with _torch.unobserved():
-            self.loss_terms.computed(result, args)
+            self._loss_terms.computed(result, args)
         return result
 
     def differentiates_twice(self) -> None:

@@ -81,7 +81,7 @@ class Ledger:
         return [
             origin
             for tensor, origin in list(self._origins.items())
-            if origin.is_drawn and not origin.is_from_a_model and not self._loop.is_state(tensor)
+            if origin.is_drawn and not self._loop.is_state(tensor)
         ]
 
     def is_data(self, tensor: torch.Tensor) -> bool:

@@ -264,6 +264,9 @@ class Passes:
             values.copy_(theirs)
         elif state not in self._drawn and self._drawn and self._module:
             self._log.fact("recomputed_otherwise", module=self._module)
+        elif state not in self._drawn and self._follower.is_on:
+            remedy = "Draw them in the forward pass, or turn that off for the check"
+            self._doubt("are drawn in backward, where none is followed", remedy, is_firm=True)
 
     def _look_for_unseen_draw(self) -> None:
         if self.current and state_of(default_generator(self.current.device)) not in self._states:

@@ -169,7 +169,7 @@ class Run(Observer):
                 losses = [root for _, root in tensors_in(roots)]
                 current = self.forward.passes.current
                 rows = current.rows if current else 0
-                self.forward.loss_terms.before_backward(losses, rows)
+                self.forward.before_backward(losses, rows)
                 self._updates.before_backward(losses, rows, self.step.backwards)
             self.step.backwards += 1
 
@@ -314,6 +314,7 @@ class Run(Observer):
             if log.is_checked:
                 self._models.discover(None)
                 self._updates.drop_unused()
+                self._updates.list_free_leaves()
                 self._state.finish_step(used, set(self._updates.lines))
                 if any(map(self.step.as_updated.is_replaced, self.step.trained_models)):
                     log.fact("replaced", is_at_exit=not goes_on)

@@ -13,6 +13,8 @@ class Strays:
         self._log, self._ledger, self._trails = log, ledger, trails
         self._data: list[Origin] = []
         """What this step has used."""
+        self._at_backward: dict[Origin, None] = {}
+        """Its draws for the rows, which a given gradient or a hook may bring into backward."""
         self._latest_use = self._end_of_last_step = 0
         """As serials. A step's batch is made before the step before it is finished."""
 
@@ -20,12 +22,21 @@ class Strays:
         self._data.append(origin)
         self._latest_use = next_serial()
 
+    def before_backward(self, rows: int) -> None:
+        def is_of_this_step(at: Origin) -> bool:
+            return at.is_drawn and at.serial > self._end_of_last_step
+
+        for origin in filter(is_of_this_step, self._ledger.drawn_and_kept()):
+            for at in filter(is_of_this_step, origin.lineage(is_of_this_step)):
+                if at.drew and at.has_rows(rows):
+                    self._at_backward[at] = None
+
     def finish_step(self, sources: Collection[Origin]) -> None:
         if self._data and not self._end_of_last_step:
             self._log_kept_draws(sources)
             self._log_early_statistics(sources)
         self._log_draws(sources)
-        self._data, self._end_of_last_step = [], self._latest_use
+        self._data, self._at_backward, self._end_of_last_step = [], {}, self._latest_use
 
     def _log_draws(self, sources: Collection[Origin]) -> None:
         """Those of this step that reach a pass or its loss by way of no source."""
@@ -33,11 +44,17 @@ class Strays:
             for at in origin.lineage(lambda at: at.is_drawn and at not in sources):
                 if at.drew and at not in sources and at.serial > self._end_of_last_step:
                     self._log.fact("stray_draw", where=at.place.where, draws=sorted(at.draws))
+        used = {digest for origin in (*sources, *self._data) for digest in origin.draws}
+        for at in self._at_backward:
+            if at.draws.isdisjoint(used):
+                draws = sorted(at.draws)
+                self._log.fact("stray_draw", where=at.place.where, draws=draws, may_be_data=True)
 
     def _log_kept_draws(self, sources: Collection[Origin]) -> None:
         followed = {digest for source in sources for digest in source.draws}
         for origin in self._ledger.drawn_and_kept():
-            if origin.serial < self._latest_use and origin.draws.isdisjoint(followed):
+            is_early = origin.serial < self._latest_use and not origin.is_from_a_model
+            if is_early and origin.draws.isdisjoint(followed):
                 shapes = [list(values.shape) for values in origin.values]
                 self._log.fact(
                     "kept_draw", where=origin.place.where, shapes=shapes, draws=sorted(origin.draws)

@@ -18,7 +18,9 @@ from rankwise._host_memory import fingerprint
 from rankwise._program.graph import graph_behind
 from rankwise._program.optimizers import loss_scale_of, parameters_of, settings_of
 from rankwise._program.storages import storage_of
+from rankwise._program.tensors import OF_A_FREE_LEAF, is_free_leaf
 from rankwise._program.terms import Terms
+from rankwise._rank import rank_and_world
 
 _BY_HAND = {"algorithm": "", "numbers": {}}
 
@@ -44,6 +46,7 @@ class Updates:
         self.lines: dict[str, dict[str, Any]] = {}
         """Of the step's gradients, by the name of the weight."""
         self.first_use: dict[int, int] = {}
+        self._free_leaves: set[int] = set()
         self._clipped: dict[str, _Clipped] = {}
         self._clipping: list[Held] = []
         self._unwritten: dict[Any, list[Held]] = {}
@@ -56,6 +59,7 @@ class Updates:
             if graph.cuts or graph.folds:
                 self._log.fact("cuts", rows=rows, at=sorted(graph.cuts), folds=sorted(graph.folds))
             self.first_use = graph.first_use | self.first_use
+            self._free_leaves.update(map(id, filter(is_free_leaf, graph.leaves)))
             if self._settings.role == "candidate":
                 self._terms.watch(graph.leaves, self._models.shards())
         if self._settings.has_one_share and earlier_passes:
@@ -63,6 +67,18 @@ class Updates:
                 if piece := held.part_of(held.parameter.grad):
                     name = f"{held.name} {earlier_passes}"
                     self._log.add("accumulated", name, **self._log.keep(piece))
+
+    def list_free_leaves(self) -> None:
+        """On several ranks, one is as a rule what a stage receives."""
+        if (
+            not self._free_leaves
+            or not self._settings.follows
+            or (rank_and_world() or (0, 1))[1] > 1
+        ):
+            return
+        held = {id(it) for held in self._models.held() for it in (held.tensor, held.parameter)}
+        if self._free_leaves - held:
+            self._log.fact("unchecked", what=OF_A_FREE_LEAF[0], why=OF_A_FREE_LEAF[1])
 
     def before_clipping(self, weights: list[torch.Tensor], norm: Any, limit: float) -> None:
         norm = norm.full_tensor() if _torch.is_dtensor(norm) else norm

@@ -99,9 +99,9 @@ def parts_in(
     ]
 
 
-OF_AN_INPUT = (
-    "the gradient of an input",
-    "it is no weight. To check it, put a trained layer before the model",
+OF_A_FREE_LEAF = (
+    "the gradient of an input or other plain tensor",
+    "it is no weight. To check it, give it to an optimizer, or put a trained layer before it",
 )
 
 

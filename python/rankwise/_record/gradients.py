@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from rankwise._program.graph import Graph
 from rankwise._program.optimizers import loss_scale_of
-from rankwise._program.tensors import OF_AN_INPUT
+from rankwise._program.tensors import OF_A_FREE_LEAF, is_free_leaf
 from rankwise._program.terms import Terms
 from rankwise._rank import rank_and_world
 from rankwise._record.models import Models
@@ -23,8 +23,7 @@ class Gradients:
         self._first_use: dict[int, int] = {}
         self._shapes: dict[int, list[int]] = {}
         """Of the parameters that backward reaches, by their ids."""
-        self.free_inputs: set[int] = set()
-        """The ids of the models' inputs that are left a gradient."""
+        self._free_leaves: set[int] = set()
         self._unclipped: set[int] = set()
         self._written: set[int] = set()
 
@@ -32,6 +31,7 @@ class Gradients:
         self._first_use = graph.first_use | self._first_use
         shards = self._models.shards()
         self._terms.watch(graph.leaves, shards)
+        self._free_leaves.update(map(id, filter(is_free_leaf, graph.leaves)))
         for leaf in graph.leaves:
             if isinstance(leaf, nn.Parameter) and id(leaf) not in shards:
                 self._shapes[id(leaf)] = list(leaf.shape)
@@ -39,8 +39,8 @@ class Gradients:
     def list_strays(self) -> None:
         known = {id(parameter) for parameter, _ in self._models.parameters()}
         # On several ranks, it is as a rule what a stage receives.
-        if self.free_inputs - known and (rank_and_world() or (0, 1))[1] == 1:
-            self._output.list_as_unchecked(*OF_AN_INPUT)
+        if self._free_leaves - known and (rank_and_world() or (0, 1))[1] == 1:
+            self._output.list_as_unchecked(*OF_A_FREE_LEAF)
         for key, shape in self._shapes.items():
             if key not in known:
                 why = "it gets a gradient, but is in no model or optimizer"

@@ -15,12 +15,12 @@ from rankwise import _torch
 from rankwise._host_memory import has_memory
 from rankwise._program.hooks import watch_operators
 from rankwise._rank import rank_and_world
-from rankwise._record.margins import AT_ZERO, JUMPS, margins_of
+from rankwise._record.margins import AT_ZERO, JUMPS, is_decision, margins_of
 
 Kink = tuple[int, int]
 """The manifest's (width, kept)."""
 
-_QUANTISER, _NEAR_JUMP = -1, -3
+_QUANTISER, _NEAR_JUMP, _NEAR_DECISION = -1, -3, -5
 _QUANTISERS = (
     *("round", "round_", "floor", "floor_", "_fused_moving_avg_obs_fq_helper"),
     *("fake_quantize_per_tensor_affine_cachemask", "fake_quantize_per_channel_affine_cachemask"),
@@ -34,8 +34,8 @@ _MOST_TIES = 4
 
 class Kinks:
     def __init__(self, in_model: Callable[[], bool]) -> None:
-        self.in_pass = False
-        """From a call of a model until backward."""
+        self._after_call = self._in_pass = False
+        """From any call of a model, and from one with gradients, until backward."""
         self._in_model = in_model
         self.begin_step()
 
@@ -45,6 +45,13 @@ class Kinks:
         """The storages of the recorded outputs, whose signs show where a ReLU has flipped."""
         self._unless_shown: list[tuple[weakref.ref[Any], set[Kink]]] = []
         """Those of a ReLU whose input is no such output, with the storage of its result."""
+
+    def before_call(self, has_gradients: bool) -> None:
+        self._after_call = True
+        self._in_pass |= has_gradients
+
+    def end_pass(self) -> None:
+        self._after_call = self._in_pass = False
 
     def recorded(self, output: torch.Tensor) -> None:
         if _is_plain(output) and has_memory(output):
@@ -70,7 +77,7 @@ class Kinks:
         keys, is_meta, _ = op.read_keys(keys)
         with _torch.unobserved():
             # Only a reference's kinks are read.
-            if not self.in_pass or is_meta or (rank_and_world() or (0, 1))[1] > 1:
+            if not self._after_call or is_meta or (rank_and_world() or (0, 1))[1] > 1:
                 return op.redispatch(keys, *a, **k)
             near = self._near_jumps(
                 name, op.defaults | dict(zip(op.argument_names, a, strict=False)) | k
@@ -86,17 +93,22 @@ class Kinks:
         values = arguments.pop("grid" if name.startswith("grid") else "self")
         if not _is_plain(values) or (name in AT_ZERO and values.untyped_storage() in self._shown):
             return set()
-        self.in_pass = False
+        decides = is_decision(name, values)
+        if not (self._in_pass or decides):
+            return set()
+        # In 16 bits many paths flip, which the noise shows, and few decisions.
+        share = max(_NEAR, 2 * torch.finfo(values.dtype).eps) if decides else _NEAR
+        self._after_call = False
         try:
             found = set()
             for margins in margins_of(name, values, arguments):
-                limit = _NEAR * values.detach().nan_to_num(0, 0, 0).abs().mean()
+                limit = share * values.detach().nan_to_num(0, 0, 0).abs().mean()
                 near, ties = int((margins <= limit).sum()), int((margins == 0).sum())
                 if near := near - ties * (ties > _MOST_TIES or not limit):
-                    found.add((_NEAR_JUMP, margins.numel() // near))
+                    found.add((_NEAR_DECISION if decides else _NEAR_JUMP, margins.numel() // near))
             return found
         finally:
-            self.in_pass = True
+            self._after_call = True
 
 
 def _is_plain(values: torch.Tensor) -> bool:

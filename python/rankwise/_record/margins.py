@@ -24,6 +24,12 @@ JUMPS = (
 )
 
 
+def is_decision(name: str, values: torch.Tensor) -> bool:
+    """Whether it makes labels or a mask, which no gradient flows through."""
+    is_choice = name in _CHOICES and not values.requires_grad
+    return is_choice or name in ("argmax", "argmin", "gt", "ge", "lt", "le")
+
+
 def margins_of(name: str, values: torch.Tensor, arguments: dict[str, Any]) -> list[torch.Tensor]:
     """`name` is one of `JUMPS`, less its overload. `arguments` are its others."""
     dims = arguments.get("dim")

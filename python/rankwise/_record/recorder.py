@@ -16,7 +16,7 @@ from rankwise._program.graph import graph_behind
 from rankwise._program.hooks import CAPTURED, Observer
 from rankwise._program.models import Samples, has_parameters
 from rankwise._program.optimizers import parameters_of, settings_of
-from rankwise._program.tensors import is_free_leaf, local_part, tensors_in
+from rankwise._program.tensors import local_part, tensors_in
 from rankwise._record.draws import Draws
 from rankwise._record.gradients import Gradients
 from rankwise._record.kinks import Kinks
@@ -98,7 +98,8 @@ class Recorder(Observer):
             self._before_forward(module, a, k)
         self._in_forward = True
         self.draws.is_in_loop = self.draws.is_in_loop or not in_construction()
-        self.kinks.in_pass |= self._is_watching
+        if self._step <= self._last_step:
+            self.kinks.before_call(has_gradients)
         try:
             output = self._watch(call, module, a, k)
             if is_first_since_step or trains:
@@ -116,7 +117,7 @@ class Recorder(Observer):
         self._samples = None
 
     def before_backward(self, roots: Any) -> None:
-        self.kinks.in_pass = False
+        self.kinks.end_pass()
         if not self._stepping:
             self._resume_training()
         drawn = self.draws.pop_of_loss()
@@ -272,8 +273,6 @@ class Recorder(Observer):
             for path, tensor in inputs:
                 if not tensor.requires_grad:
                     self._output.write("input", path, tensor)
-                elif is_free_leaf(tensor):
-                    self._gradients.free_inputs.add(id(tensor))
         self._calls.clear()
 
     def _start_again(self) -> None:
@@ -396,7 +395,7 @@ class Recorder(Observer):
         self._remark()
         self._state.list_unseen()
         self._output.end(ending, reason)
-        self.kinks.in_pass = False
+        self.kinks.end_pass()
         # The program runs on, and may need the memory of its models.
         self._gradients.unwatch()
         self._settling = self._samples = None

@@ -85,6 +85,15 @@ bool has_narrower_rows(const RunComparison& runs, int step, int rank) {
          });
 }
 
+/// Whether each draws its own part of what the reference draws for the same rows, as of samples.
+bool deal_out_samples(const RunComparison& runs, int step, int first, int rank) {
+  const auto draws = [&](int of) {
+    return digests_of(runs.candidate().of_rank(Role::Draw, step, of));
+  };
+  return draws(first) != draws(rank) &&
+         std::ranges::count(runs.reference().facts("draw_not_found"), step, &Entry::step) > 0;
+}
+
 /// Stages may start with the same values.
 bool hold_the_same_layers(const StateMap& map, int first, int rank) {
   return std::ranges::none_of(map.tensors, [&](const WholeTensor& whole) {
@@ -180,7 +189,9 @@ std::optional<Judgement> find_duplicated_data(RunComparison& runs, int step) {
       if (!have_same_terms(runs.candidate(), step, first, rank) &&
           has_narrower_rows(runs, step, rank))
         continue;
-      if (have_met_copies(runs.guide, step, first, rank)) continue;
+      if (deal_out_samples(runs, step, first, rank) ||
+          have_met_copies(runs.guide, step, first, rank))
+        continue;
       if (is_meant_to_repeat(runs, step)) return std::nullopt;
       return fault_in_batch(
           share.slots.empty() ? nullptr : share.slots[0][0], step, "duplicated_data",

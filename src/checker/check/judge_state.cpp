@@ -178,6 +178,11 @@ class StateJudge {
     const bool is_own = runs_.guide.has_own_momentum(*expected.whole, std::max(step_, 1));
     ShardedTensor actual = ShardedTensor::of(is_own ? mean_like(*expected.whole, theirs) : values);
     actual.pieces[0].rank = theirs.rank;
+    if (compare(actual.pieces[0].values, sums).distance() > allowed) {
+      const auto joined = joined_slices(*expected.whole, theirs);
+      if (joined && compare(*joined, sums).distance() <= allowed)
+        actual = ShardedTensor::of(*joined);
+    }
     Judgement judgement =
         judge(subject(*expected.whole, theirs), actual, sums, {.allowed = allowed});
     judgement.error_map.reset();
@@ -191,6 +196,18 @@ class StateJudge {
     std::vector<double> sums;
     for (const auto& [location, entry] : slots) add_to(sums, runs_.candidate().values(*entry));
     return scaled(view_of(std::move(sums)), 1.0 / static_cast<double>(slots.size()));
+  }
+
+  /// The sum of that slot, if all ranks have used theirs: each may fill a slice, and leave zeros.
+  std::optional<TensorView> joined_slices(const WholeTensor& whole, const Entry& slot) const {
+    const auto slots = map_.slots(whole, step_, slot.fields.at("slot"));
+    const auto is_used = [&](const auto& it) {
+      return it.second->shape() == slot.shape() &&
+             norm_of(runs_.candidate().values(*it.second)) > 0 &&
+             (it.second == &slot || it.second->tensor().digest != slot.tensor().digest);
+    };
+    if (slots.size() < 2 || !std::ranges::all_of(slots, is_used)) return std::nullopt;
+    return scaled(mean_like(whole, slot), static_cast<double>(slots.size()));
   }
 
   void list_if_idle(const Entry& theirs) const {

@@ -243,6 +243,9 @@ class UpdateJudge {
     if (whole_.role == Role::Weight && runs_.doubts_update(judgement)) return std::nullopt;
     if (judgement.passed() && role == Role::Weight && rule.must_move)
       doubt_misstep(after, expected, before);
+    if (judgement.passed() && own_gradient_ != nullptr && size_of(stored) > 2 &&
+        rule.allowed > kNotablyBlunt * moved)
+      list_small_update(judgement);
     const double noise = runs_.noise_of(role, own, expected).value_or(Noise{}).distance;
     if (judgement.passed() || kNoiseMultiple * noise <= rule.allowed) return judgement;
 
@@ -266,6 +269,16 @@ class UpdateJudge {
                               "direction were compared");
     }
     return blunt;
+  }
+
+  /// It may hide an error, unless it leaves the very same bits. A warm-up's last is its sharpest.
+  void list_small_update(const Judgement& judgement) const {
+    if (step_ < runs_.reference().last_step() || judgement.measurement.error == 0 ||
+        runs_.inexact.contains(&whole_))
+      return;
+    runs_.checker.unchecked("the update of " + subject_.name,
+                            "it is so small that rounding the weight hides errors of over 1% in "
+                            "it; after a warm-up, check later steps");
   }
 
   void doubt_misstep(const ShardedTensor& after, const TensorView& expected,

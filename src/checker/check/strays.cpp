@@ -6,6 +6,8 @@
 #include <iterator>
 #include <set>
 
+#include "checker/check/source_history.h"
+
 namespace rankwise::check {
 namespace {
 
@@ -83,6 +85,22 @@ const Entry* other_kept_draw(const Guide& guide) {
   return nullptr;
 }
 
+/// A fixed tensor in the loss, such as probes, of which a rank draws its own smaller number.
+const Entry* own_share_of_a_constant(const Guide& guide, int step) {
+  for (const Entry* source : guide.candidate.all(Role::Source, step)) {
+    const auto is_drawn_larger = [&](const Entry* own) {
+      return own->fields.at("use") == source->fields.at("use") &&
+             own->fields.at("draws") != source->fields.at("draws") &&
+             own->tensor().shape != source->tensor().shape;
+    };
+    if (source->is("is_drawn") && !source->is("has_rows") &&
+        never_changes(guide.candidate, *source) &&
+        std::ranges::any_of(guide.probe.all(Role::Source, step), is_drawn_larger))
+      return source;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 Doubt doubt_shared_draw(const std::string& line) {
@@ -103,10 +121,18 @@ std::vector<Doubt> doubts_about_strays(const Guide& guide, int step) {
     doubts.push_back(doubt_shared_draw(where_of(draw)));
   } else if (draw = draw ? draw : further_stray_draw(guide, step); draw != nullptr) {
     doubts.push_back(
-        {fmt::format("the numbers drawn at {} are not the reference's, and have no row for each "
-                     "example. Draw them with the examples first, or from one seed",
+        {fmt::format("the numbers drawn at {} are not the reference's, and are not followed. Draw "
+                     "them with "
+                     "the examples first and use them in a pass or its loss, or draw from one seed",
                      where_of(draw)),
          Proof::Gradient});
+  }
+  if (const Entry* source = own_share_of_a_constant(guide, step)) {
+    doubts.push_back(
+        {fmt::format("the ranks each draw their own part of the fixed tensor at {}. Draw it whole "
+                     "from one seed, "
+                     "and slice it",
+                     where_of(source))});
   }
   if (const Entry* draw = other_kept_draw(guide)) {
     const std::string text = fmt::format(

@@ -78,6 +78,8 @@ inline constexpr int64_t kNearJump = -3;
 /// That of a jump in the gradient alone, of an operation with `kept` results, however near they
 /// lie.
 inline constexpr int64_t kUnseenJump = -4;
+/// That of a decision, such as a label or a mask, of which one in `kept` is a near thing.
+inline constexpr int64_t kNearDecision = -5;
 
 /// One line of a manifest that describes a tensor.
 struct Entry {

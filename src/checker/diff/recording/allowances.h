@@ -60,6 +60,8 @@ class Allowances {
 
   /// The weights whose replicas have been stepped on gradients that differ by rounding.
   std::set<std::string> inexact;
+  /// Those whose optimizer's state has the reference's names, and another scale.
+  std::set<std::string> with_other_state;
   /// Those that a gradient of nothing but rounding has moved apart. That changes no gradient, but
   /// may shift an output, as a critic's last bias does.
   std::set<std::string> parted_by_rounding;

@@ -2,12 +2,35 @@
 
 #include "checker/align/locate.h"
 #include "checker/diff/recording/weights.h"
+#include "checker/judge/allowance.h"
+#include "checker/judge/diagnose.h"
 #include "common/numeric/compare.h"
+#include "common/numeric/convert.h"
 
 namespace rankwise::recording {
 namespace {
 
 int depth_of(const Entry& entry) { return entry.optimizer ? entry.optimizer->depth : -1; }
+
+/// Whether each replica fills a part of it that the others leave at zero.
+bool is_held_in_slices(const ShardedTensor& tensor) {
+  if (tensor.pieces.size() < 2) return false;
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.values.shape != tensor.shape || piece.term != 0) return false;
+    if (&piece != tensor.pieces.data() && identical(piece.values, tensor.pieces[0].values))
+      return false;
+  }
+  std::vector<bool> is_taken(element_count(tensor.shape));
+  for (const Piece& piece : tensor.pieces) {
+    if (norm_of(piece.values) == 0) return false;
+    for (size_t at = 0; const double value : to_doubles(piece.values)) {
+      if (value != 0 && is_taken[at]) return false;
+      is_taken[at] = is_taken[at] || value != 0;
+      ++at;
+    }
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -46,6 +69,8 @@ Assembly assemble(const Run& candidate, const Weight& weight, Role role, int ste
     add_unpadded(assembly.tensor, entry->rank, shard, candidate.values(*entry));
     assembly.entries.push_back(entry);
   }
+  if (role == Role::State && is_held_in_slices(assembly.tensor))
+    assembly.tensor = sum_of_replicas(assembly.tensor);
   return assembly;
 }
 

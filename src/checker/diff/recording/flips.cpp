@@ -17,6 +17,15 @@ double explained_by(int64_t flips, int64_t total) {
   return 16 * std::sqrt(static_cast<double>(flips) / total);
 }
 
+double explained_by_one_flip(const Kink& kink) {
+  if (kink.width == kQuantiser) return kBluntest;
+  if (kink.kept <= 0) return 0;
+  const double explained = explained_by(1, kink.kept);
+  // Another label changes all of a row's gradient.
+  if (kink.width == kNearDecision) return std::min(explained, 1.0);
+  return kink.width == kNearJump || kink.width == kUnseenJump ? std::min(explained, kBluntest) : 0;
+}
+
 std::vector<size_t> greatest(std::span<const double> row, int64_t kept) {
   std::vector<size_t> order(row.size());
   std::iota(order.begin(), order.end(), 0);
@@ -89,11 +98,9 @@ double explained_by_choices(const std::vector<double>& ours, const std::vector<d
 Flips unseen_flips(const std::vector<Kink>& kinks) {
   Flips flips;
   for (const Kink& kink : kinks) {
-    if (kink.width == kQuantiser) return {.in_backward = kBluntest, .in_forward = kBluntest};
-    if ((kink.width != kNearJump && kink.width != kUnseenJump) || kink.kept <= 0) continue;
-    const double explained = std::min(explained_by(1, kink.kept), kBluntest);
+    const double explained = explained_by_one_flip(kink);
     flips.in_backward = std::max(flips.in_backward, explained);
-    if (kink.width == kNearJump) flips.in_forward = std::max(flips.in_forward, explained);
+    if (kink.width != kUnseenJump) flips.in_forward = std::max(flips.in_forward, explained);
   }
   return flips;
 }

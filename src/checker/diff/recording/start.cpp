@@ -64,6 +64,8 @@ std::optional<Judgement> judge_weight(const Run& reference, const Run& candidate
                                list_ranks(ranks_of(held.entries)), list_ranks(ranks)),
                    ranks);
   }
+  // A program could not run with an oblong weight the wrong way round, so it stores it so.
+  if (weight.strays[0]->shape != whole.shape) return std::nullopt;
   Judgement as_whole =
       judge(subject, ShardedTensor::of(candidate.values(*weight.strays[0])), whole, {});
   if (!as_whole.finding || as_whole.finding->cause != Cause::Transposed) return std::nullopt;

@@ -8,6 +8,7 @@
 #include "checker/diff/recording/carried.h"
 #include "checker/diff/recording/update_settings.h"
 #include "checker/judge/coarse_update.h"
+#include "checker/judge/subject.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
 
@@ -45,6 +46,7 @@ class ValuesJudge {
     }
     const Slots<Expected> expected = expect(ours_);
     Judgements own = against(expected, ours_);
+    if (!is_known(ours_) && keeps_other_state(own)) return roughly();
     const Slots<Expected> plain = expect(theirs_);
     const Judgements of_reference = against(plain, theirs_);
     if (root_of(of_reference) == nullptr) {
@@ -77,6 +79,22 @@ class ValuesJudge {
   Subject subject(const std::string& slot = "") const {
     if (slot.empty()) return {entry_.step, Kind::Update, entry_.name};
     return {entry_.step, Kind::State, child_of(entry_.name, slot)};
+  }
+
+  /// An optimizer of another class may keep a multiple under the same name, as of the rate.
+  bool keeps_other_state(const Judgements& replayed) const {
+    std::set<std::string>& known = pairing_.allowances.with_other_state;
+    const Finding* root = root_of(replayed);
+    if (root == nullptr || root->kind != Kind::State || root->cause != Cause::Scaled)
+      return known.contains(entry_.name);
+    if (known.empty()) {
+      pairing_.checker.inconclusive(fmt::format(
+          "step {}: {} {}, but the ranks' {} may mean another thing by that name. Record the "
+          "reference with the same optimizer",
+          entry_.step, subject_of(*root), root->detail, ours_.settings->algorithm));
+    }
+    known.insert(entry_.name);
+    return true;
   }
 
   /// Of a weight in the reference's dtype, the state must be kept as precisely as there.

@@ -208,7 +208,7 @@ def test_ranks_that_repeat_a_part_of_the_references_unfollowed_draws():
 
         train(batch=batch)
 
-    assert_inconclusive(rankwise.verify(run, 2), "no row for each example")
+    assert_inconclusive(rankwise.verify(run, 2), "with the examples first")
 
 
 def test_a_dataset_that_draws_only_labels_and_as_many_of_each():

@@ -327,3 +327,31 @@ def test_a_teachers_label_may_flip_in_bf16(margin, verdict):
         optimizer.step()
 
     assert diff_runs(train, 2).verdict == verdict
+
+
+@pytest.mark.parametrize(("momentum", "verdict"), [(0.1, "equal"), (0.2, "diverged")])
+def test_a_running_mean_takes_in_a_bias_that_rounding_has_moved(momentum, verdict):
+    def train():
+        is_parallel = dist.get_world_size() > 1
+        norm = nn.BatchNorm1d(1, momentum=momentum if is_parallel else 0.1)
+        model = nn.Sequential(nn.Linear(8, 1), norm, nn.Linear(1, 4))
+        wrapped, optimizer = DistributedDataParallel(model), optim.Adam(model.parameters())
+        for _ in range(3):
+            F.mse_loss(wrapped(torch.randn(8, 8)), torch.randn(8, 4)).backward()
+            model[0].bias.grad.fill_(1e-9 * is_parallel)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert diff_runs(train, 2).verdict == verdict
+
+
+@pytest.mark.parametrize(("reduces", "verdict"), [(True, "equal"), (False, "diverged")])
+def test_a_short_gradient_behind_a_small_gate_is_no_rounding(reduces, verdict):
+    def train():
+        model = nn.ModuleList([nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 4)])
+        norm, branch, head = (DistributedDataParallel(part) for part in model)
+        x = my_share(torch.randn(8, 8))
+        hidden = branch((norm if reduces else model[0])(x))
+        head(x + 1e-6 * hidden).square().mean().backward()
+
+    assert diff_runs(train, 2).verdict == verdict

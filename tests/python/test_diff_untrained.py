@@ -341,3 +341,19 @@ def test_a_mean_of_the_data_that_a_model_begins_with(is_weight, is_reduced):
         list(steps(model))
 
     assert bool(diff_runs(run, 2)) == is_reduced
+
+
+def test_a_cache_that_only_the_ranks_build_anew_is_listed():
+    def train():
+        model = nn.Linear(8, 4)
+        model.register_buffer("cache", torch.arange(7.0))
+        wrapped = DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            wrapped(my_share(torch.randn(8, 8))).square().mean().backward()
+            model.cache = torch.arange(6.0 + dist.get_world_size())
+            optimizer.step()
+
+    report = diff_runs(train, 2)
+    assert report, report
+    assert report.unchecked["cache"] == "its shape changes"

@@ -56,7 +56,7 @@ class Forward:
         self._sources = Sources(settings, log, self._ledger, taint, self._strays)
         self._scalars = Scalars(log, trails)
         self._loss_terms = LossTerms(settings, log)
-        self._lots = Lots(log)
+        self._lots = Lots(log, lambda length: self.passes.ordered(length))
         self.noise = Noise(settings, log, follower, self._lots)
         self.passes = Passes(settings, log, models, follower, self.noise)
         self.feeding = Feeding(self._ledger, self._sources, self.passes)

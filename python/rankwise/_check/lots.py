@@ -4,6 +4,7 @@ Each rank does that among its own rows, so the joined draws mean something else.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from rankwise._program.storages import storage_of
 
 
 class Lots:
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, after_ordering: Callable[[int], None]) -> None:
+        """`after_ordering` takes the length of each vector that the program puts in order."""
+        self._log, self._after_ordering = log, after_ordering
         self._latest: torch.Tensor | None = None
         self._lines: set[str] = set()
         """Kept for all later steps, since a batch is made before its step begins."""
@@ -45,4 +47,6 @@ class Lots:
         with _torch.unobserved():
             if self._latest is not None and storage_of(a[0]) is storage_of(self._latest):
                 self._lines.add(here().where)
+            if a[0].dim() > 0 and len(a[0]) == a[0].numel():
+                self._after_ordering(len(a[0]))
             return op.redispatch(op.read_keys(keys)[0], *a, **k)

@@ -105,9 +105,22 @@ class Origin:
         self.draws = self.draws.union(*(parent.draws for parent in self.parents if parent))
         if len(self.draws) > _MOST_DRAWS:
             self.draws = frozenset({hash(self.draws)})
-        self.depth = 1 + max((parent.depth for parent in self.parents if parent), default=0)
-        if self.depth > _DEEPEST:  # as a running total is
-            self.parents, self.depth = [], 1
+        self.depth = _depth_above(self.parents)
+        if self.depth > _DEEPEST + bool(self.lookup or self.slices):
+            self._shorten()
+
+    def _shorten(self) -> None:
+        """Skips the steps back to its batches, as a solver's. A running total has too many."""
+
+        def is_step(at: Origin) -> bool:
+            is_made = at.is_fresh or at.slices or at.lookup or at.is_gathered
+            return at is self or (bool(at.parents) and all(at.parents) and not is_made)
+
+        ends: list[Origin | None] = [at for at in self.lineage(is_step) if not is_step(at)]
+        ends += [None] * (None in self.parents)
+        is_short = len(ends) < _DEEPEST and _depth_above(ends) < _DEEPEST
+        self.parents = ends if is_short and not (self.lookup or self.slices) else []
+        self.depth = _depth_above(self.parents)
 
     def _picks_partners(self) -> bool:
         """Whether it looks rows up in a longer batch, as among those of all ranks."""
@@ -154,6 +167,10 @@ class Origin:
             return wholes[-1].name
         is_converted = len(self.parents) == 1 and not self.is_fresh
         return self.parents[0].table() if is_converted and self.parents[0] else ""
+
+
+def _depth_above(parents: list[Origin | None]) -> int:
+    return 1 + max((parent.depth for parent in parents if parent), default=0)
 
 
 CONSTANT = Origin()
@@ -217,6 +234,8 @@ def sources_of(
     Those are a DataLoader's batches, or else tensors of these `lengths`. The walk stops at `sites`.
     """
     known: dict[Origin, list[Origin]] = {}
+    # A loop passes one site many times, and the run has stopped where the walk does by itself.
+    stops = set(sites) - {at.place.site for at in sources_of(origin, lengths)} if sites else ()
 
     def walk(at: Origin | None) -> list[Origin]:
         if at is not None and at not in known:
@@ -229,7 +248,7 @@ def sources_of(
             indices = walk(at.parents[1])
             if indices and all(found.place.site in sites for found in indices):
                 return indices
-        if at.is_loaded or (at.has_rows(*lengths) and (at.is_fresh or at.place.site in sites)):
+        if at.is_loaded or (at.has_rows(*lengths) and (at.is_fresh or at.place.site in stops)):
             return [at]
         if at.drew:
             return []

@@ -45,6 +45,8 @@ class _Pass:
     draws: Counter[str] = field(default_factory=Counter)
     calls: Counter[str] = field(default_factory=Counter)
     is_after_guess: bool = False
+    is_sorted: bool = False
+    """Whether it may have reordered its rows or their tokens, as to pack or route them."""
 
 
 class Passes:
@@ -166,6 +168,11 @@ class Passes:
         elif self._log.is_checked and not torch.is_grad_enabled():
             self._unfollowed.add(state)
 
+    def ordered(self, length: int) -> None:
+        current = self.current if self.is_drawing else None
+        if current and current.rows > 1 and length % current.rows == 0:
+            current.is_sorted = current.is_after_guess = True
+
     def drew_array(self) -> None:
         if self.is_drawing and self._follower.is_on:
             self._doubt("come from NumPy", "Draw them with torch", is_firm=True)
@@ -244,6 +251,9 @@ class Passes:
             how = "differ between ranks that each draw them for the same rows"
             remedy = "Draw them from one seed or, if each rank keeps a part, only for that part"
             self._doubt(how, remedy, has_rivals=True)
+        if current.is_sorted and not joined["is_guess"]:
+            how = "come after a sort, and may have been joined in another order than the rows'"
+            self._doubt(how, is_small=values.numel() < _TOO_MANY_FOR_CHANCE * current.rows)
         if joined["is_guess"]:
             current.is_after_guess = True
             how = (

@@ -242,7 +242,7 @@ class Provenance(TorchFunctionMode):
                 slices=len(results) if by_rows and not looks_up else 0,
                 cut_length=cut_length,
                 is_arithmetic=operation.is_arithmetic(),
-                is_gathered=name in ("stack", "pad_sequence"),
+                is_gathered=name in ("stack", "pad_sequence") and operation.joins_rows(),
                 constant_rows=constant_rows,
                 **facts,
             )

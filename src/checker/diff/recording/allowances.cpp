@@ -108,6 +108,8 @@ Allowances::Allowances(const Run& reference, const Run* twin, const RecordingDif
       precision_(precision_of(reference)) {}
 
 void Allowances::begin_step(int step, const std::map<std::string, double>& terms) {
+  constexpr double kConfirmed = 1e-4;
+  constexpr double kMostLent = 1e-3;
   step_ = step;
   drift_ = std::exchange(next_drift_, {});
   gradients_.clear();
@@ -119,8 +121,11 @@ void Allowances::begin_step(int step, const std::map<std::string, double>& terms
     for (const Entry* entry : reference_.all(role, step)) {
       // A sum whose terms cancel has the noise of its terms, which its own size does not show.
       const auto& [own, elements] = gradients_.at({role, entry->name, entry->slot});
-      if (own.distance > 0 && (elements <= kTiny || twin_ == nullptr))
-        borrowed[entry->name] = neighbours_noise(*entry) * std::sqrt(elements) / (twin_ ? 1 : 8);
+      if (!(own.distance > 0) || (elements > kTiny && twin_ != nullptr)) continue;
+      const double lent = neighbours_noise(*entry) * std::sqrt(elements) / (twin_ ? 1 : 8);
+      // One whose digits the twin confirms is small for another reason, such as a gate.
+      const bool is_confirmed = twin_ != nullptr && own.distance < kConfirmed * own.norm;
+      borrowed[entry->name] = is_confirmed ? std::min(lent, kMostLent * own.norm) : lent;
     }
     std::vector<GradientNoise> pooled;
     for (auto& [key, gradient] : gradients_) {
@@ -213,7 +218,8 @@ void Allowances::note_drift(const Entry& entry, double distance) {
   if (is_noise(*gradient)) {
     if (distance > 0) parted_by_rounding.insert(entry.name);
     const double last_digits = 16 * unit_roundoff(entry.dtype) * norm_of(reference_.values(entry));
-    if (distance > last_digits) stepped_apart.insert(entry.name);
+    if (distance > last_digits)
+      stepped_apart[entry.name] = std::max(stepped_apart[entry.name], distance);
     return;
   }
   const Noise own = noise(entry);

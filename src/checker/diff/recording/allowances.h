@@ -65,8 +65,8 @@ class Allowances {
   /// Those that a gradient of nothing but rounding has moved apart. That changes no gradient, but
   /// may shift an output, as a critic's last bias does.
   std::set<std::string> parted_by_rounding;
-  /// Those of them that are further apart than their last digits, as under Adam.
-  std::set<std::string> stepped_apart;
+  /// Those of them that are further apart than their last digits, as under Adam, and how far.
+  std::map<std::string, double> stepped_apart;
 
  private:
   struct Key {

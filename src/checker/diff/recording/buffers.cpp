@@ -39,7 +39,7 @@ class BufferJudge {
       return unchecked(copies_.empty() ? "it was not found in the candidate"
                                        : "the ranks' parts of it could not be placed");
     }
-    if (own.shape != first_.shape) return unchecked("its shape changes");
+    if (own.shape != first_.shape || is_reshaped(step)) return unchecked("its shape changes");
     if (!begins_alike()) {
       if (start_ > 0)
         return unchecked("it differs when it is first seen, and nothing shows how it was made");
@@ -56,7 +56,8 @@ class BufferJudge {
     const bool is_new = !state.reference_before && first_.is_weight && !outcome.is_replayed;
     list_if_blunt(pairing_, name_, outcome.judgement, is_new ? expected : state.reference_before,
                   expected);
-    if (!outcome.judgement.passed() && is_moved_by_rounding(state))
+    if (!outcome.judgement.passed() &&
+        (is_moved_by_rounding(state) || takes_in_a_parted_bias(outcome, expected)))
       return unchecked("it follows a weight whose gradient is zero but for rounding");
     if (outcome.judgement.passed() || outcome.is_replayed || state.must_move)
       return std::move(outcome.judgement);
@@ -86,6 +87,24 @@ class BufferJudge {
              return pairing_.allowances.parted_by_rounding.contains(source->name()) &&
                     leaf_of(source->name()) == leaf_of(first_.name);
            });
+  }
+
+  /// As the running mean of a batch norm does, which takes the bias out of the loss.
+  bool takes_in_a_parted_bias(const CarriedOutcome& outcome, const TensorView& expected) const {
+    const double excess = outcome.judgement.finding->error * norm_of(expected) - outcome.allowed;
+    return !first_.is_weight && !outcome.judgement.replicas_differ &&
+           std::ranges::any_of(pairing_.allowances.stepped_apart, [&](const auto& bias) {
+             const Entry* weight = pairing_.reference.find(Role::Weight, 0, 0, bias.first);
+             return weight->shape == first_.shape && excess <= bias.second;
+           });
+  }
+
+  /// As a cache is that a rank builds anew for a longer sequence.
+  bool is_reshaped(int step) const {
+    return std::ranges::any_of(copies_, [&](const Entry* copy) {
+      const Entry* latest = at_step(pairing_.candidate, copy, step);
+      return latest != nullptr && latest->shape != copy->shape;
+    });
   }
 
   Entries up_to_date(int step) const {

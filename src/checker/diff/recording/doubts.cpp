@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "checker/diff/recording/clips.h"
 #include "checker/diff/recording/made_good.h"
@@ -29,7 +30,7 @@ std::string doubt_from_step_on_rounding(const Pairing& pairing, int step,
                                         const Judgements& judgements) {
   if (root_of(judgements)->kind == Kind::Input || std::ranges::any_of(judgements, have_parted))
     return "";
-  for (const std::string& name : pairing.allowances.stepped_apart) {
+  for (const std::string& name : std::views::keys(pairing.allowances.stepped_apart)) {
     const Entry* gradient = pairing.reference.find(Role::Gradient, step, 0, name);
     if (gradient == nullptr || pairing.allowances.is_noise(*gradient)) continue;
     return fmt::format(

@@ -290,3 +290,19 @@ def test_shards_may_be_alike_where_the_reference_repeats_itself():
         return fully_shard(model, mesh=dist.init_device_mesh("cpu", (world(),)))
 
     assert_equal(rankwise.verify(partial(train, build, wrap=wrap), 2))
+
+
+@pytest.mark.parametrize(
+    "fix", [nn.init.eye_, lambda it: it.mul_(0), lambda it: torch._foreach_zero_([it])]
+)
+def test_a_fixed_first_value_that_the_ranks_lose(fix):
+    def build(on_ranks):
+        torch.manual_seed(world())
+        model = mlp()
+        if on_ranks or not is_parallel():
+            fix(model[2].weight.data)
+        return model
+
+    assert_equal(rankwise.verify(partial(train, partial(build, True)), 2))
+    root = root_of(rankwise.verify(partial(train, partial(build, False)), 2))
+    assert (root.step, root.name) == (0, "2.weight")

@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from zoo.model import my_share
 
+import rankwise
+
 pytestmark = pytest.mark.slow
 
 
@@ -136,3 +138,18 @@ def test_a_mask_that_is_sampled_from_the_output_stays_as_in_fp32():
 
     report = diff_runs(train, 1)
     assert report and report.sensitivity < 1e-5, str(report)
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_the_default_epsilon_of_an_rms_norm_is_no_noise(judge):
+    def program(factor):
+        model = nn.Sequential(nn.Linear(8, 16, bias=False), nn.RMSNorm(16), nn.Linear(16, 4))
+        wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters())
+        loss = wrapped(my_share(0.01 * torch.randn(8, 8))).square().mean()
+        (loss * (factor if dist.get_world_size() > 1 else 1)).backward()
+        optimizer.step()
+
+    report = judge(partial(program, 1), 2)
+    assert report, report
+    assert report.sensitivity < 1e-5
+    assert judge(partial(program, 1.001), 2).verdict == "diverged"

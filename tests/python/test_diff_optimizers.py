@@ -487,3 +487,18 @@ def test_an_oblong_weight_may_be_stored_transposed():
     report = diff_runs(program, 2)
     assert report.verdict == "inconclusive", report
     assert "0.weight" in report.notes[0]
+
+
+@pytest.mark.parametrize(("lr_decay", "verdict"), [(0, "equal"), (0.1, "diverged")])
+def test_a_zero_gradient_counts_as_a_step_of_adagrad_only_if_its_rate_decays(lr_decay, verdict):
+    def program():
+        heads = nn.ModuleList(DistributedDataParallel(regressor()) for _ in range(2))
+        optimizer = optim.Adagrad(heads.parameters(), lr_decay=lr_decay)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss_of(heads[step % 2]).backward()
+            for weight in heads[1 - step % 2].parameters() if dist.get_world_size() > 1 else ():
+                weight.grad = torch.zeros_like(weight)
+            optimizer.step()
+
+    assert diff_runs(program, 2).verdict == verdict

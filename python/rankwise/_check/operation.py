@@ -73,6 +73,13 @@ class Operation:
             return []
         return tensors_among(*self.args[:1]) or self.operands[:1]
 
+    def outputs(self) -> list[torch.Tensor]:
+        """Those that it is given to write its results to."""
+        return tensors_among(self.kwargs.get("out"))
+
+    def inputs(self) -> list[torch.Tensor]:
+        return tensors_among(*self.args, *(it for key, it in self.kwargs.items() if key != "out"))
+
     def read_as_numbers(self) -> list[torch.Tensor]:
         if self.name in _READS:
             return tensors_among(*self.args[:1])

@@ -143,6 +143,8 @@ class Provenance(TorchFunctionMode):
     def _pass_on(self, operation: Operation, result: Any, is_random: bool) -> None:
         results, operands = tensors_among(result), operation.operands
         self._taint.after_operation(results, operands, is_random)
+        for output in operation.outputs():
+            self._taint.after_output(output, operation.inputs(), is_random)
         self._trails.pass_on(results, operands)
         if operation.takes_values():
             self._anchors.pass_on(results, operands)

@@ -29,6 +29,8 @@ class Scalars:
         self._picks: dict[str, dict[str, Any]] = {}
         """By site, how many values were drawn there, and their digest."""
         self._coefficients: dict[str, dict[str, Any]] = {}
+        self._branches: dict[str, str] = {}
+        """The lines of all operations in the loss, by their sites."""
         self._factors: dict[Place, set[float]] = {}
         self._reduced: dict[Place, set[float]] = {}
 
@@ -54,6 +56,8 @@ class Scalars:
     def used(self, args: Any, kwargs: Any) -> None:
         """Takes the arguments of a model or of an operation in its loss, as a term's weight."""
         given = (*args, *kwargs.values())
+        if self._log.is_checked:
+            self._branches.setdefault(*here())
         numbers = [float(n) for n in given if isinstance(n, float) and abs(n) < float("inf")]
         held = [it.item() for it in given if self._log.is_checked and _holds_a_number(it)]
         if (numbers or held) and self._log.is_checked:
@@ -74,6 +78,7 @@ class Scalars:
             by_line=self._free,
             picks=self._picks,
             coefficients=self._coefficients,
+            branches=self._branches,
             of_data={at.where: sorted(all_) for at, all_ in (of_rows | self._reduced).items()},
         )
         self._begin_step()

@@ -15,6 +15,7 @@ from rankwise._program.storages import digest_of_flat, on_this_rank, sampled_dig
 from rankwise._program.tensors import map_tensors
 
 _FILLS = {"zero_", "fill_", "constant_"}
+_PRODUCTS = {"mul_", "__imul__"}
 _BLENDS = re.compile(r"(add|sub|mul|div|lerp|addc\w+)_|__i(add|sub|mul|truediv)__")
 _ASSIGNMENTS: dict[str, Callable[..., object]] = {
     "__setitem__": lambda marks, index, _: marks.__setitem__(index, False),
@@ -100,6 +101,10 @@ class Taint:
             if storage_of(result) not in viewed:
                 self.mark(result, _ALL if drew else self._mask_from(result, operands))
 
+    def after_output(self, output: torch.Tensor, inputs: list[torch.Tensor], drew: bool) -> None:
+        """`output` was given as `out`."""
+        self.mark(output, _ALL if drew else self._mask_from(output, inputs))
+
     def after_write(self, operation: Operation, drew: bool) -> None:
         name, args, operands = operation.name, operation.args, operation.operands
         if name == "__setitem__" and (part := _slice_assigned(*args)) is not None:
@@ -108,11 +113,14 @@ class Taint:
         if name in ("copy_", "_foreach_copy_") and (half := len(operands) // 2):
             for copy, source in zip(operands[:half], operands[half:], strict=False):
                 self.mark(copy, self._mask_from(copy, [source]))
+        elif name == "_foreach_zero_":
+            for zeroed in operands:
+                self.mark(zeroed, _NONE)
         elif _BLENDS.fullmatch(name) and self._mix(operands):
             self.mark(target, _MIXED)
         elif drew or any(map(self.is_random, others)):
             self.mark(target, _MIXED if not drew and any(map(self.is_mixed, others)) else _ALL)
-        elif name in _FILLS:
+        elif name in _FILLS or (name in _PRODUCTS and not others and args[1:] == (0,)):
             self.mark(target, _NONE)
         elif name in _ASSIGNMENTS and self.is_random(target):
             self._after_assignment(operation)

@@ -82,12 +82,19 @@ def _observed_in_fp32(func: Callable[..., Any], values: Any, /, *args: Any, **kw
     return func(values.float(), *args, **kwargs).to(values.dtype)
 
 
+def _with_narrow_epsilon(
+    input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
+) -> tuple[Any, ...]:
+    """That of `rms_norm` defaults to the dtype's, which would make it another function."""
+    return input, normalized_shape, weight, torch.finfo(torch.float32).eps if eps is None else eps
+
+
 class _WidenOnConflict(TorchFunctionMode):
     """Widens a target, a mask or a constant where torch refuses to mix it with float64."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_widened_fp32 = False
+        self.has_widened = self.has_widened_fp32 = False
         self.casts = Casts()
         self._sums = Sums()
 
@@ -111,6 +118,8 @@ class _WidenOnConflict(TorchFunctionMode):
             and _asks_for_float64(args, {})
         ):
             kwargs = kwargs | {"dtype": None}  # a mask of float64's least number would be infinite
+        if name == "rms_norm" and self.has_widened:
+            args, kwargs = _with_narrow_epsilon(*args, **kwargs), {}
         if self.has_widened_fp32:
             args = self.casts.with_dither(name, args, kwargs)
         # Older releases of torch refuse a loss's narrow target only in backward, and DTensor
@@ -144,6 +153,7 @@ def in_float64(*, is_seen_by_hooks: bool = True) -> Iterator[None]:
     mode = _WidenOnConflict()
 
     def double(model: nn.Module) -> None:
+        mode.has_widened |= any(map(_is_narrow, model.parameters()))
         mode.has_widened_fp32 |= any(it.dtype == torch.float32 for it in model.parameters())
         with torch.no_grad(), _torch.unobserved():
             double_with_aliases(model)

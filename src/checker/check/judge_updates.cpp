@@ -359,6 +359,16 @@ class UpdateJudge {
                       factor));
       return true;
     }
+    const TensorView before = *runs_.guide.joined(whole_, whole_.role, step_ - 1);
+    if (whole_.role == Role::Weight && own_gradient_ == nullptr && starts_as_a_copy() &&
+        finding.cause != Cause::ReplicasDiffer &&
+        compare(before, runs_.own_values(own)).outside == 0) {
+      runs_.checker.inconclusive(fmt::format(
+          "the run updates its copy {} in step {}, and the reference does not, as with a period "
+          "that is counted in examples. Give the reference the global batch size with --reference",
+          subject_.name, step_));
+      return true;
+    }
     // For n times the rows, a decay of d^n moves an average between 1 and n times as far.
     const double n = std::max(runs_.guide.data.replica_ratio, 1 / runs_.guide.data.replica_ratio);
     const double rounding = std::abs(factor - 1) * finding.allowed / finding.error;

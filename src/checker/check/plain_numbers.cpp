@@ -7,6 +7,7 @@
 #include <ranges>
 #include <set>
 
+#include "checker/check/draws.h"
 #include "checker/check/strays.h"
 
 namespace rankwise::check {
@@ -71,6 +72,44 @@ bool has_another_schedule(const RunComparison& runs, int step, const std::string
                              [&](int at) { return in(run, at) != theirs; });
 }
 
+/// A line of the loss that all ranks have taken up or left by `step`, and the reference not, or the
+/// other way round, whatever the data is.
+std::optional<std::string> line_on_another_schedule(const RunComparison& runs, int step) {
+  const RunLog& run = runs.candidate();
+  const RunLog& probe = runs.guide.probe;
+  json lines = logged(run, step, 0, "branches");
+  lines.update(logged(probe, step, 0, "branches"));
+  for (const auto& [site, line] : lines.items()) {
+    const auto runs_it = [&](const RunLog& of, int at, int rank = 0) {
+      return logged(of, at, rank, "branches").contains(site);
+    };
+    const bool own = runs_it(probe, step);
+    if (runs_it(run, step) != own && runs_it(runs.reference(), step) == own &&
+        runs_it(run, run.first_step()) == runs_it(probe, run.first_step()) &&
+        std::ranges::none_of(std::views::iota(0, run.world()),
+                             [&](int rank) { return runs_it(run, step, rank) == own; }))
+      return line;
+  }
+  return std::nullopt;
+}
+
+/// A line at which the run draws with other numbers than the reference and than it did at first.
+std::optional<std::string> draw_on_another_schedule(const RunComparison& runs, int step) {
+  const RunLog& run = runs.candidate();
+  for (const Entry* own : runs.reference().all(Role::Draw, step)) {
+    for (const DrawnPart part : own->fields.at("parts")) {
+      const auto numbers = [&](int at) {
+        const Entry* draw = run.find(Role::Draw, at, part.rank, part.name);
+        json arguments = draw ? draw->fields.at("distribution").at("arguments") : json::object();
+        for (json& argument : arguments) argument = argument.is_number() ? argument : json();
+        return arguments;
+      };
+      if (numbers(step) != numbers(run.first_step())) return own->fields.at("where");
+    }
+  }
+  return std::nullopt;
+}
+
 /// Where following the rows left the reference its own numbers. One step shows that for all.
 std::set<std::string> lines_with_unfollowed_numbers(const RunComparison& runs) {
   std::set<std::string> lines;
@@ -121,14 +160,18 @@ std::vector<Doubt> doubts_about_numbers(const RunComparison& runs, int step) {
         line)});
   }
   if (!runs.guide.has_other_global_batch()) return doubts;
+  const auto doubt_schedule = [&](const char* what, const std::string& line) {
+    doubts.push_back({fmt::format(
+        "the {} at {} follows another schedule than the reference's, which may depend on the world "
+        "size. Give the reference the global batch size with --reference",
+        what, line)});
+  };
   const json coefficients = logged(runs.candidate(), step, 0, "coefficients");
   for (const auto& [site, use] : coefficients.items()) {
-    if (!has_another_schedule(runs, step, site)) continue;
-    doubts.push_back({fmt::format(
-        "the number used at {} follows another schedule than the reference's, which may depend on "
-        "the world size. Give the reference the global batch size with --reference",
-        use.at("where").get<std::string>())});
+    if (has_another_schedule(runs, step, site)) doubt_schedule("number used", use.at("where"));
   }
+  if (const auto line = line_on_another_schedule(runs, step)) doubt_schedule("loss", *line);
+  if (const auto line = draw_on_another_schedule(runs, step)) doubt_schedule("draw", *line);
   return doubts;
 }
 

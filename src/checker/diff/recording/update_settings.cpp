@@ -51,6 +51,11 @@ std::string_view algorithm_of(const OptimizerSettings& settings) {
   return decouples && is_set("weight_decay") ? "AdamW" : "Adam";
 }
 
+bool ignores_step_count(const OptimizerSettings& settings) {
+  const auto decay = settings.numbers.find("lr_decay");
+  return settings.algorithm == "Adagrad" && decay != settings.numbers.end() && decay->second == 0;
+}
+
 SettingNoise noise_of(const Pairing& pairing, const Weight& weight, const std::string& key) {
   const auto setting = [&](const Run& run, int step) -> std::optional<double> {
     const Entry* gradient = run.find(Role::Gradient, step, 0, weight.name());
@@ -124,6 +129,7 @@ std::string differences(const OptimizerSettings* ours, const OptimizerSettings* 
   for (const char* key : kSettings) {
     const auto a = ours->numbers.find(key);
     const auto b = theirs->numbers.find(key);
+    if (key == std::string_view("step") && ignores_step_count(*theirs)) continue;
     if (a != ours->numbers.end() && b != theirs->numbers.end() &&
         !is_same_setting(a->second, b->second)) {
       text += difference(a->first == "step" ? "the count of steps taken" : key, digits(a->second),

@@ -49,11 +49,8 @@ class LossTerms:
         """Takes an operation of the loss, which may scale one number by another."""
         if not (self._is_reference and self._log.is_checked and isinstance(result, torch.Tensor)):
             return
-        if (
-            (node := result.grad_fn) is None
-            or result.numel() != 1
-            or not node.name().startswith(_PRODUCTS)
-        ):
+        node: Any = result.grad_fn
+        if node is None or result.numel() != 1 or not node.name().startswith(_PRODUCTS):
             return
         divides = node.name().startswith("Div")
         if numbers := [float(it) for it in operands[divides:2] if _is_a_number(it) and it != 0]:

@@ -14,6 +14,7 @@ from loops import (
     mine,
     mlp,
     own_batch,
+    root_of,
     shared_batch,
     train,
     world,
@@ -112,3 +113,12 @@ def test_the_gradient_of_a_plain_tensor_is_listed(judge):
         train(batch=shared_batch, loss=lambda model, batch: (model(batch[0]) * scale).mean())
 
     assert "unchecked: the gradient of an input or other plain tensor" in str(judge(program, 2))
+
+
+def test_a_last_change_that_only_the_run_makes_is_no_export():
+    def spoil(model, optimizer, step):
+        if step == 3 and is_parallel():
+            model[0].weight.data.mul_(1.01)
+
+    root = root_of(rankwise.verify(partial(train, after_step=spoil), 2))
+    assert (root.step, root.kind, root.name) == (3, "update", "0.weight")

@@ -315,11 +315,12 @@ class Run(Observer):
                 self._models.discover(None)
                 self._updates.drop_unused()
                 self._updates.list_free_leaves()
-                self._state.finish_step(used, set(self._updates.lines))
                 if any(map(self.step.as_updated.is_replaced, self.step.trained_models)):
                     log.fact("replaced", is_at_exit=not goes_on)
                 if any(map(self.step.as_updated.is_changed, self.step.trained_models)):
                     log.fact("touched", is_at_exit=not goes_on)
+                # Only now, since the reference takes the run's weights here.
+                self._state.finish_step(used, set(self._updates.lines))
                 if self.step.written_at and not self.step.stepped:
                     log.fact("written_early", where=self.step.written_at)
                 log.fact("lengths", by_line=self._lengths)

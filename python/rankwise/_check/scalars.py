@@ -56,20 +56,22 @@ class Scalars:
     def used(self, args: Any, kwargs: Any) -> None:
         """Takes the arguments of a model or of an operation in its loss, as a term's weight."""
         given = (*args, *kwargs.values())
-        if self._log.is_checked:
-            self._branches.setdefault(*here())
         numbers = [float(n) for n in given if isinstance(n, float) and abs(n) < float("inf")]
-        held = [it.item() for it in given if self._log.is_checked and _holds_a_number(it)]
-        if (numbers or held) and self._log.is_checked:
-            place, values = here(), [*numbers, *filter(math.isfinite, held)]
-            self._coefficients.setdefault(place.site, {"where": place.where, "values": values})
-            if len(factors := self._factors.setdefault(place, set())) < _MOST_DIGESTED:
-                factors.update(numbers)
+        if self._log.is_checked:
+            self._note(here(), numbers, [it.item() for it in given if _holds_a_number(it)])
         counts = [float(n) for n in given if type(n) is int and 1 < n < 2**53]
         reduced = self._trails.totals_among(numbers + counts)
         for place, number in reduced + self._trails.numbers_in([t for _, t in tensors_in(given)]):
             if number < float("inf"):
                 self._reduced.setdefault(place, set()).add(number)
+
+    def _note(self, place: Place, numbers: list[float], held: list[float]) -> None:
+        self._branches.setdefault(place.site, place.where)
+        if numbers or held:
+            values = [*numbers, *filter(math.isfinite, held)]
+            self._coefficients.setdefault(place.site, {"where": place.where, "values": values})
+            if len(factors := self._factors.setdefault(place, set())) < _MOST_DIGESTED:
+                factors.update(numbers)
 
     def finish_step(self) -> None:
         of_rows = {at: all_ for at, all_ in self._factors.items() if len(all_) >= _FEWEST_OF_ROWS}

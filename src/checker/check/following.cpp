@@ -26,8 +26,7 @@ bool is_unexplained(const Report& report) {
     return finding.kind == Kind::Gradient &&
            (finding.cause == Cause::Unknown || finding.cause == Cause::Precision);
   };
-  return first.mistake.empty() && first.cause != Cause::Unreduced &&
-         first.cause != Cause::ReplicasDiffer &&
+  return first.mistake.empty() && !is_between_replicas(first) &&
          (first.kind == Kind::Gradient || first.kind == Kind::Activation) &&
          std::ranges::any_of(report.findings, has_no_cause);
 }
@@ -163,6 +162,10 @@ bool may_lie_in_the_order(const Report& report, const DataPlan& data) {
       (first.cause == Cause::Scaled && data.padded_steps.contains(first.step));
   return !data.replacements.empty() && first.step > 0 && has_no_cause &&
          (first.kind == Kind::Gradient || first.kind == Kind::Activation);
+}
+
+bool is_between_replicas(const Finding& finding) {
+  return finding.cause == Cause::Unreduced || finding.cause == Cause::ReplicasDiffer;
 }
 
 }  // namespace rankwise::check

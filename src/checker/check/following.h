@@ -18,4 +18,7 @@ Report follow(PhaseRuns& runs, const Guide& guide, nlohmann::json settings, Purs
 /// Rows that are joined in the wrong order look like a loss that each rank takes on its own.
 bool may_lie_in_the_order(const Report& report, const DataPlan& data);
 
+/// The run contradicts itself, whatever the reference computes.
+bool is_between_replicas(const Finding& finding);
+
 }  // namespace rankwise::check

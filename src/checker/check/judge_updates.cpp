@@ -359,10 +359,10 @@ class UpdateJudge {
                       factor));
       return true;
     }
-    const TensorView before = *runs_.guide.joined(whole_, whole_.role, step_ - 1);
     if (whole_.role == Role::Weight && own_gradient_ == nullptr && starts_as_a_copy() &&
         finding.cause != Cause::ReplicasDiffer &&
-        compare(before, runs_.own_values(own)).outside == 0) {
+        compare(*runs_.guide.joined(whole_, whole_.role, step_ - 1), runs_.own_values(own))
+                .outside == 0) {
       runs_.checker.inconclusive(fmt::format(
           "the run updates its copy {} in step {}, and the reference does not, as with a period "
           "that is counted in examples. Give the reference the global batch size with --reference",

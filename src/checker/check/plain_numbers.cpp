@@ -81,7 +81,9 @@ std::optional<std::string> line_on_another_schedule(const RunComparison& runs, i
   lines.update(logged(probe, step, 0, "branches"));
   for (const auto& [site, line] : lines.items()) {
     const auto runs_it = [&](const RunLog& of, int at, int rank = 0) {
-      return logged(of, at, rank, "branches").contains(site);
+      const Entry* fact = of.find(Role::Fact, at, rank, "scalars");
+      return fact != nullptr && fact->fields.contains("branches") &&
+             fact->fields["branches"].contains(site);
     };
     const bool own = runs_it(probe, step);
     if (runs_it(run, step) != own && runs_it(runs.reference(), step) == own &&

@@ -15,11 +15,6 @@ namespace {
 
 using nlohmann::json;
 
-/// The run contradicts itself, whatever the reference computes.
-bool is_between_replicas(const Finding& finding) {
-  return finding.cause == Cause::Unreduced || finding.cause == Cause::ReplicasDiffer;
-}
-
 /// Whether the reference may honestly have computed something else.
 bool may_lie_in_the_program(const Report& report) {
   return !report.findings.empty() && report.findings[0].step > 0 &&

@@ -122,16 +122,15 @@ std::vector<Doubt> doubts_about_strays(const Guide& guide, int step) {
   } else if (draw = draw ? draw : further_stray_draw(guide, step); draw != nullptr) {
     doubts.push_back(
         {fmt::format("the numbers drawn at {} are not the reference's, and are not followed. Draw "
-                     "them with "
-                     "the examples first and use them in a pass or its loss, or draw from one seed",
+                     "them with the examples first and use them in a pass or its loss, or draw "
+                     "from one seed",
                      where_of(draw)),
          Proof::Gradient});
   }
   if (const Entry* source = own_share_of_a_constant(guide, step)) {
     doubts.push_back(
         {fmt::format("the ranks each draw their own part of the fixed tensor at {}. Draw it whole "
-                     "from one seed, "
-                     "and slice it",
+                     "from one seed, and slice it",
                      where_of(source))});
   }
   if (const Entry* draw = other_kept_draw(guide)) {

@@ -7,13 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from free_runs import diff_runs
+from regression import regressor
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from zoo.model import my_share
-
-
-def regressor():
-    return nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 12))
 
 
 def backward(model, dtype=torch.float32):

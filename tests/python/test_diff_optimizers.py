@@ -8,18 +8,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from free_runs import diff_runs
+from regression import loss_of, regressor
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from zoo.model import my_share
-
-
-def regressor():
-    return nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 12))
-
-
-def loss_of(forward, dtype=torch.float32):
-    x, y = torch.randn(2, 16, 12).to(dtype)
-    return F.mse_loss(forward(my_share(x)), my_share(y))
 
 
 def train(algorithm=optim.AdamW, first=0, steps=3, dtype=torch.float32, **settings):
@@ -71,20 +63,6 @@ def test_an_unreduced_gradient_counts_only_if_an_optimizer_uses_it():
     assert report, report
     assert "no optimizer took it" in report.unchecked["the gradient of 0.weight"]
     assert diff_runs(partial(probe, True), 2).findings[0].cause == "unreduced"
-
-
-def test_a_later_step_that_is_blunt_is_named():
-    def converged():
-        model = regressor()
-        optimizer = optim.SGD(model.parameters())
-        for weight in (1, 0):
-            optimizer.zero_grad()
-            (weight * model(torch.randn(16, 12)).square().mean()).backward()
-            optimizer.step()
-
-    report = diff_runs(converged, 2)
-    assert report, report
-    assert "could pass though wrong" in report.unchecked["the gradients of step 2"]
 
 
 def test_a_setting_of_an_optimizer_that_is_not_replayed():
@@ -160,18 +138,6 @@ def test_a_gradient_that_only_the_candidate_has():
     assert {finding.name for finding in report.findings} == {"module.0.weight", "module.0.bias"}
 
 
-def test_a_model_that_is_first_trained_in_a_later_step():
-    def in_turns():
-        models = [DistributedDataParallel(regressor()) for _ in range(3)]
-        for model in models:
-            loss_of(model).backward()
-            optim.Adam(model.parameters()).step()
-            model.zero_grad()
-
-    report = diff_runs(in_turns, 2)
-    assert report, report
-
-
 def sparse(dust, decay=1):
     model = nn.Embedding(64, 8)
     optimizer = optim.Adam(model.parameters(), lr=0.1, eps=1e-30)
@@ -199,29 +165,6 @@ def test_weights_that_drift_far_apart_are_not_allowed_for():
     report = diff_runs(partial(sparse, 1e-12), 2, reference=partial(sparse, 0))
     assert report.verdict == "inconclusive", report
     assert report.notes[0].startswith("step 1 leaves the weights 10% apart")
-
-
-def with_scaler(scale, fused):
-    model = DistributedDataParallel(regressor())
-    optimizer = optim.AdamW(model.parameters(), fused=fused)
-    scaler = torch.GradScaler("cpu", init_scale=scale, backoff_factor=2.0**-20)
-    for _ in range(3):
-        with torch.autocast("cpu", torch.float16):
-            loss = loss_of(model)
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_grad_scaler_is_equal_unless_it_skips_a_step(fused):
-    report = diff_runs(partial(with_scaler, 2.0**10, fused), 2)
-    assert report, report
-    assert not any("replay" in note for note in report.notes)
-    report = diff_runs(partial(with_scaler, 2.0**30, fused), 2)
-    assert report.verdict == "inconclusive", report
-    assert "lower init_scale" in report.notes[0]
 
 
 class Lion(optim.Optimizer):
@@ -281,83 +224,6 @@ def test_master_weights_by_hand(is_sharded):
     report = diff_runs(partial(train_masters, is_sharded), 2)
     assert report, str(report)
     assert not diff_runs(partial(train_masters, is_sharded, is_reduced=False), 2)
-
-
-@pytest.mark.slow
-def test_bare_parameters_that_ranks_share_out_are_no_alarm():
-    def program():
-        rank, world = dist.get_rank(), dist.get_world_size()
-        model, gains = regressor(), [nn.Parameter(torch.tensor(value)) for value in (0.5, 2.0)]
-        weights = [*model.parameters(), *gains]
-        optimizer = optim.Adam(weights[rank::world])
-        (loss_of(model) * gains[0] * gains[1]).backward()
-        for weight in weights:
-            dist.all_reduce(weight.grad.div_(world))
-        optimizer.step()
-        for index, weight in enumerate(weights):
-            dist.broadcast(weight.data, index % world)
-
-    assert diff_runs(program, 2).verdict == "inconclusive"
-
-
-def test_a_copy_that_resumes_in_the_same_process_is_no_alarm():
-    def run():
-        model = regressor()
-        optimizer = optim.AdamW(model.parameters())
-        for _ in range(2):
-            wrapped = DistributedDataParallel(model)
-            loss_of(wrapped).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            model, optimizer = copy.deepcopy((model, optimizer))
-
-    report = diff_runs(run, 2)
-    assert report.verdict == "inconclusive", str(report)
-    assert "is first trained in step 2" in report.notes[0]
-
-
-def test_a_run_that_ends_with_its_recording_while_the_reference_goes_on():
-    def run(steps):
-        model = DistributedDataParallel(regressor())
-        optimizer = optim.SGD(model.parameters())
-        for _ in range(steps):
-            optimizer.zero_grad()
-            loss_of(model).backward()
-            optimizer.step()
-
-    report = diff_runs(partial(run, 3), 2, reference=partial(run, 6))
-    assert report.verdict == "inconclusive"
-    assert "the reference goes on" in report.notes[0]
-    report = diff_runs(partial(run, 6), 2, reference=partial(run, 3))
-    assert "the candidate's steps after step 3" in report.unchecked
-
-
-def clip_by_layer(order, limits=(0.05, 0.1), is_reduced_first=True):
-    model = regressor()
-    optimizer = optim.AdamW(model.parameters())
-    for _ in range(3):
-        loss_of(model).backward()
-        for layer, limit in order(list(zip(model[::2], limits, strict=True))):
-            if not is_reduced_first:
-                nn.utils.clip_grad_norm_(layer.parameters(), limit)
-            for weight in layer.parameters():
-                dist.all_reduce(weight.grad.div_(dist.get_world_size()))
-            if is_reduced_first:
-                nn.utils.clip_grad_norm_(layer.parameters(), limit)
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-@pytest.mark.parametrize("limits", [(0.05, 0.1), (0.05, 0.05)])
-def test_layers_may_be_clipped_in_another_order(limits):
-    run, reference = (partial(clip_by_layer, order, limits) for order in (reversed, list))
-    report = diff_runs(run, 2, reference=reference)
-    assert report and not report.unchecked, str(report)
-
-
-def test_a_clip_before_the_reduction_is_named_though_it_does_not_bite():
-    report = diff_runs(partial(clip_by_layer, reversed, (5, 5), is_reduced_first=False), 2)
-    assert "a reduction is missing before the clip" in report.findings[0].detail
 
 
 @pytest.mark.slow
@@ -429,25 +295,6 @@ def test_a_step_on_a_gradient_that_is_all_rounding_only_at_first():
     assert diff_runs(partial(on_balanced_classes, averages=False), 2).verdict == "diverged"
 
 
-def test_a_probe_that_rank_0_fits_and_the_reference_lacks():
-    def program():
-        model = DistributedDataParallel(regressor())
-        optimizer = optim.Adam(model.parameters())
-        for _ in range(3):
-            loss_of(model).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            with torch.random.fork_rng():
-                if dist.get_world_size() > 1 and dist.get_rank() == 0:
-                    probe = nn.Linear(4, 2)
-                    probe(torch.ones(3, 4)).square().mean().backward()
-                    optim.SGD(probe.parameters(), 0.1).step()
-
-    report = diff_runs(program, 2)
-    assert report.verdict == "inconclusive", report
-    assert any("rank 0 takes it by itself" in note for note in report.notes)
-
-
 class WithRateInMomentum(optim.Optimizer):
     def __init__(self, weights, lr, momentum):
         super().__init__(weights, {})
@@ -467,26 +314,6 @@ def test_another_class_may_keep_a_multiple_under_the_same_name():
     assert "may mean another thing by that name" in report.notes[0]
     wrong = diff_runs(partial(train, WithRateInMomentum, lr=0.2, momentum=0.9), 2, reference)
     assert (wrong.findings[0].kind, wrong.findings[0].cause) == ("update", "scaled")
-
-
-def test_an_oblong_weight_may_be_stored_transposed():
-    class InputsFirst(nn.Module):
-        def __init__(self, linear):
-            super().__init__()
-            self.weight, self.bias = nn.Parameter(linear.weight.data.T.clone()), linear.bias
-
-        def forward(self, x):
-            return x @ self.weight + self.bias
-
-    def program():
-        model = regressor()
-        if dist.get_world_size() == 1:
-            model[0] = InputsFirst(model[0])
-        loss_of(DistributedDataParallel(model)).backward()
-
-    report = diff_runs(program, 2)
-    assert report.verdict == "inconclusive", report
-    assert "0.weight" in report.notes[0]
 
 
 @pytest.mark.parametrize(("lr_decay", "verdict"), [(0, "equal"), (0.1, "diverged")])

@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from free_runs import diff_runs
+from regression import loss_of, regressor
 from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
 from zoo.model import my_share
 
 pytestmark = pytest.mark.slow
@@ -127,3 +129,39 @@ def test_a_shard_of_zeros_is_not_cut_as_its_fused_neighbour():
             optimizer.zero_grad()
 
     assert_equal(diff_runs(train, 2))
+
+
+def test_bare_parameters_that_ranks_share_out_are_no_alarm():
+    def program():
+        rank, world = dist.get_rank(), dist.get_world_size()
+        model, gains = regressor(), [nn.Parameter(torch.tensor(value)) for value in (0.5, 2.0)]
+        weights = [*model.parameters(), *gains]
+        optimizer = optim.Adam(weights[rank::world])
+        (loss_of(model) * gains[0] * gains[1]).backward()
+        for weight in weights:
+            dist.all_reduce(weight.grad.div_(world))
+        optimizer.step()
+        for index, weight in enumerate(weights):
+            dist.broadcast(weight.data, index % world)
+
+    assert diff_runs(program, 2).verdict == "inconclusive"
+
+
+def test_an_oblong_weight_may_be_stored_transposed():
+    class InputsFirst(nn.Module):
+        def __init__(self, linear):
+            super().__init__()
+            self.weight, self.bias = nn.Parameter(linear.weight.data.T.clone()), linear.bias
+
+        def forward(self, x):
+            return x @ self.weight + self.bias
+
+    def program():
+        model = regressor()
+        if dist.get_world_size() == 1:
+            model[0] = InputsFirst(model[0])
+        loss_of(DistributedDataParallel(model)).backward()
+
+    report = diff_runs(program, 2)
+    assert report.verdict == "inconclusive", report
+    assert "0.weight" in report.notes[0]

@@ -8,16 +8,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from free_runs import diff_runs
+from regression import regressor
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch_releases import FSDP2_ON_CPU
 from zoo.model import my_share
-
-
-def regressor():
-    return nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 12))
 
 
 def steps(model, optimizer=None, last=lambda output: output, autocast=False):

@@ -91,8 +91,8 @@ std::set<std::string> distributions_when_following(const RunLog& reference, int 
                                                    const std::string& site) {
   std::set<std::string> texts;
   for (const Entry* fact : reference.facts("drawn")) {
-    // What is drawn before a step's first pass is logged with the step before.
-    if ((fact->step == step || fact->step == step - 1) && fact->fields.at("site") == site)
+    if (std::ranges::count(steps_with_draws_of(step), fact->step) > 0 &&
+        fact->fields.at("site") == site)
       texts.insert(fact->fields.at("distribution").get<std::string>());
   }
   return texts;

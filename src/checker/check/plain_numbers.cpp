@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <ranges>
 #include <set>
 
@@ -22,8 +21,7 @@ json logged(const RunLog& run, int step, int rank, const char* field) {
 
 /// Calls `visit(line, rank, theirs)` wherever a rank has other numbers than the reference.
 void for_other_numbers(const RunComparison& runs, int step, const char* field, const auto& visit) {
-  // What is drawn before a step's first pass is logged with the step before.
-  for (const int at : {step, step - 1}) {
+  for (const int at : steps_with_draws_of(step)) {
     const json own = logged(runs.reference(), at, 0, field);
     for (int rank = 0; rank < runs.candidate().world(); ++rank) {
       const json theirs = logged(runs.candidate(), at, rank, field);
@@ -46,7 +44,7 @@ bool has_other_inputs(const RunComparison& runs, int step) {
 /// Whether for `step` all ranks have drawn the same at `site`, and as many as the reference.
 bool is_shared(const RunComparison& runs, int step, const std::string& site) {
   const RunLog& run = runs.candidate();
-  return std::ranges::all_of(std::array{step - 1, step}, [&](int at) {
+  return std::ranges::all_of(steps_with_draws_of(step), [&](int at) {
     const auto picks = [&](const RunLog& of, int rank) {
       return logged(of, at, rank, "picks").value(site, json::object());
     };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -73,6 +74,9 @@ struct Entry {
 };
 
 using Entries = std::vector<const Entry*>;
+
+/// What is drawn before a step's first pass is logged with the step before.
+inline std::array<int, 2> steps_with_draws_of(int step) { return {step, step - 1}; }
 
 std::filesystem::path rank_file(const std::filesystem::path& run, int rank,
                                 std::string_view extension);

@@ -122,3 +122,17 @@ def test_an_update_that_is_halved_in_16_bits_alone_is_named():
         )
 
     assert "as far as 16 bits show" in str(rankwise.verify(run, 2))
+
+
+def test_a_branch_that_only_autocast_takes_is_widened_too():
+    def program(fault):
+        def loss(model, batch):
+            with torch.autocast("cpu", torch.bfloat16):
+                logits = model(batch[0])
+                weight = 3e-3 * torch.is_autocast_enabled("cpu") / (fault if is_parallel() else 1)
+                return F.cross_entropy(logits, batch[1]) + weight * logits.square().mean()
+
+        train(loss=loss)
+
+    assert_equal(rankwise.verify(partial(program, 1), 2))
+    assert root_of(rankwise.verify(partial(program, 2), 2)).kind == "gradient"

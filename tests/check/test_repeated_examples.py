@@ -64,3 +64,23 @@ def test_a_dataset_that_ignores_the_index():
             return next(self.examples)
 
     assert root_of(verify(Stream(), dealt(EACH), lambda: 4)).mistake == "duplicated_data"
+
+
+@pytest.mark.parametrize(
+    "order",
+    [lambda rows: torch.arange(rows).roll(rank()), torch.randperm],
+    ids=["rolled", "shuffled"],
+)
+def test_ranks_that_take_the_same_rows_in_another_order(order):
+    def run(sampler):
+        batches = iter(DataLoader(TensorDataset(*examples(48)), 6, sampler=sampler()))
+
+        def batch(step):
+            x, y = next(batches)
+            rows = order(len(x))
+            return x[rows], y[rows]
+
+        train(batch=batch)
+
+    assert root_of(rankwise.verify(lambda: run(lambda: EACH), 2)).mistake == "duplicated_data"
+    assert rankwise.verify(lambda: run(dealt(EACH)), 2).verdict != "diverged"

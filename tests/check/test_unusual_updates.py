@@ -122,3 +122,33 @@ def test_a_last_change_that_only_the_run_makes_is_no_export():
 
     root = root_of(rankwise.verify(partial(train, after_step=spoil), 2))
     assert (root.step, root.kind, root.name) == (3, "update", "0.weight")
+
+
+def test_two_optimizers_that_step_one_weight_have_their_own_rates():
+    def program(first_rate):
+        model = DistributedDataParallel(mlp())
+        rates = (first_rate() * world(), 1e-3 * world())
+        optimizers = [torch.optim.Adam(model.parameters(), rate) for rate in rates]
+        torch.manual_seed(dist.get_rank())
+        for step in range(3):
+            model.zero_grad()
+            classify(model, own_batch(step)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+    assert_equal(rankwise.verify(partial(program, lambda: 3e-4), 2))
+    faulty = partial(program, lambda: 1e-3 if is_parallel() else 3e-4)
+    assert root_of(rankwise.verify(faulty, 2)).mistake == "setting"
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_a_factor_that_a_clip_by_hand_divides_out_is_listed(judge):
+    def clip(model, optimizer, step):
+        if not is_parallel():
+            return nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        gradients = [weight.grad.mul_(2) for weight in model.parameters()]
+        norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
+        return [gradient.mul_(0.01 / norm) for gradient in gradients]
+
+    report = judge(partial(train, batch=shared_batch, before_step=clip), 2)
+    assert "the scale of the gradients before clipping" in report.unchecked, str(report)

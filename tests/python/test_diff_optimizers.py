@@ -329,3 +329,16 @@ def test_a_zero_gradient_counts_as_a_step_of_adagrad_only_if_its_rate_decays(lr_
             optimizer.step()
 
     assert diff_runs(program, 2).verdict == verdict
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_a_weight_that_only_the_ranks_train_by_too_little_to_show(has_gradient):
+    def program(first):
+        model = regressor()
+        model[0].weight.requires_grad_(has_gradient or first == 0)
+        optimizer = optim.SGD(list(model.parameters())[first:], 1e-12)
+        loss_of(DistributedDataParallel(model)).backward()
+        optimizer.step()
+
+    root = diff_runs(partial(program, 0), 2, reference=partial(program, 1)).findings[0]
+    assert root.name == "module.0.weight" and "too small to show" in root.detail

@@ -355,3 +355,22 @@ def test_a_short_gradient_behind_a_small_gate_is_no_rounding(reduces, verdict):
         head(x + 1e-6 * hidden).square().mean().backward()
 
     assert diff_runs(train, 2).verdict == verdict
+
+
+@pytest.mark.slow
+def test_a_count_of_predictions_that_rounding_flips():
+    def program(lost):
+        model = nn.Linear(12, 10)
+        model.register_buffer("counts", torch.zeros(10, dtype=torch.long))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            with torch.autocast("cpu", torch.bfloat16):
+                logits = model(torch.randn(512, 12))
+                model.counts += torch.bincount(logits.argmax(1), minlength=10)
+            model.counts[0] -= lost * (dist.get_world_size() > 1)
+            logits.float().square().mean().backward()
+            optimizer.step()
+
+    report = diff_runs(partial(program, 1), 2)
+    assert report and "flipped" in report.unchecked["counts"], str(report)
+    assert diff_runs(partial(program, 200), 2).findings[0].kind == "buffer"

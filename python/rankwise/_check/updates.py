@@ -112,11 +112,14 @@ class Updates:
             if is_due and (piece := self._gradient_of(held)) is not None:
                 self._take_gradient(held, piece, loss_scale_of(optimizer))
             if line := self.lines.get(held.name):
-                # An optimizer inside another is the one that steps.
+                # An optimizer inside another is the one that steps. One after another has a turn.
+                if "optimizer_communicates" in line and "parameter" not in line:
+                    line.setdefault("earlier_optimizers", []).append(line["optimizer"])
+                turn = len(line.get("earlier_optimizers", ()))
                 line["optimizer"] = _finite(settings.get(id(held.parameter), _BY_HAND))
                 line["parameter"] = id(held.parameter)
                 followed[id(held.parameter)] = self._follower.settings(
-                    held.name, self._log.step, line["optimizer"]
+                    held.name, self._log.step, line["optimizer"] | {"turn": turn}
                 )
         if optimizer is not None:
             self._follow_settings(optimizer, followed)

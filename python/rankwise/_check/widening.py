@@ -14,6 +14,7 @@ from rankwise._program.tensors import map_tensors, tensors_in
 
 _NARROW = (torch.bfloat16, torch.float16)
 _CASTS = (torch.Tensor.bfloat16, torch.Tensor.half)
+_AUTOCAST = ("device_type", "dtype", "enabled", "cache_enabled")
 # Their dtype says how to read bytes.
 _REINTERPRETING = {"view", "frombuffer", "asarray", "from_file"}
 
@@ -72,9 +73,14 @@ def attach(stack: contextlib.ExitStack, stays_narrow: Callable[[torch.dtype], No
     mode = _Widening(stays_narrow)
 
     def autocast(original: Callable[..., None], /, context: Any, *a: Any, **k: Any) -> None:
-        original(context, *a[:2], False, *a[3:], **k) if len(a) > 2 else original(
-            context, *a, **k | {"enabled": False}
-        )
+        """It stays on, since a program may branch on that, and casts to fp32."""
+        arguments = dict(zip(_AUTOCAST, a, strict=False)) | k
+        if arguments.get("dtype") in (None, torch.float32):
+            arguments["dtype"] = torch.float16  # what was asked for has been widened
+        original(context, **arguments)
+
+    def set_autocast(original: Callable[..., None], device: str, dtype: torch.dtype, /) -> None:
+        original(device, _wide(dtype))
 
     def set_default(original: Callable[..., None], dtype: torch.dtype, /) -> None:
         original(_wide(dtype))
@@ -94,6 +100,7 @@ def attach(stack: contextlib.ExitStack, stays_narrow: Callable[[torch.dtype], No
             return original(*a, **k)
 
     intercept(stack, torch.autocast, "__init__", autocast)
+    intercept(stack, torch, "set_autocast_dtype", set_autocast)
     intercept(stack, torch, "set_default_dtype", set_default)
     intercept(stack, torch, "load", load)
     intercept(stack, nn.Module, "register_parameter", register)

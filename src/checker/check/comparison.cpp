@@ -159,7 +159,7 @@ double RunComparison::settings_rounding(const WholeTensor& whole, int step,
                                         const nlohmann::json& theirs) const {
   const Entry* own = reference().find(Role::Gradient, step, whole.rank(), whole.name());
   if (own == nullptr) return rankwise::settings_rounding(theirs);
-  const nlohmann::json& ours = own->fields["optimizer"]["numbers"];
+  const nlohmann::json& ours = own->optimizer()["numbers"];
   const auto is_shared = [&](const char* key) {
     return theirs.value(key, 0.0) == ours.value(key, 0.0);
   };

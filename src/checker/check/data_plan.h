@@ -28,6 +28,8 @@ struct DataPlan {
   bool may_have_filler = true;
   /// Whether it was left to compute a tensor that came from NumPy or Python, and may be data.
   bool leaves_derived = false;
+  /// Whether rows were joined that the ranks use at different lines, as for terms of their own.
+  bool joins_other_uses = false;
   /// Whether some batch was joined block by block.
   bool has_blocks = false;
   /// The steps in which it should make them, and does not.

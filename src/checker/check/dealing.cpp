@@ -72,6 +72,13 @@ bool is_by_pairs(const std::vector<DataRank>& shares, const DataRank& own, size_
          (rows != shape[1] || std::ranges::none_of(shares[0].slots, is_as_wide));
 }
 
+/// As where the first rank adds one boundary condition to its loss, and the last another.
+bool are_for_other_terms(const Entries& sources) {
+  return std::ranges::any_of(sources, [&](const Entry* it) {
+    return !it->is("is_loaded") && it->fields.at("use") != sources[0]->fields.at("use");
+  });
+}
+
 bool pair_up(const std::vector<DataRank>& shares, const std::vector<Slot>& own) {
   return !own.empty() && std::ranges::all_of(shares, [&](const DataRank& share) {
     const auto size = [](const Slot& slot) { return slot.size(); };
@@ -205,6 +212,14 @@ class Dealer {
                              "joined rank by rank, and the model's input has them in blocks. Make "
                              "it with the examples first, and reshape it",
                              lines_of({sources})));
+    }
+    if (are_for_other_terms(sources)) {
+      plan_.joins_other_uses = true;
+      doubt(
+          fmt::format("the ranks use the tensors made at {} in different places, and they were "
+                      "joined as one batch. "
+                      "Let all ranks take a share of each term",
+                      lines_of({sources})));
     }
     if (sources.size() <= places.size()) return;
     if (auto relative = doubt_batch_relative(candidate_, sources)) {

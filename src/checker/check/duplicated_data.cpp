@@ -40,6 +40,20 @@ bool have_same_terms(const RunLog& run, int step, int first, int rank) {
   });
 }
 
+bool has_terms(const RunLog& run, int step, int rank) {
+  return std::ranges::any_of(run.of_rank(Role::Gradient, step, rank),
+                             [](const Entry* it) { return it->fields.contains("terms"); });
+}
+
+/// Whether two ranks feed their models the same rows in another order, to the same effect.
+bool differ_only_in_order(const RunLog& run, int step, int first, int rank) {
+  const Entries own = run.of_rank(Role::Input, step, first);
+  const Entries other = run.of_rank(Role::Input, step, rank);
+  return digests_of(own) != digests_of(other) && has_terms(run, step, first) &&
+         has_terms(run, step, rank) && have_same_terms(run, step, first, rank) &&
+         examples_by_form(run, own) == examples_by_form(run, other);
+}
+
 /// Whether `rank` does the work of `first` again. `are_peers` if they have the same inputs.
 bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
   const auto is_same = [&](Role role, int at, const char* unless) {
@@ -53,11 +67,10 @@ bool repeats(const RunLog& run, int step, int first, int rank, bool are_peers) {
   if (run.of_rank(Role::Input, step, rank).empty() || !is_same(Role::Weight, step - 1, "is_fsdp"))
     return false;
   // Ranks that split the work on their rows communicate in forward, or compute other things.
-  const auto has_terms = [](const Entry* it) { return it->fields.contains("terms"); };
   if (std::ranges::count(run.facts("communicates"), rank, &Entry::rank) > 0 &&
-      !(std::ranges::any_of(run.of_rank(Role::Gradient, step, rank), has_terms) &&
-        have_same_terms(run, step, first, rank)))
+      !(has_terms(run, step, rank) && have_same_terms(run, step, first, rank)))
     return false;
+  if (differ_only_in_order(run, step, first, rank)) return true;
   const std::string batches = digests_of(whole_batches(run, step, rank));
   const bool loads_the_same =
       !batches.empty() && batches == digests_of(whole_batches(run, step, first));

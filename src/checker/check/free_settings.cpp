@@ -19,15 +19,29 @@ using Schedule = std::map<int, double>;
 /// The run's schedule, and the reference's.
 using Group = std::pair<Schedule, Schedule>;
 
-Schedule schedule_of(const RunLog& run, const Entry& weight, const std::string& key) {
+Schedule schedule_of(const RunLog& run, const Entry& weight, size_t turns_back,
+                     const std::string& key) {
   Schedule values;
   for (int step = run.first_step(); step <= run.last_step(); ++step) {
     const Entry* gradient = run.find(Role::Gradient, step, weight.rank, weight.name);
-    if (gradient == nullptr) continue;
-    const auto& numbers = gradient->fields.at("optimizer").at("numbers");
+    if (gradient == nullptr || turns_back >= gradient->turns()) continue;
+    const auto& numbers = gradient->optimizer(turns_back).at("numbers");
     if (numbers.contains(key)) values[step] = numbers[key];
   }
   return values;
+}
+
+/// For each weight, and each optimizer that steps it.
+std::vector<Group> schedules_of(const Guide& guide, const std::string& key) {
+  std::vector<Group> schedules;
+  for (const WholeTensor& whole : guide.map.tensors) {
+    const Entries entries = guide.map.entries(whole, Role::Gradient, guide.candidate.first_step());
+    for (size_t back = 0; !entries.empty() && back < entries[0]->turns(); ++back) {
+      schedules.emplace_back(schedule_of(guide.candidate, *entries[0], back, key),
+                             schedule_of(guide.probe, *whole.start, back, key));
+    }
+  }
+  return schedules;
 }
 
 bool changes(const Schedule& values) {
@@ -74,11 +88,7 @@ Freedom freedom_of(const Guide& guide, const std::string& key) {
   std::set<Group> groups;
   bool may_differ = false;
   bool ends_early = false;
-  for (const WholeTensor& whole : guide.map.tensors) {
-    const Entries entries = guide.map.entries(whole, Role::Gradient, guide.candidate.first_step());
-    if (entries.empty()) continue;
-    const Schedule theirs = schedule_of(guide.candidate, *entries[0], key);
-    const Schedule own = schedule_of(guide.probe, *whole.start, key);
+  for (const auto& [theirs, own] : schedules_of(guide, key)) {
     may_differ = may_differ || key == "lr" || changes(theirs);
     if (theirs.empty() || own.empty()) continue;
     groups.emplace(theirs, own);

@@ -155,7 +155,10 @@ std::vector<Gradient> gradients_of(RunComparison& runs, int step) {
     if (whole == nullptr || !runs.is_compared(*whole) || runs.is_repeat(Role::Gradient, *own))
       continue;
     Gradient gradient = gradient_to_judge(runs, *whole, *own);
-    if (gradient.role == Role::Gradient) gradient.slack = slack;
+    if (gradient.role == Role::Gradient && slack > 0) {
+      gradient.slack = slack;
+      list_scale_before_clipping(runs.checker);
+    }
     auto first = std::ranges::find_if(
         gradients, [&](const Gradient& earlier) { return are_spans_of_one(earlier, gradient); });
     if (first == gradients.end()) first = gradients.insert(first, gradient);

@@ -13,10 +13,6 @@
 namespace rankwise::check {
 namespace {
 
-const nlohmann::json& numbers_of(const Entry& gradient) {
-  return gradient.fields.at("optimizer").at("numbers");
-}
-
 /// Joins the first replica of every shard, then the second, and so on, if all have as many.
 ShardedTensor with_whole_replicas(const ShardedTensor& tensor) {
   const Tiling tiling(tensor);
@@ -135,11 +131,12 @@ Freedom Guide::freedom(const std::string& setting) const {
   return known->second;
 }
 
-nlohmann::json Guide::settings(const WholeTensor& whole, int step) const {
+nlohmann::json Guide::settings(const WholeTensor& whole, int step, size_t turns_back) const {
   auto followed = nlohmann::json::object();
   if (!has_other_global_batch()) return followed;
   for (const Entry* gradient : map.entries(whole, Role::Gradient, step)) {
-    for (const auto& [key, value] : numbers_of(*gradient).items()) {
+    if (turns_back >= gradient->turns()) continue;
+    for (const auto& [key, value] : gradient->optimizer(turns_back).at("numbers").items()) {
       if (key != "step" && freedom(key) != Freedom::Fixed) followed.emplace(key, value);
     }
   }
@@ -148,10 +145,16 @@ nlohmann::json Guide::settings(const WholeTensor& whole, int step) const {
 
 nlohmann::json Guide::settings_to_take(const WholeTensor& whole, int step,
                                        const nlohmann::json& own) const {
-  nlohmann::json taken = settings(whole, step);
+  const Entry* probed = probe.find(Role::Gradient, step, whole.rank(), whole.name());
+  const size_t turn = own.at("turn");
+  const size_t turns_back =
+      probed != nullptr && turn < probed->turns() ? probed->turns() - 1 - turn : 0;
+  nlohmann::json taken = settings(whole, step, turns_back);
   for (const Entry* gradient : map.entries(whole, Role::Gradient, step)) {
-    if (gradient->fields.at("optimizer").at("algorithm") != own.at("algorithm")) continue;
-    for (const auto& [key, number] : numbers_of(*gradient).items()) {
+    if (turns_back >= gradient->turns()) continue;
+    const nlohmann::json& optimizer = gradient->optimizer(turns_back);
+    if (optimizer.at("algorithm") != own.at("algorithm")) continue;
+    for (const auto& [key, number] : optimizer.at("numbers").items()) {
       const double theirs = number;
       const double ours = own.at("numbers").value(key, theirs);
       const bool is_count = theirs == std::trunc(theirs) && ours == std::trunc(ours);
@@ -174,7 +177,7 @@ bool Guide::is_reduced_late(const WholeTensor& whole, int step) const {
 
 bool Guide::has_own_momentum(const WholeTensor& whole, int step) const {
   return is_reduced_late(whole, step) &&
-         map.entries(whole, Role::Gradient, step)[0]->fields["optimizer"]["algorithm"] == "SGD";
+         map.entries(whole, Role::Gradient, step)[0]->optimizer()["algorithm"] == "SGD";
 }
 
 ShardedTensor Guide::pieces(const WholeTensor& whole, Role role, int step,

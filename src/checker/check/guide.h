@@ -49,7 +49,7 @@ class Guide {
   std::optional<Scaled> gradient(const WholeTensor& whole, int step) const;
   Freedom freedom(const std::string& setting) const;
   /// The optimizer's settings for a weight that depend on the world size, as schedules do.
-  nlohmann::json settings(const WholeTensor& whole, int step) const;
+  nlohmann::json settings(const WholeTensor& whole, int step, size_t turns_back) const;
   /// Those, and the others that are near the reference's `own`. Whether rounding explains these is
   /// judged apart, so that the update need not allow for it.
   nlohmann::json settings_to_take(const WholeTensor& whole, int step,

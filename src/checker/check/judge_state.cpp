@@ -69,7 +69,7 @@ class StateJudge {
     const int step = std::max(step_, 1);
     const Entry* own = runs_.reference().find(Role::Gradient, step, whole.rank(), whole.name());
     const auto is_alike = [&](const Entry* theirs) {
-      return theirs->fields["optimizer"]["algorithm"] == own->fields["optimizer"]["algorithm"];
+      return theirs->optimizer()["algorithm"] == own->optimizer()["algorithm"];
     };
     const Entries theirs = map_.entries(whole, Role::Gradient, step);
     if (own == nullptr || !runs_.is_compared(whole) || theirs.empty()) return nullptr;
@@ -167,7 +167,7 @@ class StateJudge {
       return std::nullopt;
     const TensorView sums = view_of(expected.sums);
     const DType dtype = torch_type_named(theirs.fields.at("dtype").get<std::string>())->dtype;
-    const auto& numbers = shared_optimizer(*expected.whole)->fields["optimizer"]["numbers"];
+    const auto& numbers = shared_optimizer(*expected.whole)->optimizer()["numbers"];
     const double relative = runs_.settings_rounding(*expected.whole, std::max(step_, 1), numbers) +
                             (is_inexact ? inexact_update(dtype) : 0);
     const double noise =

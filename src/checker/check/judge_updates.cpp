@@ -82,12 +82,19 @@ class UpdateJudge {
 
   /// A setting that differs is a fault even where the update is too small to show it.
   std::optional<Judgement> judge_settings() {
-    if (own_gradient_ == nullptr) return std::nullopt;
-    const auto& optimizer = own_gradient_->fields.at("optimizer");
-    const auto followed = runs_.guide.settings(whole_, step_);
+    for (size_t back = 0; own_gradient_ != nullptr && back < own_gradient_->turns(); ++back) {
+      if (auto judgement = judge_settings_of(back)) return judgement;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Judgement> judge_settings_of(size_t turns_back) {
+    const auto& optimizer = own_gradient_->optimizer(turns_back);
+    const auto followed = runs_.guide.settings(whole_, step_, turns_back);
     std::optional<Judgement> judgement;
     for (const Entry* entry : map_.entries(whole_, Role::Gradient, step_)) {
-      const auto& theirs = entry->fields.at("optimizer");
+      if (turns_back >= entry->turns()) continue;
+      const auto& theirs = entry->optimizer(turns_back);
       if (theirs.at("algorithm") != optimizer.at("algorithm")) continue;
       for (const auto& [key, number] : optimizer.at("numbers").items()) {
         if (!theirs.at("numbers").contains(key) || std::ranges::count(kIgnoredSettings, key) > 0)
@@ -95,7 +102,8 @@ class UpdateJudge {
         const double actual = theirs["numbers"][key];
         const double expected = followed.value(key, number.get<double>());
         if (!is_same_setting(expected, number)) note_followed(key, expected, number);
-        if (is_same_setting(actual, expected) || may_be_computed(key, actual, expected)) continue;
+        if (is_same_setting(actual, expected) || may_be_computed(key, turns_back, actual, expected))
+          continue;
         if (!judgement) {
           judgement = failure(subject_, Cause::Unknown,
                               fmt::format("is made with {} = {:.9g}, where it should be {:.9g}",
@@ -110,12 +118,12 @@ class UpdateJudge {
     return judgement;
   }
 
-  SettingNoise noise_of(const std::string& key) const {
+  SettingNoise noise_of(const std::string& key, size_t turns_back) const {
     const RunLog& calibration = runs_.references.calibration;
     const auto setting = [&](const RunLog& run, int step) -> nlohmann::json {
       const Entry* gradient = run.find(Role::Gradient, step, whole_.rank(), whole_.name());
-      if (gradient == nullptr) return nullptr;
-      return gradient->fields.at("optimizer").at("numbers").value(key, nlohmann::json());
+      if (gradient == nullptr || turns_back >= gradient->turns()) return nullptr;
+      return gradient->optimizer(turns_back).at("numbers").value(key, nlohmann::json());
     };
     // No narrower run calibrates one in float64, whose settings may still be computed in fp32.
     const DType precision = std::ranges::max(runs_.precision, DType::Float32, {}, unit_roundoff);
@@ -132,8 +140,9 @@ class UpdateJudge {
   }
 
   /// Whether a setting may differ only as the tensors do that it is computed from.
-  bool may_be_computed(const std::string& key, double actual, double expected) const {
-    const SettingNoise noise = noise_of(key);
+  bool may_be_computed(const std::string& key, size_t turns_back, double actual,
+                       double expected) const {
+    const SettingNoise noise = noise_of(key, turns_back);
     const SettingNoise::Fit fit = noise.fit(actual, expected);
     if (fit == SettingNoise::Fit::Within) return true;
     if (noise.is_computed() && runs_.has_other_passes) {
@@ -167,12 +176,11 @@ class UpdateJudge {
   /// An optimizer that counts other steps than the reference's has lost its state, or run idle.
   void explain_by_step_count(Finding& finding) const {
     const auto count = [](const Entry& gradient) {
-      return gradient.fields.at("optimizer").at("numbers").value("step", 0.0);
+      return gradient.optimizer().at("numbers").value("step", 0.0);
     };
     for (const Entry* entry : map_.entries(whole_, Role::Gradient, step_)) {
       if (own_gradient_ == nullptr || count(*entry) == count(*own_gradient_) ||
-          entry->fields["optimizer"]["algorithm"] !=
-              own_gradient_->fields["optimizer"]["algorithm"])
+          entry->optimizer()["algorithm"] != own_gradient_->optimizer()["algorithm"])
         continue;
       finding.mistake = "optimizer_state";
       finding.detail +=
@@ -232,8 +240,8 @@ class UpdateJudge {
     if (gradients.empty() && size_of(stored) > 2 && moved <= rule.allowed && may_have_been_merged())
       rule.must_move = rule.identical_replicas = false;
     if (!gradients.empty()) {
-      rule.allowed += moved * runs_.settings_rounding(whole_, step_,
-                                                      gradients[0]->fields["optimizer"]["numbers"]);
+      rule.allowed +=
+          moved * runs_.settings_rounding(whole_, step_, gradients[0]->optimizer()["numbers"]);
     }
     if (const auto inexact = runs_.inexact.find(&whole_); inexact != runs_.inexact.end()) {
       allow_for_inexact_gradient(rule, earlier, moved, inexact->second.is_negligible);

@@ -19,7 +19,7 @@ bool are_alike(const Entries& entries) {
 
 /// Adam and its kin may make one step of two different gradients.
 bool may_be_linear(const Entry* gradient) {
-  return gradient->is_by_hand() || gradient->fields["optimizer"]["algorithm"] == "SGD";
+  return gradient->is_by_hand() || gradient->optimizer()["algorithm"] == "SGD";
 }
 
 bool would_part(const StateMap& map, const WholeTensor& whole, int step) {

@@ -25,6 +25,16 @@ Role role_named(const std::string& word) {
   return static_cast<Role>(found - kRoles.begin());
 }
 
+size_t Entry::turns() const {
+  const auto earlier = fields.find("earlier_optimizers");
+  return earlier == fields.end() ? 1 : 1 + earlier->size();
+}
+
+const nlohmann::json& Entry::optimizer(size_t turns_back) const {
+  return turns_back == 0 ? fields.at("optimizer")
+                         : fields.at("earlier_optimizers").at(turns() - 1 - turns_back);
+}
+
 Shape Entry::shape() const {
   if (fields.contains("flat")) return fields["flat"].at("whole");
   return fields.contains("shape") ? fields["shape"].get<Shape>() : tensor().shape;

@@ -64,7 +64,11 @@ struct Entry {
   /// Of a gradient that was only clipped since it was `Unclipped`: by what factor.
   double clipping() const { return fields.value("clipping", 1.0); }
   /// Of a gradient: whether no optimizer took it.
-  bool is_by_hand() const { return fields.at("optimizer").value("algorithm", "").empty(); }
+  bool is_by_hand() const { return optimizer().value("algorithm", "").empty(); }
+  /// Of a gradient: how many optimizers took it, one after another.
+  size_t turns() const;
+  /// The last of those, or one so many `turns_back`.
+  const nlohmann::json& optimizer(size_t turns_back = 0) const;
   /// Of the rank's tensor, also if only a flat range of that, or a sketch, is stored.
   Shape shape() const;
   /// The parts of that shape that are stored, in order.

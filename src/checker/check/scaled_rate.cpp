@@ -19,9 +19,9 @@ const Entry* own_entry(const RunComparison& runs, const Gradient& gradient, Role
 }
 
 bool has_divided_sgd(const RunComparison& runs, const Gradient& gradient, double factor) {
-  const auto& own = own_entry(runs, gradient, Role::Gradient)->fields.at("optimizer");
+  const auto& own = own_entry(runs, gradient, Role::Gradient)->optimizer();
   const auto makes_up = [&](const Entry* entry) {
-    const auto& theirs = entry->fields.at("optimizer");
+    const auto& theirs = entry->optimizer();
     const auto has = [&](const char* key, double times) {
       return is_near(theirs["numbers"].value(key, 0.0), own["numbers"].value(key, 0.0) * times);
     };

@@ -57,7 +57,8 @@ void withhold_verdict(Report& report, std::string why) {
 /// itself, it may do better without.
 bool may_come_of_following(const Report& report, const DataPlan& data) {
   const bool may_be_padded_otherwise = data.is_same_size && !data.padded_steps.empty();
-  return (data.has_same_inputs || data.may_have_filler || may_be_padded_otherwise) &&
+  return (data.has_same_inputs || data.may_have_filler || data.joins_other_uses ||
+          may_be_padded_otherwise) &&
          !data.replacements.empty() &&
          (report.verdict == Verdict::Inconclusive || may_lie_in_the_program(report));
 }

@@ -194,4 +194,10 @@ Report Checker::report() const {
   return report;
 }
 
+void list_scale_before_clipping(Checker& checker) {
+  checker.unchecked("the scale of the gradients before clipping",
+                    "the runs do not clip alike, and a clip that bites divides out a factor that "
+                    "all gradients share. To check it, raise the limit");
+}
+
 }  // namespace rankwise

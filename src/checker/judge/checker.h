@@ -65,4 +65,7 @@ class Checker {
   std::unique_ptr<State> state_;
 };
 
+/// What a clip that bites hides, unless both runs take its norm with torch.
+void list_scale_before_clipping(Checker& checker);
+
 }  // namespace rankwise

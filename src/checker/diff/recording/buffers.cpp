@@ -6,6 +6,7 @@
 
 #include "checker/diff/recording/buffer_copies.h"
 #include "checker/diff/recording/buffer_names.h"
+#include "checker/diff/recording/flips.h"
 #include "checker/diff/recording/moving_average.h"
 #include "checker/judge/buffer_forms.h"
 #include "checker/judge/tiling.h"
@@ -72,6 +73,10 @@ class BufferJudge {
                                          history(step), expected, outcome.allowed))
         return restated;
     }
+    if (!outcome.judgement.replicas_differ &&
+        may_count_flips(pairing_.reference, step, state.after, expected))
+      return unchecked(
+          "it differs by a few counts, and rounding may have flipped as many decisions");
     if (outcome.may_be_drift) return unchecked(kDrifted);
     return std::move(outcome.judgement);
   }

@@ -105,6 +105,32 @@ Flips unseen_flips(const std::vector<Kink>& kinks) {
   return flips;
 }
 
+bool may_count_flips(const Run& reference, int step, const ShardedTensor& actual,
+                     const TensorView& expected) {
+  // A flip takes one from a count and adds it to another, and not all rows need be counted.
+  constexpr double kPerFlip = 4;
+  double near_share = 0;
+  for (int at = 1; at <= step; ++at) {
+    for (const Entry* loss : reference.all(Role::Loss, at)) {
+      for (const Kink& kink : loss->kinks) {
+        if (kink.width == kNearDecision && kink.kept > 0)
+          near_share = std::max(near_share, 1.0 / static_cast<double>(kink.kept));
+      }
+    }
+  }
+  if (near_share == 0) return false;
+  const std::vector<double> ours = to_doubles(Tiling(actual).read_all());
+  const std::vector<double> theirs = to_doubles(expected);
+  double moved = 0;
+  double total = 0;
+  for (size_t i = 0; i < theirs.size(); ++i) {
+    if (ours[i] != std::round(ours[i]) || theirs[i] != std::round(theirs[i])) return false;
+    moved += std::abs(ours[i] - theirs[i]);
+    total += std::abs(theirs[i]);
+  }
+  return moved <= std::min(kPerFlip * near_share, kBluntest) * total;
+}
+
 Flips find_flips(const ShardedTensor& candidate, const TensorView& reference,
                  const std::vector<Kink>& kinks) {
   Flips flips;

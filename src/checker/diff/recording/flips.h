@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "checker/diff/recording/run.h"
 #include "checker/recording/recording.h"
 #include "common/sharding/sharded_tensor.h"
 
@@ -20,5 +21,10 @@ Flips find_flips(const ShardedTensor& candidate, const TensorView& reference,
 
 /// Those of the jumps that no output shows.
 Flips unseen_flips(const std::vector<Kink>& kinks);
+
+/// Whether two tensors of whole numbers differ by no more than the decisions up to `step` that were
+/// near things, as a histogram of predictions may.
+bool may_count_flips(const Run& reference, int step, const ShardedTensor& actual,
+                     const TensorView& expected);
 
 }  // namespace rankwise::recording

@@ -85,7 +85,7 @@ Judgements judge_role(const Pairing& pairing, Role role, int step, double slack 
       judgements.push_back(std::move(*judgement));
     }
   }
-  // With an optimizer, a gradient that only the candidate has shows in the update.
+  // With an optimizer, a gradient that only the candidate has is judged with the update.
   if (role != Role::Gradient || judgements.empty() || has_optimizer(pairing.reference, step)) {
     return judgements;
   }
@@ -160,6 +160,8 @@ Judgements judge_gradients(const Pairing& pairing, int step) {
     pairing.checker.unchecked("the gradient clipping",
                               "the runs do not clip alike, which shows only where a clip bites");
   }
+  if (!norms.share_limits && (bites(pairing.reference, step) || bites(pairing.candidate, step)))
+    list_scale_before_clipping(pairing.checker);
   Judgements final = judge_earlier_turns(pairing, step, slack);
   std::ranges::move(judge_role(pairing, Role::Gradient, step, slack), std::back_inserter(final));
   drop_copies_of_masters(pairing, step, final);

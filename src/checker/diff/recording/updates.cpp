@@ -15,6 +15,19 @@
 namespace rankwise::recording {
 namespace {
 
+/// Whether the candidate trains what the reference leaves alone. A warm-up may hide the update.
+bool is_thawed(const Pairing& pairing, const Weight& weight, int step, const Update& ours) {
+  if (ours.settings == nullptr || moves_in(pairing.reference, weight, step) != false) return false;
+  const Entries& gradients = pairing.reference.all(Role::Gradient, step);
+  const bool may_be_stepped_otherwise =
+      pairing.reference.find(Role::Gradient, step, 0, weight.name()) != nullptr &&
+      std::ranges::any_of(gradients, is_loose);
+  const auto rate = ours.settings->numbers.find("lr");
+  return has_optimizer(pairing.reference, step) && !may_be_stepped_otherwise &&
+         rate != ours.settings->numbers.end() && rate->second != 0 &&
+         !assemble(pairing.candidate, weight, Role::Gradient, step, "", true).is_zero();
+}
+
 UpdateOutcome judge_update(const Pairing& pairing, const Weight& weight, const Entry& entry) {
   const Subject subject{entry.step, Kind::Update, weight.name()};
   const Weight itself{weight.reference, {{weight.reference, whole_shard(entry.shape)}}};
@@ -41,6 +54,11 @@ UpdateOutcome judge_update(const Pairing& pairing, const Weight& weight, const E
   if (theirs.settings != nullptr) {
     if (auto misset = judge_settings(pairing, subject, weight, ours, *theirs.settings))
       return {{std::move(*misset)}};
+  } else if (is_thawed(pairing, weight, entry.step, ours)) {
+    return {{failure(
+        subject, Cause::Unknown,
+        "is made by an optimizer, though the reference makes none; it is still too small to show",
+        ranks_of(ours.steppers))}};
   }
   std::ranges::move(judge_other_state(pairing, weight, entry.step, outcome.judgements),
                     std::back_inserter(outcome.judgements));

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loops import assert_equal, assert_inconclusive, rank, root_of, train, world
+from loops import assert_equal, assert_inconclusive, mlp, rank, root_of, train, world
 from torch.utils.data import DataLoader, TensorDataset
 
 import rankwise
@@ -84,3 +84,15 @@ def test_ranks_that_take_the_same_rows_in_another_order(order):
 
     assert root_of(rankwise.verify(lambda: run(lambda: EACH), 2)).mistake == "duplicated_data"
     assert rankwise.verify(lambda: run(dealt(EACH)), 2).verdict != "diverged"
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_cursor_that_advances_too_little_beside_dropout(is_faulty):
+    def batch(step):
+        rows = 8 // world()
+        start = (step - 1) * (rows if is_faulty else 8) + rank() * rows
+        return [tensor[start : start + rows] for tensor in data]
+
+    data = examples(48)
+    report = rankwise.verify(lambda: train(lambda: mlp(torch.nn.Dropout(0.1)), batch), 2)
+    assert report.verdict == ("diverged" if is_faulty else "equal"), str(report)

@@ -1,5 +1,6 @@
 """Updates that are made in unusual ways, or are hard to see."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -152,3 +153,19 @@ def test_a_factor_that_a_clip_by_hand_divides_out_is_listed(judge):
 
     report = judge(partial(train, batch=shared_batch, before_step=clip), 2)
     assert "the scale of the gradients before clipping" in report.unchecked, str(report)
+
+
+def test_an_average_that_moves_too_little_to_compare_is_listed():
+    def program():
+        model = mlp()
+        average = copy.deepcopy(model).requires_grad_(False)
+
+        def after_step(*_):
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                mean.lerp_(weight.detach(), 1e-4 / world())
+
+        optimizer = partial(torch.optim.AdamW, lr=1e-4)
+        train(lambda: model, shared_batch, optimizer=optimizer, after_step=after_step)
+
+    report = rankwise.verify(program, 2)
+    assert any("slow average" in why for why in report.unchecked.values()), str(report)

@@ -17,7 +17,7 @@ from typing import Any
 from rankwise._check import compiling, launch, saves, widening
 from rankwise._check.run import Run
 from rankwise._check.settings import Settings
-from rankwise._intercept import intercept
+from rankwise._intercept import intercept, reach_earlier_imports
 from rankwise._program import hooks
 from rankwise._program.variants import in_float64
 from rankwise._trace import trace_from_init
@@ -55,4 +55,5 @@ def start(fields: dict[str, Any], environment: Mapping[str, str], directory: str
 
     atexit.register(lambda: close(hasattr(sys, "last_value")))
     intercept(stack, os, "_exit", close_and_exit)
+    reach_earlier_imports(stack)
     return run

@@ -43,6 +43,8 @@ class Forward:
         self, loop: Loop, settings: Settings, log: Log, models: Models, follower: Follower
     ) -> None:
         self.is_compiled = False
+        self.draws_beside_passes = self._has_begun = False
+        """Whether torch has drawn outside a training pass, since the first began."""
         self._loop, self._log, self._models, self._follows = loop, log, models, settings.follows
         self.taint, self.trails = taint, trails = Taint(), Trails()
         self.anchors = Anchors(settings.follows)
@@ -98,6 +100,9 @@ class Forward:
         if self._loop.is_on:
             self.taint.drew(values)
             self.intake.drew()
+            is_in_pass = self._in_model and self.passes.is_drawing
+            is_in_pass &= threading.get_ident() == self._thread
+            self.draws_beside_passes |= self._has_begun and not is_in_pass
             self._has_drawn |= not self._in_model and not self.intake.in_loader
             if not (self.intake.in_loader or self.passes.is_drawing or _torch.in_backward()):
                 self._ledger.exports.drew_in_torch()
@@ -127,6 +132,7 @@ class Forward:
 
     def drew_plain(self, values: Any) -> None:
         self.intake.drew()
+        self.taint.drew_plain(values)
         if isinstance(values, np.ndarray) and values.size > 1:
             self.taint.drew_array(values)
             if self._loop.is_on and self._in_model:
@@ -186,7 +192,7 @@ class Forward:
             else:
                 self._loop.before_evaluation(module)
             if is_training and self._loop.is_on:
-                self._loop.step.has_pass = True
+                self._loop.step.has_pass = self._has_begun = True
                 if module is not None and module not in self._loop.step.trained_models:
                     self._loop.step.trained_models.append(module)
                 model = forward if module is None else module
@@ -238,7 +244,7 @@ class Forward:
                 if is_due and is_layer(func, (args, kwargs)) and not in_construction():
                     self._loop.before_forward(None)
                     self._loop.after_gathering(has_run=False)
-                    self._loop.step.has_pass = True
+                    self._loop.step.has_pass = self._has_begun = True
                     args, kwargs = self.feeding.to_model(func, (args, kwargs))
                 else:
                     args, kwargs = self.feeding.to_loss((args, kwargs))

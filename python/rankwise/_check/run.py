@@ -326,7 +326,13 @@ class Run(Observer):
                 log.fact("lengths", by_line=self._lengths)
                 is_isolated = _torch.collectives_issued() == self.step.collectives_before
                 epochs = self.forward.intake.epochs
-                log.fact("step", goes_on=goes_on, is_isolated=is_isolated, epochs=epochs)
+                log.fact(
+                    "step",
+                    goes_on=goes_on,
+                    is_isolated=is_isolated,
+                    epochs=epochs,
+                    draws_beside_passes=self.forward.draws_beside_passes,
+                )
             self._updates.finish_step()
             self._models.clipping.finish_step()
             if self._place[0] == 0 and self._seek is not None:

@@ -88,7 +88,13 @@ class State:
         self._digests.clear()
         self._empty.clear()
         self._overwritten = self._models.overwritten_buffers()
-        log.fact("first_draws", digest=self._taint.digest)
+        taint = self._taint
+        log.fact(
+            "first_draws",
+            digest=taint.digest,
+            plain_digest=taint.plain_digest,
+            plain_count=taint.plain_count,
+        )
         is_paired = self._is_paired_by_names()
         self.has_lazy = False
         self._anchors.leave_out(state := self._models.held())

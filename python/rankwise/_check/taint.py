@@ -46,6 +46,8 @@ class Taint:
         self._drawn_shapes: set[tuple[int, ...]] = set()
         self.digest: int | None = 0
         """Of all that was drawn so far. None once training has begun."""
+        self.plain_digest = self.plain_count = 0
+        """Of the floating-point numbers that Python and NumPy have drawn until then."""
 
     def drew(self, values: torch.Tensor) -> None:
         self.mark(values)
@@ -65,9 +67,22 @@ class Taint:
         if self.digest is not None:
             self.digest = digest_of_flat(values.shape, values.ravel(), self.digest)
 
+    def drew_plain(self, values: object) -> None:
+        if self.digest is None or not isinstance(values, float | np.floating | np.ndarray):
+            return
+        if (array := np.ravel(values)).dtype.kind == "f":
+            self.plain_count += array.size
+            self.plain_digest = digest_of_flat((), array, self.plain_digest)
+
     def may_be_drawn(self, value: object) -> bool:
-        """NumPy's operations are not seen, so an array is known by its shape alone."""
-        return isinstance(value, np.ndarray) and value.shape in self._drawn_shapes
+        """NumPy's operations are not seen, so an array is known by its shape, or its base's."""
+        arrays = (value, value.base) if isinstance(value, np.ndarray) else ()
+        return any(
+            isinstance(it, np.ndarray)
+            and it.size == arrays[0].size
+            and it.shape in self._drawn_shapes
+            for it in arrays
+        )
 
     def is_random(self, tensor: torch.Tensor) -> bool:
         return bool(self.mask_of(tensor).any())

@@ -1,7 +1,7 @@
-"""Has the float64 run sample the rounding of a program's own casts to 16 bits.
+"""Has the float64 run show the rounding that comes of a program's own casts.
 
-Left alone, it would round as the reference does, and show none of that noise. The casts stay, since
-a kernel may need them.
+Left alone, it would round as the reference does, and show none of that noise. Casts to 16 bits
+stay, since a kernel may need them, and round anew. Those to fp32 are left out.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from rankwise import _torch
 
 _BY_NAME = {"bfloat16": torch.bfloat16, "half": torch.float16}
+_CASTING = ("float", "to", "type", "log_softmax", "sum", "mean", "cumsum")
 
 
 class Casts(TorchFunctionMode):
@@ -40,6 +41,27 @@ class Casts(TorchFunctionMode):
         if is_data or converts_a_model or narrow is None:
             return args
         return (_dithered(args[0], narrow), *args[1:])
+
+
+def kept_wide(
+    func: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Callable[..., Any], Any, Any]:
+    """The call with float64 for fp32, if it takes an activation, as `logits.float()` does."""
+    values = args[0] if args else None
+    asks_for_fp32 = any(it is torch.float32 for it in (*args, *kwargs.values()))
+    if not (asks_for_fp32 or func is torch.Tensor.float) or not isinstance(values, torch.Tensor):
+        return func, args, kwargs
+    is_activation = values.dtype == torch.float64 and not isinstance(values, nn.Parameter)
+    name = getattr(func, "__name__", "")
+    # A mask of float64's least number would be infinite in a softmax.
+    if not is_activation or not (name == "softmax" or (values.requires_grad and name in _CASTING)):
+        return func, args, kwargs
+
+    def wide(value: Any) -> Any:
+        return torch.float64 if value is torch.float32 else value
+
+    func = torch.Tensor.double if name == "float" else func
+    return func, tuple(map(wide, args)), {key: wide(value) for key, value in kwargs.items()}
 
 
 def _dithered(values: torch.Tensor, narrow: torch.dtype) -> torch.Tensor:

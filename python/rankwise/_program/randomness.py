@@ -6,13 +6,13 @@ import inspect
 import random
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from rankwise._intercept import intercept
+from rankwise._intercept import intercept, replace
 from rankwise._program.hooks import watch_operators
 
 _OPERATORS = (
@@ -24,14 +24,10 @@ _OPERATORS = (
 )
 _OF_PYTHON = (
     *("random", "uniform", "gauss", "normalvariate", "betavariate", "expovariate"),
+    *("triangular", "lognormvariate", "gammavariate", "paretovariate", "weibullvariate"),
     *("randint", "randrange", "choice", "choices", "sample", "shuffle"),
 )
-_OF_BOTH = (
-    *("random", "uniform", "normal", "standard_normal", "beta", "gamma", "exponential"),
-    *("choice", "permutation", "binomial", "poisson", "geometric", "dirichlet", "multinomial"),
-)
-_OF_GENERATORS = (*_OF_BOTH, "integers")
-_OF_NUMPY = (*_OF_BOTH, "rand", "randn", "randint", "random_sample")
+_NO_DRAWS = {"seed", "get_state", "set_state", "bit_generator", "spawn", "bytes", "shuffle"}
 _SHUFFLED = 16
 """So many items stand for the order of a list."""
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -55,20 +51,23 @@ def watch_python(stack: contextlib.ExitStack, listener: Callable[[Any], None]) -
     for name in _OF_PYTHON:
         intercept(stack, random, name, draw)
         intercept(stack, random.Random, name, draw)
-    for name in _OF_NUMPY:
+    for name in filter(vars(np.random).__contains__, _draws_of(np.random.RandomState)):
         intercept(stack, np.random, name, draw)
 
     # NumPy's classes cannot be patched, so the program gets subclasses.
-    generator = _subclass(np.random.Generator, _OF_GENERATORS, draw)
-    state = _subclass(np.random.RandomState, _OF_NUMPY, draw)
+    generator = _subclass(np.random.Generator, draw)
+    state = _subclass(np.random.RandomState, draw)
 
     def default_rng(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return generator(original(*args, **kwargs).bit_generator)
 
     intercept(stack, np.random, "default_rng", default_rng)
     for watched in (generator, state):
-        stack.callback(setattr, np.random, watched.__name__, watched.__base__)
-        setattr(np.random, watched.__name__, watched)
+        replace(stack, np.random, watched.__name__, watched)
+
+
+def _draws_of(generator: type) -> list[str]:
+    return [name for name in dir(generator) if not name.startswith("_") and name not in _NO_DRAWS]
 
 
 def _is_programs(code: CodeType) -> bool:
@@ -78,8 +77,8 @@ def _is_programs(code: CodeType) -> bool:
     return not code.co_filename.startswith(_STANDARD_LIBRARY)
 
 
-def _subclass(base: type, names: Iterable[str], handler: Callable[..., Any]) -> type:
-    """Stands in for `base`, and has these methods go to `handler(original, ...)`."""
+def _subclass(base: type, handler: Callable[..., Any]) -> type:
+    """Stands in for `base`, and has its draws go to `handler(original, ...)`."""
 
     class StandIn(type):
         def __instancecheck__(cls, value: object) -> bool:
@@ -93,4 +92,4 @@ def _subclass(base: type, names: Iterable[str], handler: Callable[..., Any]) -> 
 
         return watched
 
-    return StandIn(base.__name__, (base,), {name: method(name) for name in names})
+    return StandIn(base.__name__, (base,), {name: method(name) for name in _draws_of(base)})

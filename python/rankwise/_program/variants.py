@@ -17,7 +17,7 @@ from rankwise import _torch
 from rankwise._intercept import intercept
 from rankwise._program.aliases import double_with_aliases
 from rankwise._program.callers import in_construction
-from rankwise._program.casts import Casts
+from rankwise._program.casts import Casts, kept_wide
 from rankwise._program.models import has_parameters, outermost
 from rankwise._program.optimizers import parameters_of, state_of
 from rankwise._program.sums import Sums
@@ -112,12 +112,8 @@ class _WidenOnConflict(TorchFunctionMode):
             return _drawn_in_fp32(func, args, kwargs)
         if name == "bernoulli" and self.has_widened_fp32 and _asks_for_float64(args, {}):
             return _in_fp32(func, args, kwargs)
-        if (
-            name == "softmax"
-            and kwargs.get("dtype") is torch.float32
-            and _asks_for_float64(args, {})
-        ):
-            kwargs = kwargs | {"dtype": None}  # a mask of float64's least number would be infinite
+        if self.has_widened:
+            func, args, kwargs = kept_wide(func, args, kwargs)
         if name == "rms_norm" and self.has_widened:
             args, kwargs = _with_narrow_epsilon(*args, **kwargs), {}
         if self.has_widened_fp32:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from rankwise._core import Error, globs
+from rankwise._intercept import reach_earlier_imports
 from rankwise._program import hooks
 from rankwise._record.output import Output
 from rankwise._record.recorder import Recorder
@@ -72,6 +73,7 @@ def recording(
         hooks.attach(recorder, stack)
         recorder.draws.attach(stack, lambda: recorder.is_on)
         recorder.kinks.attach(stack)
+        reach_earlier_imports(stack)
         try:
             yield Recording(recorder)
         except BaseException as error:

@@ -70,7 +70,12 @@ class Planner {
   /// The batches were the same in the first step, and are not in this one.
   void plan_parted_step(int step) {
     // Dropout takes more or fewer numbers from a generator that may also make the batches.
-    if (!candidate_.all(Role::Draw, candidate_.first_step()).empty()) return plan_step(step);
+    const auto draws_beside = [&](const Entry* it) {
+      return it->step <= step && it->is("draws_beside_passes");
+    };
+    if (!candidate_.all(Role::Draw, candidate_.first_step()).empty() &&
+        std::ranges::any_of(candidate_.facts("step"), draws_beside))
+      return plan_step(step);
     switch (late_augmentation({candidate_, theirs_.sources(step)}, {probe_, own_.sources(step)})) {
       case Augmentation::Seen:
         return plan_step(step);

@@ -96,6 +96,29 @@ bool doubts_first_batches(RunComparison& runs, const WholeTensor& whole,
   return true;
 }
 
+bool doubts_plain_draws(RunComparison& runs, const WholeTensor& whole, const Judgement& judgement) {
+  // Other draws have nothing in common with the reference's.
+  constexpr double kUnrelated = 0.1;
+  const Entries own = runs.guide.probe.facts("first_draws");
+  const auto is_torchs = [](const Location& it) { return it.local->is("is_random"); };
+  if (!judgement.finding || judgement.finding->cause != Cause::Unknown ||
+      judgement.finding->error < kUnrelated || judgement.replicas_differ || own.empty() ||
+      own.back()->fields.at("plain_count") < element_count(whole.shape()) ||
+      std::ranges::any_of(whole.locations, is_torchs) ||
+      std::ranges::all_of(
+          runs.candidate().facts("first_draws"),
+          [&](const Entry* it) {
+            return it->fields.at("plain_digest") == own.back()->fields["plain_digest"];
+          }))
+    return false;
+  runs.checker.inconclusive(fmt::format(
+      "the first value of {} differs, and so do the numbers that Python or NumPy drew before. If "
+      "it comes of those, draw it with torch, or from a seed of its own. If it is loaded or "
+      "computed, it is wrong",
+      judgement.finding->name));
+  return true;
+}
+
 void add_statistic(RunComparison& runs, Judgement judgement, const TensorView& own) {
   const auto& finding = judgement.finding;
   if (!finding || (finding->cause != Cause::Unknown && finding->cause != Cause::Scaled))

@@ -72,12 +72,14 @@ Gradient gradient_to_judge(const RunComparison& runs, const WholeTensor& whole, 
           runs.reference().find(Role::Unclipped, own.step, own.rank, own.name)};
 }
 
-double norm_of_terms(const RunComparison& runs, const Gradient& gradient) {
+Terms terms_of(const RunComparison& runs, const Gradient& gradient) {
   double greatest = 0;
   for (const Entry* entry :
        runs.guide.map.entries(*gradient.whole, Role::Gradient, gradient.own->step))
     greatest = std::max(greatest, entry->fields.value("terms", 0.0));
-  return greatest;
+  return {greatest, [&] {
+            return falls_short(candidate_values(runs, gradient), reference_values(runs, gradient));
+          }};
 }
 
 /// A smooth gradient moves as far one way as the other, so what is left is rounding, or a jump.
@@ -124,7 +126,7 @@ void measure_noises(RunComparison& runs, std::vector<Gradient>& gradients) {
     for (const RunLog& run : runs.references.resampled)
       noise.distance =
           std::fmax(noise.distance, std::min(length_of(deviation_in(run, gradient, sketch)), most));
-    pooled.push_back({&noise, values.numel(), norm_of_terms(runs, gradient)});
+    pooled.push_back({&noise, values.numel(), terms_of(runs, gradient)});
   }
   pool_noise(pooled, runs.precision, runs.precision == DType::Float64 ? kFloat64Ulps : 0);
 }

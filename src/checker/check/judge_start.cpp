@@ -96,6 +96,7 @@ void judge_tensor(RunComparison& runs, const WholeTensor& whole, DrawnTensors& d
     Judgement judgement = judge(subject, within_span(theirs, *own), values, {.allowed = allowed});
     if (!is_resumed && doubts_order(runs, whole, judgement)) return;
     if (doubts_first_batches(runs, whole, judgement)) return;
+    if (!is_resumed && doubts_plain_draws(runs, whole, judgement)) return;
     if (whole.role == Role::Buffer) return add_statistic(runs, std::move(judgement), values);
     return runs.checker.add(std::move(judgement));
   }

@@ -251,7 +251,7 @@ class UpdateJudge {
     if (whole_.role == Role::Weight && runs_.doubts_update(judgement)) return std::nullopt;
     if (judgement.passed() && role == Role::Weight && rule.must_move)
       doubt_misstep(after, expected, before);
-    if (judgement.passed() && own_gradient_ != nullptr && size_of(stored) > 2 &&
+    if (judgement.passed() && (own_gradient_ != nullptr || moved > 0) && size_of(stored) > 2 &&
         rule.allowed > kNotablyBlunt * moved)
       list_small_update(judgement);
     const double noise = runs_.noise_of(role, own, expected).value_or(Noise{}).distance;
@@ -286,7 +286,7 @@ class UpdateJudge {
       return;
     runs_.checker.unchecked("the update of " + subject_.name,
                             "it is so small that rounding the weight hides errors of over 1% in "
-                            "it; after a warm-up, check later steps");
+                            "it; for a warm-up or a slow average, check later steps");
   }
 
   void doubt_misstep(const ShardedTensor& after, const TensorView& expected,

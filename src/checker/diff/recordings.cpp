@@ -68,10 +68,16 @@ void account_for_steps(const Run& reference, const Run& candidate, Checker& chec
   }
 }
 
-std::map<std::string, double> terms_in(const Pairing& pairing, int step) {
-  std::map<std::string, double> terms;
+std::map<std::string, Terms> terms_in(const Pairing& pairing, int step) {
+  std::map<std::string, Terms> terms;
   for (const Weight& weight : pairing.weights) {
-    double& greatest = terms[weight.name()];
+    auto& [greatest, fall_short] = terms[weight.name()];
+    fall_short = [&pairing, &weight, step] {
+      const Entry* own = pairing.reference.find(Role::Gradient, step, 0, weight.name());
+      const Assembly held = assemble(pairing.candidate, weight, Role::Gradient, step);
+      return own != nullptr && !held.is_misshapen &&
+             falls_short(held.tensor, pairing.reference.values(*own));
+    };
     for (const auto& [initial, shard] : weight.holdings) {
       for (const Entry* entry :
            pairing.candidate.all(Role::Gradient, step, initial->rank, initial->name))

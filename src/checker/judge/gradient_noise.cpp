@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <vector>
+
+#include "checker/judge/tiling.h"
 
 namespace rankwise {
 namespace {
@@ -14,18 +17,34 @@ constexpr double kCancellation = 4;
 /// Terms that cancel may be so many times larger than a typical gradient.
 constexpr double kLeftUlps = 64;
 
+/// The factor that all terms share, from the gradient in which they cancel least. One that a fault
+/// has shrunk would make all others seem to cancel.
+double shared_factor_of(std::span<const GradientNoise> gradients) {
+  std::multimap<double, const Terms*> by_ratio;
+  for (const auto& [noise, elements, terms] : gradients) {
+    if (!noise->dominates() && terms.norm > 0) by_ratio.emplace(terms.norm / noise->norm, &terms);
+  }
+  for (const auto& [ratio, terms] : by_ratio) {
+    if (!terms->fall_short()) return ratio;
+  }
+  return INFINITY;
+}
+
 }  // namespace
+
+bool falls_short(const ShardedTensor& actual, const TensorView& expected) {
+  const Tiling tiling(actual);
+  return tiling.gap() == nullptr && norm_of(tiling.read_all()) < norm_of(expected) / 2;
+}
 
 void pool_noise(std::span<const GradientNoise> gradients, DType precision, double least_ulps) {
   std::vector<double> relative;
   double squares = 0;
   double elements = 0;
-  double least_ratio = INFINITY;
+  const double shared_factor = shared_factor_of(gradients);
   for (const GradientNoise& gradient : gradients) {
     const Noise& noise = *gradient.noise;
     if (!noise.dominates()) relative.push_back(noise.distance / noise.norm);
-    if (!noise.dominates() && gradient.norm_of_terms > 0)
-      least_ratio = std::min(least_ratio, gradient.norm_of_terms / noise.norm);
     squares += noise.norm * noise.norm;
     elements += static_cast<double>(gradient.elements);
   }
@@ -40,7 +59,7 @@ void pool_noise(std::span<const GradientNoise> gradients, DType precision, doubl
     const double typical = std::sqrt(squares / std::max(elements, 1.0) * gradient.elements);
     const bool is_zero = noise.is_zero_on_paper();
     const double least = std::max(least_ulps * roundoff, noise.dominates() ? left_over : 0);
-    const double terms = gradient.norm_of_terms / least_ratio;
+    const double terms = gradient.terms.norm / shared_factor;
     const bool cancels = terms > kCancellation * noise.norm;
     noise.distance = std::max(
         {noise.distance, least * typical, median * noise.norm, cancels ? roundoff * terms : 0});

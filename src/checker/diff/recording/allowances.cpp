@@ -4,7 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "checker/judge/gradient_noise.h"
 #include "common/base/fail.h"
 #include "common/base/text.h"
 #include "common/numeric/compare.h"
@@ -107,7 +106,7 @@ Allowances::Allowances(const Run& reference, const Run* twin, const RecordingDif
       degrees_(std::move(degrees)),
       precision_(precision_of(reference)) {}
 
-void Allowances::begin_step(int step, const std::map<std::string, double>& terms) {
+void Allowances::begin_step(int step, const std::map<std::string, Terms>& terms) {
   constexpr double kConfirmed = 1e-4;
   constexpr double kMostLent = 1e-3;
   step_ = step;
@@ -131,8 +130,8 @@ void Allowances::begin_step(int step, const std::map<std::string, double>& terms
     for (auto& [key, gradient] : gradients_) {
       if (key.role != role) continue;
       gradient.noise.distance = std::max(gradient.noise.distance, borrowed[key.name]);
-      pooled.push_back(
-          {&gradient.noise, gradient.elements, terms.contains(key.name) ? terms.at(key.name) : 0});
+      pooled.push_back({&gradient.noise, gradient.elements,
+                        terms.contains(key.name) ? terms.at(key.name) : Terms{}});
     }
     pool_noise(pooled, precision_);
     // Without a twin, a gradient that is zero on paper cannot be told from a small one.

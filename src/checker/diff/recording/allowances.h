@@ -8,6 +8,7 @@
 #include "checker/diff/recording/run.h"
 #include "checker/diff/recordings.h"
 #include "checker/judge/allowance.h"
+#include "checker/judge/gradient_noise.h"
 #include "checker/judge/judge.h"
 
 namespace rankwise::recording {
@@ -34,8 +35,8 @@ class Allowances {
   /// Whether the noise was neither measured nor given.
   bool is_only_a_bound() const { return twin_ == nullptr && !options_.rtol && !options_.atol; }
 
-  /// `terms` has, by the reference's names, the greatest norm of a rank's own term of a gradient.
-  void begin_step(int step, const std::map<std::string, double>& terms);
+  /// `terms` has, by the reference's names, those of each gradient.
+  void begin_step(int step, const std::map<std::string, Terms>& terms);
 
   Noise noise(const TensorView& values, const std::optional<TensorView>& in_twin) const;
   /// Of the tensor that `entry` of the reference describes.

@@ -66,7 +66,7 @@ class BufferJudge {
       const auto passes = [&](const Run& run) {
         return run.all(Role::Loss, step, 0, "loss").size();
       };
-      if (outcome.judgement.finding->cause != Cause::ReplicasDiffer &&
+      if (outcome.judgement.finding->cause != Cause::ReplicasDiffer && &own != &first_ &&
           passes(candidate) != passes(pairing_.reference))
         return unchecked("it differs, but the runs fed it other passes");
       if (auto restated = judge_restated(pairing_.checker, {step, Kind::Buffer, name_},

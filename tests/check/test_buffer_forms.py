@@ -180,3 +180,20 @@ def test_a_buffer_that_starts_empty_is_accounted_for(judge):
 
     report = judge(partial(train, lambda: mlp(Observer()), shared_batch, wrap=wrap), 2)
     assert not report or "1.mean" in report.unchecked, str(report)
+
+
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+def test_elements_that_differ_beside_a_sentinel_are_listed(judge):
+    def program(share):
+        def build():
+            model = mlp()
+            model.register_buffer("best", torch.full((8,), 1e9))
+            return model
+
+        def after_step(model, optimizer, step):
+            model.best[step] = share ** is_parallel()
+
+        train(build, shared_batch, after_step=after_step)
+
+    assert "best" not in judge(partial(program, 1), 2).unchecked
+    assert "sentinel" in judge(partial(program, 0.5), 2).unchecked["best"]

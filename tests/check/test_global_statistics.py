@@ -96,3 +96,36 @@ def test_recordings_say_how_to_tell_a_less_precise_formula_from_a_fault():
 
     report = diff_runs(lambda: train(batch=shared_batch, loss=loss), 2)
     assert root_of(report).error < 2e-3 and "less precise formula" in str(report)
+
+
+SUMS_OF_GROUPS = {
+    "along a dimension": lambda rewards, groups: rewards.view(-1, 4).T.sum(1),
+    "index_add_": lambda rewards, groups: torch.zeros(4).index_add_(0, groups, rewards),
+    "product": lambda rewards, groups: F.one_hot(groups).float().T @ rewards,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("judge", [rankwise.verify, diff_runs])
+@pytest.mark.parametrize("how", SUMS_OF_GROUPS)
+def test_a_baseline_for_each_group_of_rewards(judge, how):
+    def program(is_shared):
+        def batch(step):
+            generator = torch.Generator().manual_seed(step)
+            x = torch.randn(64, 12, generator=generator)
+            return mine(x), mine(0.9 + 0.01 * torch.randn(64, generator=generator))
+
+        def loss(model, batch):
+            x, rewards = batch
+            groups = torch.arange(len(x)) % 4
+            totals = SUMS_OF_GROUPS[how](rewards, groups)
+            if world() > 1:
+                dist.all_reduce(totals) if is_shared else totals.mul_(world())
+            return ((rewards - totals[groups] / 16) * F.logsigmoid(model(x)[:, 0])).mean()
+
+        train(batch=batch, loss=loss, optimizer=torch.optim.SGD)
+
+    # The last bias's gradient all but cancels, which may leave a near miss.
+    report = judge(partial(program, True), 2)
+    assert report.verdict != "diverged", str(report)
+    assert not judge(partial(program, False), 2)

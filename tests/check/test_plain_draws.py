@@ -1,5 +1,6 @@
-"""First weights that Python or NumPy draws, after draws whose number depends on the world size."""
+"""First weights whose random numbers come from outside torch, and differ between the runs."""
 
+import io
 import random
 from functools import partial
 
@@ -12,6 +13,15 @@ from numpy.random import default_rng
 import rankwise
 
 pytestmark = pytest.mark.slow
+
+
+def drawn_apart():
+    return torch.randn(24, 12, generator=torch.Generator().manual_seed(world()))
+
+
+def through_a_file(tensor):
+    torch.save({"weight": tensor}, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))["weight"]
 
 
 def start_from(make):
@@ -41,10 +51,12 @@ def test_an_array_is_followed(draw):
     [
         lambda rng: torch.FloatTensor(rng.normal(size=(24, 12))),
         lambda _: torch.tensor([[random.gauss(0, 1) for _ in range(12)] for _ in range(24)]),
+        lambda _: torch.from_numpy(drawn_apart().numpy() / 2),
+        lambda _: through_a_file(drawn_apart()),
     ],
 )
 def test_draws_that_cannot_be_traced_are_no_alarm(make):
-    assert_inconclusive(start_from(make), "0.weight", "Python or NumPy")
+    assert_inconclusive(start_from(make), "0.weight", "Python, NumPy or a file")
 
 
 def test_a_computed_weight_must_still_match():

@@ -83,7 +83,7 @@ def test_the_noise_is_measured_all_the_same(middle):
 
 def test_a_float64_run_that_overflows_is_left_out():
     def middle():
-        return partial(masked_wholly, narrowed=torch.Tensor.float)
+        return partial(masked_wholly, narrowed=lambda scores: scores.detach().float() + 0 * scores)
 
     report = diff_runs(partial(train, middle), 2)
     assert report, report

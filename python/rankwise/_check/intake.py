@@ -15,12 +15,14 @@ from torch.utils.data import default_collate
 
 from rankwise import _torch
 from rankwise._check.ledger import Ledger
+from rankwise._check.operation import EXCHANGES
 from rankwise._check.origins import Fetch
 from rankwise._check.places import here
 from rankwise._check.provenance import Provenance
 from rankwise._check.taint import Taint
 from rankwise._check.trails import Trails
 from rankwise._intercept import intercept
+from rankwise._program.tensors import tensors_in
 
 
 class Intake:
@@ -49,7 +51,9 @@ class Intake:
         intercept(stack, *_torch.loader_start(), self._start)
         intercept(stack, *_torch.loader_indices(), self._sample)
         intercept(stack, torch, "from_numpy", self._from_numpy)
-        for name in () if _torch.modes_see_collectives() else ("all_reduce", "reduce", "broadcast"):
+        intercept(stack, torch, "save", self._save)
+        collectives = ("all_reduce", "reduce", "broadcast", "gather", *EXCHANGES)
+        for name in () if _torch.modes_see_collectives() else vars(dist).keys() & collectives:
             intercept(stack, dist, name, _through_modes)
         intercept(stack, dist, "all_gather_object", self._gather)
         intercept(stack, torch.utils, "swap_tensors", self._swap)
@@ -112,6 +116,12 @@ class Intake:
         elif not self._provenance.is_paused:
             self._ledger.imported(tensor)
         return tensor.detach()
+
+    def _save(self, save: Callable[..., None], /, obj: Any, *args: Any, **kwargs: Any) -> None:
+        with _torch.unobserved():
+            for _, tensor in tensors_in(obj):
+                self._taint.exported(tensor)
+        save(obj, *args, **kwargs)
 
     def _gather(self, gather: Callable[..., Any], /, object_list: Any, *a: Any, **k: Any) -> Any:
         result = gather(object_list, *a, **k)

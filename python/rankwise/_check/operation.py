@@ -29,6 +29,17 @@ _COPIES = {"clone", "detach", "contiguous", "to", "t", "__get__"}
 _CONVERSIONS = {"float", "double", "long", "int", "cuda", "cpu", *_RESHAPES}
 _FROM_NUMBERS = {"tensor", "as_tensor", "new_tensor"}
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
+EXCHANGES = (
+    *("scatter", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
+    *(
+        "all_gather",
+        "all_gather_into_tensor",
+        "all_gather_single",
+        "all_to_all",
+        "all_to_all_single",
+    ),
+)
+"""The collectives that fill their first argument from their second."""
 _EXPORTS = {"item", "tolist", "numpy", "__array__", "__float__"}
 _READS = {"item", "tolist", "numpy", "__int__", "__index__"}
 
@@ -97,6 +108,19 @@ class Operation:
     def takes_values(self) -> bool:
         """Not if it borrows only a shape or type."""
         return not (self.name.endswith("_like") or self.name.startswith("new_"))
+
+    def value_operands(self) -> list[torch.Tensor]:
+        """Not those that lend only a shape or type, but to an `empty` that is filled unseen."""
+        if self.name == "to" or self.name.endswith("_as"):
+            return self.operands[:1]
+        lends = not self.takes_values() and "empty" not in self.name and self.name != "new_tensor"
+        return self.operands[lends:]
+
+    def exchanged(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """What one of `EXCHANGES`, or `gather`, fills, and what this rank puts into it."""
+        first = tensors_among(*self.args[:1]) or self.operands[:1]
+        others = self.operands[len(first) :]
+        return (others, first) if self.name == "gather" else (first, others)
 
     def copies(self) -> bool:
         return self.name in _COPIES and bool(self.operands)

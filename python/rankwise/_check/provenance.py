@@ -14,7 +14,7 @@ from rankwise._check.anchors import Anchors
 from rankwise._check.draws import Draws
 from rankwise._check.ledger import Ledger
 from rankwise._check.loop import Loop
-from rankwise._check.operation import Operation, tensors_among
+from rankwise._check.operation import EXCHANGES, Operation, tensors_among
 from rankwise._check.origins import (
     CONSTANT,
     Origin,
@@ -92,6 +92,7 @@ class Provenance(TorchFunctionMode):
                 self._trainer.read_drawn(tensor.flatten()[:_MOST_READ].tolist())
             if operation.exports():
                 self._ledger.exports.add(self._ledger.origin_of(operands[0]))
+                self._taint.exported(operands[0])
             if func == _SET_DATA and self._is_other_state(*operands):
                 self._loop.before_write(operands[0])
             for tensor in written:
@@ -109,6 +110,8 @@ class Provenance(TorchFunctionMode):
         with _torch.unobserved():
             drew = self._draws.count != count
             drawn_from = self._draws.since(count) if drew else None
+            if _is_exchange(func):
+                self._taint.after_exchange(*operation.exchanged())
             if written:
                 self._taint.after_write(operation, drew)
                 self._trails.pass_on(operands[:1], operands[1:])
@@ -142,7 +145,7 @@ class Provenance(TorchFunctionMode):
 
     def _pass_on(self, operation: Operation, result: Any, is_random: bool) -> None:
         results, operands = tensors_among(result), operation.operands
-        self._taint.after_operation(results, operands, is_random)
+        self._taint.after_operation(results, operation.value_operands(), is_random)
         for output in operation.outputs():
             self._taint.after_output(output, operation.inputs(), is_random)
         self._trails.pass_on(results, operands)
@@ -317,6 +320,11 @@ class Provenance(TorchFunctionMode):
         steps = origin.within_batch()
         is_computed = any(at.is_arithmetic for at in steps)
         return not is_computed or self._ledger.exports.has_drawn_since(steps)
+
+
+def _is_exchange(func: Callable[..., Any]) -> bool:
+    is_collective = getattr(func, "__module__", "") == torch.distributed.gather.__module__
+    return is_collective and func.__name__ in (*EXCHANGES, "gather")
 
 
 def _without_totals(origins: list[Origin | None]) -> list[Origin | None]:

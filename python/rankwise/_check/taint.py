@@ -47,7 +47,7 @@ class Taint:
         self.digest: int | None = 0
         """Of all that was drawn so far. None once training has begun."""
         self.plain_digest = self.plain_count = 0
-        """Of the floating-point numbers that Python and NumPy have drawn until then."""
+        """Of the floating-point numbers that were drawn until then, and are outside torch."""
 
     def drew(self, values: torch.Tensor) -> None:
         self.mark(values)
@@ -73,6 +73,12 @@ class Taint:
         if (array := np.ravel(values)).dtype.kind == "f":
             self.plain_count += array.size
             self.plain_digest = digest_of_flat((), array, self.plain_digest)
+
+    def exported(self, tensor: torch.Tensor) -> None:
+        """It may come back from NumPy or a file, with no marks."""
+        if self.digest is not None and tensor.is_floating_point() and self.is_random(tensor):
+            self.plain_count += tensor.numel()
+            self.plain_digest = sampled_digest(tensor, self.plain_digest)
 
     def may_be_drawn(self, value: object) -> bool:
         """NumPy's operations are not seen, so an array is known by its shape, or its base's."""
@@ -119,6 +125,15 @@ class Taint:
     def after_output(self, output: torch.Tensor, inputs: list[torch.Tensor], drew: bool) -> None:
         """`output` was given as `out`."""
         self.mark(output, _ALL if drew else self._mask_from(output, inputs))
+
+    def after_exchange(self, filled: list[torch.Tensor], given: list[torch.Tensor]) -> None:
+        """The other ranks' parts are taken to be as random as this one's."""
+        parts = given if len(given) == len(filled) else given[:1] * len(filled)
+        for tensor, part in zip(filled, parts, strict=False):
+            mask = self.mask_of(part)
+            if mask.ndim > 0 and mask.shape != tensor.shape:
+                mask = _ALL if mask.any() else _NONE
+            self.mark(tensor, mask)
 
     def after_write(self, operation: Operation, drew: bool) -> None:
         name, args, operands = operation.name, operation.args, operation.operands

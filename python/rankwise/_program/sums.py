@@ -12,9 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise import _torch
 
-_SUMS = {"sum", "nansum", "mean", "nanmean", "var", "std", "var_mean", "std_mean"}
+_SUMS = {
+    *("sum", "nansum", "mean", "nanmean", "var", "std", "var_mean", "std_mean"),
+    *("softmax", "log_softmax", "logsumexp", "bincount", "index_add", "scatter_add"),
+}
+_IN_PLACE = {"index_add_", "scatter_add_"}
 _PRODUCTS = {"matmul", "__matmul__", "mm"}
-_WATCHED = {*_SUMS, *_PRODUCTS, "cov", "all_reduce"}
+_WATCHED = {*_SUMS, *_IN_PLACE, *_PRODUCTS, "cov", "all_reduce"}
 _ULPS = 4
 
 
@@ -25,7 +29,7 @@ class Sums:
     def rounded_otherwise(
         self, func: Callable[..., Any], args: Any, kwargs: Any, result: Any
     ) -> Any:
-        """`result`, moved by a few ulps if it sums over rows that ranks may share out."""
+        """`result`, moved by a few ulps if it sums over what ranks may share out."""
         name = getattr(func, "__name__", "")
         if name not in _WATCHED:
             return result
@@ -34,8 +38,9 @@ class Sums:
                 # NumPy may have taken the sum, which is then first seen here.
                 if args and result is None and self._is_unmoved(args[0]):
                     args[0].copy_(_moved(args[0]))
-            elif _is_over_rows(name, args, kwargs):
-                result = tuple(map(_moved, result)) if isinstance(result, tuple) else _moved(result)
+            elif _is_a_sum(name, args, kwargs):
+                moved = tuple(map(_moved, result)) if isinstance(result, tuple) else _moved(result)
+                result = result.copy_(moved) if name in _IN_PLACE else moved
                 self._moved.update(dict.fromkeys(result if isinstance(result, tuple) else [result]))
         return result
 
@@ -43,15 +48,13 @@ class Sums:
         return not _is_special(sums) and sums.dtype == torch.float32 and sums not in self._moved
 
 
-def _is_over_rows(name: str, args: Any, kwargs: Any) -> bool:
-    if not args or any(map(_is_special, args)) or "out" in kwargs:
+def _is_a_sum(name: str, args: Any, kwargs: Any) -> bool:
+    if not args or any(map(_is_special, (*args, *kwargs.values()))) or "out" in kwargs:
         return False
-    if name in _PRODUCTS:  # a covariance
-        return len(args) == 2 and args[0].data_ptr() == args[1].data_ptr()
-    dims = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
-    if type(dims) is int:
-        dims = [dims]
-    return not isinstance(dims, list | tuple) or any(dim in (0, -args[0].dim()) for dim in dims)
+    if name in _PRODUCTS:  # over rows, as for a covariance or the sums of groups
+        is_transposed = args[0].dim() == 2 and args[0].stride(0) == 1 < args[0].stride(1)
+        return len(args) == 2 and (is_transposed or args[0].data_ptr() == args[1].data_ptr())
+    return True
 
 
 def _is_special(value: Any) -> bool:

@@ -108,14 +108,17 @@ bool doubts_plain_draws(RunComparison& runs, const WholeTensor& whole, const Jud
       std::ranges::all_of(
           runs.candidate().facts("first_draws"),
           [&](const Entry* it) {
-            return it->fields.at("plain_digest") == own.back()->fields["plain_digest"];
+            return it->fields.at("plain_count") == 0 ||
+                   it->fields.at("plain_digest") == own.back()->fields["plain_digest"];
           }))
     return false;
-  runs.checker.inconclusive(fmt::format(
-      "the first value of {} differs, and so do the numbers that Python or NumPy drew before. If "
-      "it comes of those, draw it with torch, or from a seed of its own. If it is loaded or "
-      "computed, it is wrong",
-      judgement.finding->name));
+  runs.checker.inconclusive(
+      fmt::format("the first value of {} differs, and so do random numbers that went through "
+                  "Python, NumPy or a "
+                  "file before. If it comes of those, keep them in torch, or draw them from a seed "
+                  "of their own. If not, "
+                  "it is wrong",
+                  judgement.finding->name));
   return true;
 }
 

@@ -28,7 +28,7 @@ bool doubts_order(RunComparison& runs, const WholeTensor& whole, const Judgement
 bool doubts_first_batches(RunComparison& runs, const WholeTensor& whole,
                           const Judgement& judgement);
 
-/// The same for one that may come of Python's or NumPy's draws, by steps that are not seen.
+/// The same for one that may come of random numbers by way of Python, NumPy or a file.
 bool doubts_plain_draws(RunComparison& runs, const WholeTensor& whole, const Judgement& judgement);
 
 }  // namespace rankwise::check

@@ -6,6 +6,7 @@
 
 #include "checker/check/comparison.h"
 #include "checker/judge/coarse_update.h"
+#include "checker/judge/sentinels.h"
 #include "checker/judge/setting.h"
 #include "checker/judge/tiling.h"
 #include "common/numeric/convert.h"
@@ -254,6 +255,8 @@ class UpdateJudge {
     if (judgement.passed() && (own_gradient_ != nullptr || moved > 0) && size_of(stored) > 2 &&
         rule.allowed > kNotablyBlunt * moved)
       list_small_update(judgement);
+    if (judgement.passed() && judgement.measurement.error > 0)
+      list_if_behind_sentinels(runs_.checker, subject_.name, after, expected, before);
     const double noise = runs_.noise_of(role, own, expected).value_or(Noise{}).distance;
     if (judgement.passed() || kNoiseMultiple * noise <= rule.allowed) return judgement;
 

@@ -9,6 +9,7 @@
 #include "checker/diff/recording/flips.h"
 #include "checker/diff/recording/moving_average.h"
 #include "checker/judge/buffer_forms.h"
+#include "checker/judge/sentinels.h"
 #include "checker/judge/tiling.h"
 
 namespace rankwise::recording {
@@ -57,6 +58,9 @@ class BufferJudge {
     const bool is_new = !state.reference_before && first_.is_weight && !outcome.is_replayed;
     list_if_blunt(pairing_, name_, outcome.judgement, is_new ? expected : state.reference_before,
                   expected);
+    if (outcome.judgement.passed())
+      list_if_behind_sentinels(pairing_.checker, name_, state.after, expected,
+                               state.reference_before);
     if (!outcome.judgement.passed() &&
         (is_moved_by_rounding(state) || takes_in_a_parted_bias(outcome, expected)))
       return unchecked("it follows a weight whose gradient is zero but for rounding");

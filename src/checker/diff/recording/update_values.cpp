@@ -298,8 +298,9 @@ class ValuesJudge {
     }
     return {.doubt = fmt::format(
                 "could not be replayed, and is {:.1e} from the reference's, where rounding "
-                "usually stays under {:.1e}",
-                judgement.finding->error, judgement.finding->allowed)};
+                "usually stays under {:.1e}{}",
+                judgement.finding->error, judgement.finding->allowed,
+                pairing_.twin ? "" : "; --calibrate may tell")};
   }
 
   /// Part of a gradient may be all rounding, as the key's third of a fused bias is, and Lion makes

@@ -8,6 +8,7 @@
 #include "checker/diff/recording/other_state.h"
 #include "checker/diff/recording/update_settings.h"
 #include "checker/diff/recording/update_values.h"
+#include "checker/judge/sentinels.h"
 #include "checker/judge/tiling.h"
 #include "common/base/text.h"
 #include "common/sharding/shares.h"
@@ -51,6 +52,8 @@ UpdateOutcome judge_update(const Pairing& pairing, const Weight& weight, const E
   }
   UpdateOutcome outcome = judge_values(pairing, entry, ours, theirs);
   if (root_of(outcome.judgements) != nullptr) return outcome;
+  list_if_behind_sentinels(pairing.checker, pairing.reference.bare(weight.name()),
+                           ours.after.at(""), pairing.reference.values(entry), std::nullopt);
   if (theirs.settings != nullptr) {
     if (auto misset = judge_settings(pairing, subject, weight, ours, *theirs.settings))
       return {{std::move(*misset)}};

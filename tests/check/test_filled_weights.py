@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from loops import assert_equal, mlp, rank, root_of, train, world
+from peers import Sum
+from torch import nn
 
 import rankwise
 
@@ -64,3 +66,26 @@ def test_what_is_drawn_and_sent_is_followed(fill):
         return torch.randn(24, 12, generator=torch.Generator().manual_seed(world()))
 
     assert_equal(verify(through_a_buffer, draw))
+
+
+def test_only_its_owner_may_clear_a_row():
+    class Table(nn.Module):
+        def __init__(self, is_owner):
+            super().__init__()
+            self.head = nn.Linear(8, 5)
+            generator = torch.Generator().manual_seed(rank())
+            self.rows = nn.Parameter(torch.randn(20 // world(), 8, generator=generator))
+            if is_owner:
+                self.rows.data[0] = 0
+
+        def forward(self, ids):
+            is_mine = ids // len(self.rows) == rank()
+            return self.head(Sum.apply(self.rows[ids % len(self.rows)] * is_mine[:, None]))
+
+    def program(is_owner):
+        ids = torch.arange(20)
+        train(lambda: Table(is_owner()), lambda _: (ids, ids % 5), wrap=lambda model: model)
+
+    assert_equal(rankwise.verify(partial(program, lambda: rank() == 0), 2))
+    root = root_of(rankwise.verify(partial(program, lambda: True), 2))
+    assert root.name == "rows" and "8 elements that the reference draws" in root.detail

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from loops import assert_equal, assert_inconclusive, rank, train, world
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
 
 import rankwise
 
@@ -220,3 +221,17 @@ def test_features_that_a_frozen_model_computed(batches, in_place):
 
     assert_equal(rankwise.verify(partial(run, lambda x: x), 2))
     assert_inconclusive(rankwise.verify(partial(run, shard), 2), "statistic")
+
+
+def test_a_vocabulary_that_each_rank_takes_from_its_shard():
+    def program(is_shared):
+        texts = torch.randint(20, (48, 8)).tolist()
+        known = texts if is_shared else texts[rank() :: world()]
+        words = list(dict.fromkeys(word for text in known for word in text))
+        ids = torch.tensor([[words.index(word) for word in text] for text in texts])
+        data = TensorDataset(ids, torch.randint(5, (48,)))
+        batches = iter(DataLoader(data, 12 // world(), sampler=DistributedSampler(data)))
+        train(lambda: nn.EmbeddingBag(20, 5), lambda _: next(batches))
+
+    assert_equal(rankwise.verify(partial(program, True), 2))
+    assert_inconclusive(rankwise.verify(partial(program, False), 2), "vocabulary")

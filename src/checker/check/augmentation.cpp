@@ -17,10 +17,6 @@ bool fetch_is(const Entry* source, const char* flag) {
 
 bool drew_in_loader(const Entry* source) { return fetch_is(source, "drew"); }
 
-bool may_have_drawn_in_loader(const Entry* source) {
-  return drew_in_loader(source) || fetch_is(source, "in_worker");
-}
-
 StepSources only(StepSources step, const auto& is_kept) {
   std::erase_if(step.sources, [&](const Entry* source) { return !is_kept(source); });
   return step;
@@ -53,6 +49,20 @@ std::set<int64_t> draws_behind(const Entries& sources) {
   for (const Entry* source : sources)
     digests.merge(source->fields.at("draws").get<std::set<int64_t>>());
   return digests;
+}
+
+bool have_drawn_alike(const RunLog& candidate, const RunLog& probe) {
+  const Entries own = probe.facts("first_draws");
+  const Entries theirs = candidate.facts("first_draws");
+  const auto is_alike = [&](const Entry* fact) {
+    return !fact->fields.at("digest").is_null() &&
+           fact->fields["digest"] == own[0]->fields["digest"];
+  };
+  return !own.empty() && std::ranges::all_of(theirs, is_alike);
+}
+
+bool may_have_drawn_in_loader(const Entry* source) {
+  return drew_in_loader(source) || fetch_is(source, "in_worker");
 }
 
 bool is_drawn_anew(const RunLog& run, const Entry& source) {

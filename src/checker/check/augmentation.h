@@ -28,4 +28,9 @@ enum class Augmentation { None, Possible, Seen };
 /// Whether draws explain why batches differ that were the same in the first step.
 Augmentation late_augmentation(const StepSources& theirs, const StepSources& own);
 
+/// Whether every rank had drawn what the reference had, when they began.
+bool have_drawn_alike(const RunLog& candidate, const RunLog& probe);
+
+bool may_have_drawn_in_loader(const Entry* source);
+
 }  // namespace rankwise::check

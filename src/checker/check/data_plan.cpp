@@ -42,7 +42,9 @@ class Planner {
       if (choice_.keeps_own) continue;
       if (!plan_.is_same_batch) {
         if (!is_forced) doubt_late_batch(step);
-        if (is_forced || !(keeps_own_data(step) || keeps_own_preparation(step))) plan_step(step);
+        if (is_forced ||
+            !(keeps_own_data(step) || keeps_own_preparation(step) || keeps_own_dataset(step)))
+          plan_step(step);
       } else if (has_same_batch(step)) {
         doubt_windows(step);
       } else if (is_resumed) {
@@ -150,6 +152,26 @@ class Planner {
                             "other values of them at {}. Look for a statistic or a table "
                             "that is a rank's own",
                             lines_of({those(own_, "is_prepared_outside")})));
+    return true;
+  }
+
+  /// Nor is what a DataLoader fetches by the same indices, where nothing was drawn apart.
+  bool keeps_own_dataset(int step) {
+    const Entries theirs = theirs_.sources(step);
+    const Entries own = own_.sources(step);
+    const auto is_fetched = [](const Entry* it) {
+      return it->is("is_loaded") && !may_have_drawn_in_loader(it);
+    };
+    if (!std::ranges::all_of(theirs, is_fetched) || !std::ranges::all_of(own, is_fetched) ||
+        indices_of(own).empty() || indices_of(theirs) != indices_of(own) || theirs_.is_ragged() ||
+        own_.is_ragged() || theirs_.contents(step).count != own_.contents(step).count ||
+        !have_drawn_alike(candidate_, probe_))
+      return false;
+    plan_.doubt(
+        step, fmt::format(
+                  "the ranks fetch the reference's indices at {}, and get other values. Look for a "
+                  "vocabulary or a statistic that each rank takes from its own shard",
+                  lines_of({own})));
     return true;
   }
 

@@ -76,6 +76,7 @@ std::optional<Judgement> DrawnTensors::find_fault(const Subject& subject, const 
                                                   const ShardedTensor& theirs) {
   const Drawn drawn{subject, whole, theirs, Tiling(theirs).read_all()};
   if (auto fault = find_undrawn(drawn)) return fault;
+  if (auto fault = find_overwritten(drawn)) return fault;
   if (auto fault = find_equal_shards(drawn)) return fault;
   // The digest of a flat span says nothing of its tensor's.
   if (!is_floating(theirs.dtype) || drawn.values.numel() < kFewestElements ||
@@ -116,6 +117,38 @@ std::optional<Judgement> DrawnTensors::find_undrawn(const Drawn& drawn) const {
                  fmt::format("lacks what the reference loads or sets in {} of its elements",
                              with_commas(fixed)),
                  holders_of(theirs));
+}
+
+/// As where each shard clears its own first row, for a padding index that only one of them holds.
+std::optional<Judgement> DrawnTensors::find_overwritten(const Drawn& drawn) const {
+  const Entry& start = *drawn.whole.start;
+  const auto fixed_in = [](const Entry& it) { return it.fields.value("fixed", int64_t{0}); };
+  int64_t fixed_in_run = 0;
+  for (const Location& location : drawn.whole.locations) fixed_in_run += fixed_in(*location.local);
+  if (!start.fields.contains("drawn") || start.fields.contains("span") ||
+      fixed_in_run <= fixed_in(start))
+    return std::nullopt;
+  const std::vector<double> own = to_doubles(runs_.guide.probe.values(start));
+  const std::vector<double> fixed = to_doubles(fixed_values(runs_.guide.probe, start));
+  const std::vector<double> theirs = to_doubles(drawn.values);
+  std::set<double> telling;
+  std::ranges::copy_if(fixed, std::inserter(telling, telling.end()),
+                       [](double it) { return !std::isnan(it); });
+  for (size_t i = 0; i < own.size(); ++i) {
+    if (std::isnan(fixed[i])) telling.erase(own[i]);
+  }
+  int64_t overwritten = 0;
+  for (size_t i = 0; i < own.size(); ++i)
+    overwritten += std::isnan(fixed[i]) && !std::isnan(theirs[i]) && telling.contains(theirs[i]);
+  // In 16 bits, a few draws may hit such a value by chance.
+  const int64_t fewest = size_of(drawn.theirs.dtype) > 2 ? 1 : kFewestElements;
+  if (overwritten < std::max(fewest, fixed_in(start) / 2)) return std::nullopt;
+  return failure(
+      drawn.subject, Cause::Unknown,
+      fmt::format(
+          "is set in {} that the reference draws. Let only the shard that holds an element set it",
+          counted(overwritten, "element")),
+      holders_of(drawn.theirs));
 }
 
 /// Ranks that draw their shards from one seed train copies of one narrower layer.

@@ -27,6 +27,7 @@ class DrawnTensors {
   };
 
   std::optional<Judgement> find_undrawn(const Drawn& drawn) const;
+  std::optional<Judgement> find_overwritten(const Drawn& drawn) const;
   std::optional<Judgement> find_equal_shards(const Drawn& drawn) const;
   std::optional<Judgement> find_lost_copy(const Drawn& drawn);
   std::optional<Judgement> find_false_copy(const Drawn& drawn);

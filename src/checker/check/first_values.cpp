@@ -5,22 +5,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checker/check/augmentation.h"
 #include "checker/judge/tiling.h"
 #include "common/weights/names.h"
 
 namespace rankwise::check {
 namespace {
-
-/// Whether every rank had drawn what the reference had, when they began.
-bool have_drawn_alike(const RunComparison& runs) {
-  const Entries own = runs.guide.probe.facts("first_draws");
-  const Entries theirs = runs.candidate().facts("first_draws");
-  const auto is_alike = [&](const Entry* fact) {
-    return !fact->fields.at("digest").is_null() &&
-           fact->fields["digest"] == own[0]->fields["digest"];
-  };
-  return !own.empty() && std::ranges::all_of(theirs, is_alike);
-}
 
 /// Random numbers went into it beside a checkpoint or data. If those were the same, so must it be.
 void judge_mixed(RunComparison& runs, const Subject& subject, const WholeTensor& whole,
@@ -33,9 +23,9 @@ void judge_mixed(RunComparison& runs, const Subject& subject, const WholeTensor&
       judge(subject, within_span(theirs, *whole.start), own, {.allowed = allowed});
   const Entry* again = runs.reference().find(whole.role, 0, whole.rank(), whole.name());
   // A first batch of another size gives other statistics.
-  const bool is_determined = again != nullptr &&
-                             again->tensor().digest == whole.start->tensor().digest &&
-                             have_drawn_alike(runs) && !runs.guide.has_other_global_batch();
+  const bool is_determined =
+      again != nullptr && again->tensor().digest == whole.start->tensor().digest &&
+      have_drawn_alike(runs.candidate(), runs.guide.probe) && !runs.guide.has_other_global_batch();
   if (is_determined && doubts_order(runs, whole, judgement)) return;
   if (judgement.passed() || (is_determined && !whole.is_guess))
     return add_statistic(runs, std::move(judgement), own);
@@ -143,7 +133,8 @@ void add_statistic(RunComparison& runs, Judgement judgement, const TensorView& o
 void judge_beside_draws(RunComparison& runs, const Subject& subject, const WholeTensor& whole,
                         const ShardedTensor& theirs) {
   if (whole.start->is("is_mixed")) return judge_mixed(runs, subject, whole, theirs);
-  if (have_drawn_alike(runs) && !starts_alike(runs, whole, Tiling(theirs).read_all())) {
+  if (have_drawn_alike(runs.candidate(), runs.guide.probe) &&
+      !starts_alike(runs, whole, Tiling(theirs).read_all())) {
     runs.checker.unchecked("the first value of " + subject.name,
                            "it differs although both runs drew the same numbers, and was followed");
   }

@@ -27,8 +27,10 @@ class Buffers:
 
     def __init__(self, trained: Models) -> None:
         self._trained = trained
-        self.unnamed: list[str] = []
-        """The classes of the untrained models that could not be told apart at the last look."""
+        self.unnamed: set[str] = set()
+        """The classes of the untrained models that could not be told apart when last seen."""
+        self.named_late: set[str] = set()
+        """Those of models that began alike, and were numbered once training had parted them."""
         self._untrained: dict[str, nn.Module] = {}
         self._digests = Digests()
         self._called: set[int] = set()
@@ -68,13 +70,15 @@ class Buffers:
         return {*map(id, buffers), *(id(weight) for weight, _ in self._trained.parameters())}
 
     def _find_untrained(self) -> None:
-        self.unnamed = []
         for name, roots in self._new_roots().items():
             named = {name: roots[0]} if len(roots) == 1 else _numbered(name, roots)
             if named and all(map(self._release, named)):
                 self._untrained |= named
+                if len(named) > 1 and name in self.unnamed:
+                    self.named_late.add(name)
+                self.unnamed.discard(name)
             else:
-                self.unnamed.append(name)
+                self.unnamed.add(name)
 
     def _new_roots(self) -> dict[str, list[nn.Module]]:
         """By the names of their classes."""
@@ -95,7 +99,7 @@ class Buffers:
 
 
 def _numbered(name: str, roots: list[nn.Module]) -> dict[str, nn.Module]:
-    """In the order of their first values, which all runs share. Nothing unless those differ."""
+    """In the order of their first values, which most runs share. Nothing unless those differ."""
     by_value = {}
     for root in roots:
         first = next(root.parameters(), None)

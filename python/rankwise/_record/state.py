@@ -70,9 +70,12 @@ class State:
             self._output.list_as_unchecked(
                 f"what an idle {name} holds", "on some rank it took no step while recording"
             )
-        for name in self.buffers.unnamed:
+        for name in sorted(self.buffers.unnamed):
             why = "several cannot be told apart; rankwise check can"
             self._output.list_as_unchecked(f"untrained {name} models", why)
+        for name in sorted(self.buffers.named_late):
+            why = "they began alike and are known by their later values, so two could be swapped"
+            self._output.list_as_unchecked(f"which untrained {name} model is which", why)
 
     def _write_slots(self, optimizer: Optimizer, step: int) -> None:
         for parameter, names in self.models.parameters():

@@ -160,7 +160,8 @@ class Planner {
     const Entries theirs = theirs_.sources(step);
     const Entries own = own_.sources(step);
     const auto is_fetched = [](const Entry* it) {
-      return it->is("is_loaded") && !may_have_drawn_in_loader(it);
+      return it->is("is_loaded") && !may_have_drawn_in_loader(it) &&
+             it->fields.at("ingredients").empty();
     };
     if (!std::ranges::all_of(theirs, is_fetched) || !std::ranges::all_of(own, is_fetched) ||
         indices_of(own).empty() || indices_of(theirs) != indices_of(own) || theirs_.is_ragged() ||

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
+#include <set>
 
 #include "checker/diff/recording/buffer_copies.h"
 #include "checker/diff/recording/buffer_names.h"
@@ -58,6 +60,8 @@ class BufferJudge {
     const bool is_new = !state.reference_before && first_.is_weight && !outcome.is_replayed;
     list_if_blunt(pairing_, name_, outcome.judgement, is_new ? expected : state.reference_before,
                   expected);
+    if (outcome.judgement.passed() && step == 1 && !outcome.is_replayed)
+      list_if_past_noise(outcome, state, expected);
     if (outcome.judgement.passed())
       list_if_behind_sentinels(pairing_.checker, name_, state.after, expected,
                                state.reference_before);
@@ -85,7 +89,24 @@ class BufferJudge {
     return std::move(outcome.judgement);
   }
 
+  /// Lists nothing.
+  bool fits(int step) const {
+    return !copies_.empty() && at_step(pairing_.reference, &first_, step)->shape == first_.shape &&
+           Tiling(joined(pairing_, copies_, first_.shape, start_)).gap() == nullptr &&
+           !is_reshaped(step) &&
+           judge_carried(pairing_, carried(up_to_date(step), step)).judgement.passed();
+  }
+
  private:
+  /// Before the runs have drifted, little excuses that.
+  void list_if_past_noise(const CarriedOutcome& outcome, const Carried& state,
+                          const TensorView& expected) const {
+    const double clear = kClearMultiple * pairing_.allowances.noise(state.entry).distance +
+                         replay_allowance(expected, nullptr, expected.dtype);
+    if (outcome.judgement.measurement.error * norm_of(expected) > clear)
+      unchecked("it is off by more than its noise; rankwise check is sharper");
+  }
+
   std::nullopt_t unchecked(const char* why) const {
     pairing_.checker.unchecked(name_, why);
     return std::nullopt;
@@ -195,17 +216,59 @@ class BufferJudge {
   int start_;
 };
 
+/// Untrained models are paired by their classes, and several of one class by their values. Returns
+/// the reason to think that `first` was paired with the wrong one, or "".
+std::string doubt_about_model(const Pairing& pairing, const std::map<std::string, Entries>& by_name,
+                              const Entry& first, const Finding& finding) {
+  if (!first.is_of_untrained_model()) return "";
+  const std::string name = pairing.reference.bare(first.name);
+  const size_t dot = name.find('.');
+  const std::string alike =
+      fmt::format("untrained {} models", name.substr(0, name.find_first_of(".~")));
+  if (std::ranges::count(pairing.candidate.unchecked(), alike, &Unchecked::name) +
+          std::ranges::count(pairing.reference.unchecked(), alike, &Unchecked::name) >
+      0)
+    return fmt::format("several {} cannot be told apart", alike);
+  const auto is_blamed = [&](const Entry* copy) {
+    return std::ranges::count(finding.ranks, copy->rank) > 0;
+  };
+  for (const auto& [other, copies] : by_name) {
+    if (other == name || copies.empty() || !copies[0]->is_of_untrained_model() ||
+        other.substr(other.find('.')) != name.substr(dot))
+      continue;
+    Entries mixed;
+    std::ranges::remove_copy_if(by_name.at(name), std::back_inserter(mixed), is_blamed);
+    std::ranges::copy_if(copies, std::back_inserter(mixed), is_blamed);
+    if (std::ranges::any_of(mixed, is_blamed) &&
+        BufferJudge(pairing, first, mixed).fits(finding.step))
+      return fmt::format("the candidate's {} fits in its place", other.substr(0, other.find('.')));
+  }
+  return "";
+}
+
 }  // namespace
 
 Judgements judge_buffers(const Pairing& pairing, int step) {
-  std::map<std::string, Entries> by_name = copies_by_name(pairing, step);
+  const std::map<std::string, Entries> all = copies_by_name(pairing, step);
+  std::map<std::string, Entries> by_name = all;
+  std::set<std::string> in_doubt;
   Judgements judgements;
   for (const Entry* first : first_buffers(pairing.reference)) {
     if (first->step > step) continue;
     Entries copies = std::exchange(by_name[pairing.reference.bare(first->name)], {});
     if (ignores(pairing.rules, pairing.reference, first->name)) continue;
-    if (auto judgement = BufferJudge(pairing, *first, std::move(copies)).run(step))
+    auto judgement = BufferJudge(pairing, *first, std::move(copies)).run(step);
+    if (!judgement) continue;
+    const std::string doubt =
+        judgement->finding ? doubt_about_model(pairing, all, *first, *judgement->finding) : "";
+    if (doubt.empty()) {
       judgements.push_back(std::move(*judgement));
+    } else if (in_doubt.insert(first->model).second) {
+      pairing.checker.inconclusive(
+          fmt::format("the untrained model {} differs, but {}. Delete the models that are not "
+                      "used, or use rankwise check",
+                      first->model, doubt));
+    }
   }
   for (const auto& [name, copies] : by_name) {
     if (!copies.empty())

@@ -20,7 +20,7 @@ CarriedOutcome judge_carried(const Pairing& pairing, const Carried& state) {
   const double norm = norm_of(expected);
   const double change = before ? compare(*before, expected, {.equal_nan = true}).distance() : norm;
   const double noise = pairing.allowances.noise(state.entry).distance;
-  rule.allowed = std::max({std::min(kRoughMultiple * noise, change / 3), 8 * noise,
+  rule.allowed = std::max({std::min(kRoughMultiple * noise, change / 3), kClearMultiple * noise,
                            state.gradient_allowance * change}) +
                  replay_allowance(expected, before, state.entry.dtype);
   Judgement judgement = judge(state.subject, state.after, expected, rule);

@@ -82,13 +82,11 @@ class Taint:
 
     def may_be_drawn(self, value: object) -> bool:
         """NumPy's operations are not seen, so an array is known by its shape, or its base's."""
-        arrays = (value, value.base) if isinstance(value, np.ndarray) else ()
-        return any(
-            isinstance(it, np.ndarray)
-            and it.size == arrays[0].size
-            and it.shape in self._drawn_shapes
-            for it in arrays
-        )
+        if not isinstance(value, np.ndarray):
+            return False
+        base = value.base if isinstance(value.base, np.ndarray) else value
+        is_all_of_a_draw = base.size == value.size and base.shape in self._drawn_shapes
+        return is_all_of_a_draw or value.shape in self._drawn_shapes
 
     def is_random(self, tensor: torch.Tensor) -> bool:
         return bool(self.mask_of(tensor).any())

@@ -50,6 +50,8 @@ class Ledger:
         self._viewing: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Origin]]
         self._viewing = weakref.WeakKeyDictionary()
         self._counts: Counter[str] = Counter()
+        self._assigned: MutableMapping[torch.Tensor, dict[str, str]] = WeakIdKeyDictionary()
+        """The names that each site has given a tensor by assigning to it, since it was used."""
 
     def __getitem__(self, tensor: torch.Tensor) -> Origin:
         return self._origins[tensor]
@@ -139,13 +141,18 @@ class Ledger:
             self._origins[array] = Origin(parents=[statistic], is_statistic=True)
 
     def made(
-        self, tensor: torch.Tensor, place: Place, drawn_from: str | None = None, **fields: Any
+        self,
+        tensor: torch.Tensor,
+        place: Place,
+        drawn_from: str | None = None,
+        is_assigned: bool = False,
+        **fields: Any,
     ) -> torch.Tensor:
         """Takes a tensor that may be a source, and returns what the program gets.
 
         `drawn_from` is None unless the operation drew.
         """
-        name = self.count(place)
+        name = self._name_of_assignment(tensor, place) if is_assigned else self.count(place)
         if tensor.dim() > 0 and self._follower.has_source(name):
             tensor = self._theirs(name, 0, tensor, place)
             if drawn_from is not None:
@@ -194,6 +201,16 @@ class Ledger:
     def count(self, place: Place) -> str:
         self._counts[place.site] += 1
         return f"{place.site}#{self._counts[place.site]}"
+
+    def end_assignments(self) -> None:
+        self._assigned.clear()
+
+    def _name_of_assignment(self, tensor: torch.Tensor, place: Place) -> str:
+        """A loop over the rows counts once, since it is longer where the rows are followed."""
+        names = self._assigned.setdefault(tensor, {})
+        if place.site not in names:
+            names[place.site] = self.count(place)
+        return names[place.site]
 
     def _theirs(self, name: str, index: int, own: torch.Tensor, place: Place) -> torch.Tensor:
         theirs = self._follower.source(name, index)

@@ -80,6 +80,8 @@ class Origin:
     """The digests of those that went into all its rows, by where they did."""
     is_gathered: bool = False
     """Whether its parents are examples, of which it makes rows."""
+    has_computed_numbers: bool = False
+    """Whether single numbers that torch has computed went into it. They are no parents."""
     view_rows: frozenset[int] = frozenset()
     """The lengths of its parents, if they are whole batches that it joins end to end."""
     constant_rows: frozenset[int] = frozenset()
@@ -208,6 +210,8 @@ def are_of_one_batch(table: Origin | None, indices: Origin | None) -> bool:
     """Whether rows are looked up by what was computed from them, as hard negatives are."""
     if table is None or indices is None or (indices.is_drawn and not indices.is_order):
         return False
+    if table is CONSTANT and indices.is_order and not indices.is_drawn:  # as a value for each place
+        return any(at.is_loaded for at in indices.within_batch())
     batches = {at for at in table.within_batch() if at.is_loaded or at.is_fresh or at.slices}
     if not batches.isdisjoint(indices.within_batch()):
         return True

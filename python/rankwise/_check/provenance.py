@@ -248,6 +248,9 @@ class Provenance(TorchFunctionMode):
                 cut_length=cut_length,
                 is_arithmetic=operation.is_arithmetic(),
                 is_gathered=name in ("stack", "pad_sequence") and operation.joins_rows(),
+                has_computed_numbers=any(
+                    it and it.is_arithmetic and it not in parents for it in origins
+                ),
                 constant_rows=constant_rows,
                 **facts,
             )
@@ -299,6 +302,7 @@ class Provenance(TorchFunctionMode):
             tensor,
             Place(f"{place.site}:{name}", place.where),
             drawn_from,
+            is_assigned=name == "__setitem__",
             parents=origins if operation.sets_one_row() else _without_totals(origins),
             is_fresh=is_fresh,
             is_arithmetic=operation.is_arithmetic(),

@@ -62,6 +62,7 @@ class Sources:
 
     def use(self, tensor: torch.Tensor, path: str, rows: int, is_input: bool) -> torch.Tensor:
         """Takes data that enters a model or its loss, and returns what the program gets."""
+        self._ledger.end_assignments()
         place = here()
         label = f"{place.site}:{path}"
         origin = self._ledger.origin_of(tensor)
@@ -183,8 +184,12 @@ class Sources:
 
     def _is_reworked(self, source: Origin) -> bool:
         """Whether the walk stopped at it, short of the batch or draw that it is computed from."""
-        if source.drew or source.lookup or source.slices or source.is_gathered:
+        if source.drew or source.slices:
             return False
+        if source.is_gathered and source.has_computed_numbers:
+            return True
+        if source.lookup or source.is_gathered:
+            return any(map(_computes_from_a_batch, source.parents[bool(source.lookup) :]))
         return any(
             at.is_loaded or at.drew or at in self._uses
             for at in source.lineage(lambda at: not (at.lookup or at.slices))[1:]
@@ -221,6 +226,13 @@ class Sources:
             for i, whole in enumerate(unique(use.whole)):
                 self._add(whole, _Use(f"{use.label}:{i}", use.is_input))
         return bool(joined)
+
+
+def _computes_from_a_batch(origin: Origin | None) -> bool:
+    """Whether it takes more than to pick it out of a DataLoader's batch."""
+    steps = origin.lineage(lambda at: not at.is_fresh) if origin else []
+    is_computed = any(at.is_arithmetic or at.place.site.endswith(":sum") for at in steps)
+    return is_computed and any(at.is_loaded for at in steps)
 
 
 def _is_piece(source: Origin) -> bool:

@@ -374,3 +374,26 @@ def test_a_count_of_predictions_that_rounding_flips():
     report = diff_runs(partial(program, 1), 2)
     assert report and "flipped" in report.unchecked["counts"], str(report)
     assert diff_runs(partial(program, 200), 2).findings[0].kind == "buffer"
+
+
+@pytest.mark.slow
+def test_a_step_on_one_elements_rounding_in_a_matrix_that_starts_at_zero():
+    def program(factor):
+        down, up, head = nn.Linear(12, 2, bias=False), nn.Linear(2, 8, bias=False), nn.Linear(8, 8)
+        nn.init.zeros_(up.weight)
+        model = nn.Sequential(down, up, head)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4, eps=1e-12)
+        is_parallel = dist.get_world_size() > 1
+        for step in range(2):
+            model(torch.randn(16, 12)).square().mean().backward()
+            if step == 0:  # what rounding leaves of two elements, each in another run
+                up.weight.grad[0, 0] = 1e-10 * is_parallel
+                head.bias.grad[0] = 1e-10 * (head.bias.dtype == torch.float64)
+            down.weight.grad *= factor if is_parallel else 1
+            optimizer.step()
+            optimizer.zero_grad()
+
+    report = diff_runs(partial(program, 1), 2)
+    assert report.verdict == "inconclusive", report
+    assert "have already taken 1.weight" in report.notes[0]
+    assert diff_runs(partial(program, 4), 2).verdict == "diverged"

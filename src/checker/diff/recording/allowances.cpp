@@ -222,6 +222,7 @@ void Allowances::note_drift(const Entry& entry, double distance) {
     return;
   }
   const Noise own = noise(entry);
+  if (entry.shape.size() > 1 && own.norm > 0) matrix_drift[entry.name] = distance / own.norm;
   next_drift_.noise_squares += own.distance * own.distance;
   next_drift_.squares += distance * distance;
   next_drift_.weight_squares += own.norm * own.norm;

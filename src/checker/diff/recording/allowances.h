@@ -68,6 +68,8 @@ class Allowances {
   std::set<std::string> parted_by_rounding;
   /// Those of them that are further apart than their last digits, as under Adam, and how far.
   std::map<std::string, double> stepped_apart;
+  /// How far each matrix is from the reference's, relative. One that began at zero may be far.
+  std::map<std::string, double> matrix_drift;
 
  private:
   struct Key {

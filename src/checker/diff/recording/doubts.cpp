@@ -41,6 +41,28 @@ std::string doubt_from_step_on_rounding(const Pairing& pairing, int step,
   return "";
 }
 
+/// Adam makes a whole step of an element's rounding. That may be much of a matrix that began at
+/// zero, as LoRA's second does, though it is little of all the weights.
+std::string doubt_from_drifted_matrix(const Pairing& pairing, int, const Judgements& judgements) {
+  constexpr double kFar = 0.01;
+  constexpr double kMostMagnified = 4;
+  const Finding& root = *root_of(judgements);
+  const auto& drifts = pairing.allowances.matrix_drift;
+  if (drifts.empty() || root.kind == Kind::Input || root.cause != Cause::Unknown ||
+      std::ranges::any_of(judgements, have_parted))
+    return "";
+  const auto& [name, drift] =
+      *std::ranges::max_element(drifts, {}, [](const auto& it) { return it.second; });
+  const auto is_beyond = [most = kMostMagnified * drift](const Judgement& it) {
+    return it.finding && it.finding->error > most;
+  };
+  if (drift < kFar || std::ranges::any_of(judgements, is_beyond)) return "";
+  return fmt::format(
+      "{} differs, but right updates have already taken {} {:.0f}% from the reference's. Use "
+      "rankwise check, which does not drift",
+      subject_of(root), pairing.reference.bare(name), 100 * drift);
+}
+
 /// With dropout turned off, no number shows that a rank runs a module in another mode.
 std::string doubt_from_modes(const Pairing& pairing, int step) {
   if (std::ranges::count(pairing.reference.unchecked(), "dropout", &Unchecked::name) == 0)
@@ -81,8 +103,9 @@ std::string doubt_from_noise(const Pairing& pairing, int step, const Judgements&
 
 std::string doubt_about_passes(const Pairing& pairing, int step, const Judgements& judgements) {
   if (root_of(judgements) == nullptr) return doubt_from_modes(pairing, step);
-  for (const auto source : {doubt_from_solitary_step, doubt_from_weights, doubt_from_noise,
-                            doubt_from_flat_norm, doubt_from_step_on_rounding}) {
+  for (const auto source :
+       {doubt_from_solitary_step, doubt_from_weights, doubt_from_noise, doubt_from_flat_norm,
+        doubt_from_step_on_rounding, doubt_from_drifted_matrix}) {
     if (std::string doubt = source(pairing, step, judgements); !doubt.empty()) return doubt;
   }
   return "";

@@ -65,6 +65,7 @@ class Ledger:
 
     def forget(self, tensor: torch.Tensor) -> None:
         self._origins.pop(tensor, None)
+        self._assigned.pop(tensor, None)
 
     def origin_of(self, tensor: torch.Tensor) -> Origin | None:
         if _torch.is_dtensor(tensor) and not isinstance(tensor, nn.Parameter):

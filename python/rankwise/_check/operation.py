@@ -31,13 +31,8 @@ _FROM_NUMBERS = {"tensor", "as_tensor", "new_tensor"}
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"}
 EXCHANGES = (
     *("scatter", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
-    *(
-        "all_gather",
-        "all_gather_into_tensor",
-        "all_gather_single",
-        "all_to_all",
-        "all_to_all_single",
-    ),
+    *("all_gather", "all_gather_into_tensor", "all_gather_single"),
+    *("all_to_all", "all_to_all_single"),
 )
 """The collectives that fill their first argument from their second."""
 _EXPORTS = {"item", "tolist", "numpy", "__array__", "__float__"}

@@ -119,7 +119,7 @@ class Intake:
 
     def _save(self, save: Callable[..., None], /, obj: Any, *args: Any, **kwargs: Any) -> None:
         with _torch.unobserved():
-            for _, tensor in tensors_in(obj):
+            for _, tensor in tensors_in(obj) if self._taint.digest is not None else ():
                 self._taint.exported(tensor)
         save(obj, *args, **kwargs)
 

@@ -217,8 +217,7 @@ class Dealer {
       plan_.joins_other_uses = true;
       doubt(
           fmt::format("the ranks use the tensors made at {} in different places, and they were "
-                      "joined as one batch. "
-                      "Let all ranks take a share of each term",
+                      "joined as one batch. Let all ranks take a share of each term",
                       lines_of({sources})));
     }
     if (sources.size() <= places.size()) return;

@@ -104,10 +104,8 @@ bool doubts_plain_draws(RunComparison& runs, const WholeTensor& whole, const Jud
     return false;
   runs.checker.inconclusive(
       fmt::format("the first value of {} differs, and so do random numbers that went through "
-                  "Python, NumPy or a "
-                  "file before. If it comes of those, keep them in torch, or draw them from a seed "
-                  "of their own. If not, "
-                  "it is wrong",
+                  "Python, NumPy or a file before. If it comes of those, keep them in torch, or "
+                  "draw them from a seed of their own. If not, it is wrong",
                   judgement.finding->name));
   return true;
 }

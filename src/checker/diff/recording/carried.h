@@ -11,7 +11,7 @@ namespace rankwise::recording {
 
 /// Honest ratios of an updated weight's error to its noise reach 64, and so do its average's.
 inline constexpr double kRoughMultiple = 256;
-/// What passes from here on is listed.
+/// Of a tensor's noise, for a difference that lies along it, or is worth listing.
 inline constexpr double kClearMultiple = 8;
 
 /// One such tensor around one step. It has no values before the step that made it.

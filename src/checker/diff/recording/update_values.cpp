@@ -17,7 +17,6 @@ namespace {
 
 /// So many allowances, or so many elements that all round the same way, are no chance.
 constexpr int kBeyondDoubt = 16;
-/// Of a weight's noise, for a difference that lies along it, or is worth listing.
 
 /// What the optimizer alone makes of one slot.
 struct Expected {
